@@ -1,6 +1,6 @@
 """Fills a MariaDB database with copies of a real finished run and a real sleeping one, inside the server."""
 
-from queuety_celery.store import schema
+from queuety_celery.store.tables import schema
 from tests.support.waiting import wait_for
 
 RUNS_PER_INSERT = 50_000

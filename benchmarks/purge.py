@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 from benchmarks import history
 from benchmarks.rig import Rig
-from queuety_celery.store import schema
+from queuety_celery.store.tables import schema
 from tests.support.lab import Lab
 from tests.support.orphans import orphans
 

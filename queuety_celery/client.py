@@ -9,27 +9,16 @@ from typing import Any, TypeVar, overload
 from celery import Celery
 from sqlalchemy import URL, Engine
 
-from . import checks
 from .builder import WorkflowBuilder
-from .checks import Seconds
 from .definition import Definition, Plan
-from .engine import (
-    artifacts,
-    control,
-    export,
-    history,
-    launch,
-    purge,
-    reading,
-    signalling,
-    streams,
-    time_travel,
-)
-from .engine.change import Change, Transaction, not_found
 from .engine.core import Engine as WorkflowEngine
-from .engine.signalling import NewSignal
+from .engine.flow import artifacts, launch
+from .engine.operations import control, export, history, purge, signalling, time_travel
+from .engine.operations.signalling import NewSignal
+from .engine.transaction.change import Change, Transaction, not_found
 from .errors import DefinitionError, InvalidPayload, QueuetyError, SetupError
 from .handlers.registry import Handler, Registry
+from .inspection import reading, streams
 from .model import (
     COMPENSATION_STATES,
     Artifact,
@@ -39,9 +28,11 @@ from .model import (
     WorkflowStatus,
     WorkflowSummary,
 )
-from .state import public_entries, size_of
+from .runtime import Runtime
 from .transport import bootstep, task_step, tasks
-from .transport.runtime import Runtime
+from .values import checks
+from .values.checks import Seconds
+from .values.state import public_entries, size_of
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -86,7 +77,7 @@ class Queuety:
 
     def migrate(self) -> None:
         """Create or upgrade the tables. Safe to repeat, and to run from several processes at once."""
-        from .store.migrate import migrate
+        from .store.tables.migrate import migrate
 
         migrate(self._engine.database)
 
@@ -161,7 +152,7 @@ class Queuety:
             return self._engine.write(work, connection=connection)
         if self._test_engine is not None:
             return self._engine.write(work)
-        from .contrib.django.database import joined
+        from .store.db.django import joined
 
         with joined(connection) as db:
             return self._engine.write(work, connection=db)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from . import codec
 from .errors import DefinitionError
 from .steps.base import Step, without_defaults
 from .steps.wait_for_workflows import WaitForWorkflows
+from .values import codec
 
 MAX_NESTING = 10
 

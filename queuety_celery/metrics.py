@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
-from . import checks, log_context
+from . import log_context
 from .client import Queuety
-from .clock import micros
 from .errors import DatabaseUnavailable, QueuetyError, SetupError, describe
 from .model import WorkflowStatus
 from .process import PerProcess
-from .store import health
+from .store.queries import health
+from .values import checks
+from .values.clock import micros
 
 try:
     from prometheus_client.core import GaugeMetricFamily

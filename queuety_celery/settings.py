@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import checks
 from .errors import SetupError
+from .values import checks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from queuety_celery import InvalidPayload
-from queuety_celery.codec import decode, encode
+from queuety_celery.values.codec import decode, encode
 from tests.handlers.values import STORABLE, nested
 
 offsets = st.integers(-1439, 1439).map(lambda minutes: timezone(timedelta(minutes=minutes)))

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from queuety_celery.store import schema
+from queuety_celery.store.tables import schema
 from tests.handlers import basic
 from tests.support.waiting import wait_for
 

@@ -8,7 +8,7 @@ import pytest
 from queuety_celery import PermanentError
 from queuety_celery.dashboard import create_app, diagnosis, route, run_list, timeline
 from queuety_celery.dashboard.formats import duration
-from queuety_celery.store import jobs
+from queuety_celery.store.queries import jobs
 from queuety_celery.testing import WorkflowKit
 from tests.handlers.basic import copy_value
 from tests.handlers.fanning import echo, shout

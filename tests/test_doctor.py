@@ -7,11 +7,11 @@ from click.testing import CliRunner
 from sqlalchemy import make_url, text
 
 from queuety_celery.cli.service import doctor
-from queuety_celery.clock import SECOND
-from queuety_celery.store import relays
-from queuety_celery.store.pools import system_clock
-from queuety_celery.store.schema import VERSION_TABLE
+from queuety_celery.store.db.pools import system_clock
+from queuety_celery.store.queries import relays
+from queuety_celery.store.tables.schema import VERSION_TABLE
 from queuety_celery.transport.doctor import CHECKS
+from queuety_celery.values.clock import SECOND
 from tests.handlers import basic
 from tests.support.server import HOST, free_port
 from tests.support.site import CELERY_QUEUETY

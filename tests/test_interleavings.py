@@ -9,10 +9,10 @@ import pytest
 from sqlalchemy import event, text
 
 from queuety_celery import PermanentError, step_context
-from queuety_celery.engine import control
-from queuety_celery.engine.execute import Delivery
-from queuety_celery.engine.recover import LeaseRecovery
-from queuety_celery.store import jobs as job_rows
+from queuety_celery.engine.operations import control
+from queuety_celery.engine.worker.execute import Delivery
+from queuety_celery.engine.worker.recover import LeaseRecovery
+from queuety_celery.store.queries import jobs as job_rows
 from queuety_celery.transport.loop import RelayLoop
 from tests.support.config import LEASE_SECONDS, REPUBLISH_SECONDS
 from tests.support.waiting import wait_for

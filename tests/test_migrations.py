@@ -4,7 +4,7 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from queuety_celery.store.schema import metadata
+from queuety_celery.store.tables.schema import metadata
 from tests.handlers import basic
 from tests.support.waiting import wait_for
 

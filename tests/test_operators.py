@@ -1,7 +1,7 @@
 import pytest
 
 from queuety_celery import QueuetyError
-from queuety_celery.engine.actors import acting_as
+from queuety_celery.engine.transaction.actors import acting_as
 
 
 def test_every_action_of_an_operator_is_in_the_timeline_under_their_name(desk):

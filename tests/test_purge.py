@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy
 
 from queuety_celery import QueuetyError, WorkflowNotFound
-from queuety_celery.engine import purge
+from queuety_celery.engine.operations import purge
 from tests.handlers import basic, fanning, order, streaming
 from tests.support.orphans import orphans, rows_of
 from tests.support.waiting import wait_for

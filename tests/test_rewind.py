@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from queuety_celery import END, DefinitionError, InvalidTransition, WorkflowNotFound, step_context
-from queuety_celery.engine import time_travel
+from queuety_celery.engine.operations import time_travel
 from tests.handlers import order
 from tests.support.fans import let_queue_drain
 from tests.support.waiting import wait_for

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import func, select, text
 
 from queuety_celery import DefinitionError
-from queuety_celery.store import schema
+from queuety_celery.store.tables import schema
 from tests.handlers import basic, order
 from tests.support.waiting import assert_holds, wait_for
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import checks
+from ..values import checks
 from .options import Options
 from .signals import SignalSteps
 from .work import WorkSteps

@@ -6,12 +6,13 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import checks, codec, steps
-from ..checks import Seconds
+from .. import steps
 from ..definition import Definition, Plan
 from ..errors import DefinitionError, InvalidPayload
 from ..handlers.registry import Registry
 from ..model import END, WaitMode
+from ..values import checks, codec
+from ..values.checks import Seconds
 
 Dispatch = Callable[[Definition, Mapping[str, Any] | None, str | None, Any], int]
 

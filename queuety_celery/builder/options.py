@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from typing_extensions import Self
 
-from .. import checks
-from ..checks import Seconds
 from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
 from ..model import Priority
+from ..values import checks
+from ..values.checks import Seconds
 from .base import BuilderBase
 
 

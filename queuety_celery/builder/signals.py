@@ -5,9 +5,10 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import checks, steps
-from ..checks import Seconds
+from .. import steps
 from ..model import WaitMode
+from ..values import checks
+from ..values.checks import Seconds
 from .base import BuilderBase, encoded, wait_options
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import checks, steps
-from ..checks import Seconds
+from .. import steps
 from ..handlers.registry import HandlerRef
 from ..model import ForEachMode
+from ..values import checks
+from ..values.checks import Seconds
 from .base import BuilderBase, encoded
 
 

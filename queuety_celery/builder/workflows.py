@@ -5,11 +5,12 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import checks, steps
-from ..checks import Seconds
+from .. import steps
 from ..definition import MAX_NESTING
 from ..errors import DefinitionError
 from ..model import WaitMode
+from ..values import checks
+from ..values.checks import Seconds
 from .base import BuilderBase, wait_options
 
 

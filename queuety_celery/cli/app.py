@@ -14,7 +14,7 @@ from celery import Celery
 from celery.app.utils import find_app
 
 from ..client import Queuety, attached_to
-from ..engine.actors import acting_as
+from ..engine.transaction.actors import acting_as
 from ..errors import describe
 from .exits import Failure, ending_plainly
 from .output import printable

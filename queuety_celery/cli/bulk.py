@@ -8,11 +8,12 @@ from itertools import islice
 import click
 
 from ..client import Queuety
-from ..engine import control, following
-from ..engine.change import Change
+from ..engine.operations import control
+from ..engine.transaction.change import Change
 from ..errors import InvalidTransition, WorkflowNotFound
+from ..inspection import following
 from ..model import LIVE, WorkflowStatus, WorkflowSummary
-from ..store.records import Run
+from ..store.tables.records import Run
 from . import output
 from .actions import print_standing
 from .app import as_operator, pass_queuety

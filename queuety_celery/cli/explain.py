@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.text import Text
 
-from ..engine.following import JobAtWork, expected_data
-from ..engine.view import View
+from ..engine.transaction.view import View
+from ..inspection.following import JobAtWork, expected_data
 from ..model import WorkflowState, WorkflowStatus, WorkflowSummary
 from . import output
 

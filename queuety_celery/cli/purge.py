@@ -5,8 +5,8 @@ from datetime import datetime, timedelta, timezone
 
 import click
 
-from ..checks import MAX_SECONDS
 from ..client import Queuety
+from ..values.checks import MAX_SECONDS
 from . import output
 from .app import pass_queuety
 from .arguments import confirm, json_option, yes_option

@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from .. import codec
 from ..builder import WorkflowBuilder
 from ..client import Queuety
-from ..engine import following
-from ..graph import mermaid
+from ..inspection import following
+from ..inspection.graph import mermaid
 from ..model import Artifact
+from ..values import codec
 from . import events, explain, output
 from .app import pass_queuety
 from .arguments import find_run, find_step, json_option

@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from ..engine.following import Chunk
+from ..inspection.following import Chunk
 from ..model import WorkflowEvent, WorkflowState
-from ..store.records import Fan
+from ..store.tables.records import Fan
 from . import events, explain, output
 
 _MARGIN = "| "

@@ -7,9 +7,9 @@ from contextlib import closing
 import click
 
 from ..client import Queuety
-from ..engine import following, reading
-from ..engine.view import View
+from ..engine.transaction.view import View
 from ..errors import DatabaseUnavailable
+from ..inspection import following, reading
 from ..model import WorkflowState, WorkflowStatus
 from . import explain, output, screens
 from .app import pass_queuety

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..engine import compensate, control, signalling
-from ..engine.change import Change
 from ..engine.core import Engine
-from ..engine.view import View
+from ..engine.flow import compensate
+from ..engine.operations import control, signalling
+from ..engine.transaction.change import Change
+from ..engine.transaction.view import View
 from ..errors import InvalidTransition
 from ..model import ACTIVE, WorkflowStatus
 from ..steps import WaitForSignal

@@ -8,12 +8,12 @@ from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
-from .. import checks, codec
 from ..client import Queuety
-from ..engine.actors import acting_as
+from ..engine.transaction.actors import acting_as
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
-from ..state import State
-from ..store import browsing
+from ..store.queries import browsing
+from ..values import checks, codec
+from ..values.state import State
 from . import actions, addresses, formats, run_list, run_page, values
 from .guard import Authenticate, Guard
 

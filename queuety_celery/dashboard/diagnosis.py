@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .. import codec
-from ..clock import SECOND
-from ..engine import compensate, following, waits
-from ..engine.view import View
+from ..engine.flow import compensate, waits
+from ..engine.transaction.view import View
+from ..inspection import following
 from ..model import WorkflowStatus
 from ..steps.outcomes import AwaitRuns, AwaitSignals
-from ..store import browsing, relays, runs
-from ..store.records import TIME_LIMITS, Event, JobKind, JobStatus, Row
+from ..store.queries import browsing, relays, runs
+from ..store.tables.records import TIME_LIMITS, Event, JobKind, JobStatus, Row
+from ..values import codec
+from ..values.clock import SECOND
 from . import values
 from .formats import moment, shorten, span
 

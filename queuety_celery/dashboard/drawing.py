@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from ..definition import Definition
-from ..engine.view import View
+from ..engine.transaction.view import View
 from ..model import WorkflowStatus
 from ..steps.base import Step
 from ..steps.delay import Delay
 from ..steps.for_each import ForEach
 from ..steps.parallel import Parallel
 from ..steps.signals import WaitForSignal
-from ..store import browsing
-from ..store.records import Fan
+from ..store.queries import browsing
+from ..store.tables.records import Fan
 from .formats import duration, span, words
 from .route import Route
 

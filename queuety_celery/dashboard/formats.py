@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ..clock import SECOND, to_datetime
+from ..values.clock import SECOND, to_datetime
 
 # Controls, lone surrogates (which cannot be sent), and marks that would reorder the text around them.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -11,8 +11,8 @@ from flask import Response, abort, g, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Unauthorized
 
-from .. import checks, codec
 from ..errors import SetupError
+from ..values import checks, codec
 
 Authenticate = Callable[[dict[str, Any]], str | None]
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..engine.history import MILESTONES
-from ..engine.view import View
-from ..store import browsing
-from ..store.records import Event
+from ..engine.operations.history import MILESTONES
+from ..engine.transaction.view import View
+from ..store.queries import browsing
+from ..store.tables.records import Event
 
 _EVENTS_AT_EACH_END = 300
 

@@ -9,8 +9,8 @@ from sqlalchemy import Connection
 
 from ..engine.core import Engine
 from ..model import COMPENSATION_STATES, WorkflowStatus
-from ..store import browsing, runs
-from ..store.database import read_clock
+from ..store.db.database import read_clock
+from ..store.queries import browsing, runs
 from . import addresses
 
 PAGE = 50

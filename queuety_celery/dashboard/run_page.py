@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..engine.change import not_found
 from ..engine.core import Engine
-from ..engine.view import View
-from ..store import browsing, runs
-from ..store.records import JobKind, Row
+from ..engine.transaction.change import not_found
+from ..engine.transaction.view import View
+from ..store.queries import browsing, runs
+from ..store.tables.records import JobKind, Row
 from . import actions, addresses, diagnosis, drawing, route, run_list, timeline, values
 
 STATE_KEYS = 50

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import codec
-from ..engine.view import View
+from ..engine.transaction.view import View
 from ..steps.parallel import Parallel
-from ..store import browsing
-from ..store.records import Event
+from ..store.queries import browsing
+from ..store.tables.records import Event
+from ..values import codec
 from . import addresses, values
 
 PAGE = 50

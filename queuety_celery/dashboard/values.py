@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from .. import codec
-from ..engine.view import View
-from ..state import Entries, State
-from ..store import browsing
+from ..engine.transaction.view import View
+from ..store.queries import browsing
+from ..values import codec
+from ..values.state import Entries, State
 from .formats import shorten
 
 _WHOLE_BYTES = 2000

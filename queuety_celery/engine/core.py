@@ -6,13 +6,13 @@ from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection
 
-from ..clock import Clock
-from ..store import runs
-from ..store.database import Database
-from ..store.records import Job
-from . import compensate
-from .change import Change, Transaction, not_found
-from .view import Context, View
+from ..store.db.database import Database
+from ..store.queries import runs
+from ..store.tables.records import Job
+from ..values.clock import Clock
+from .flow import compensate
+from .transaction.change import Change, Transaction, not_found
+from .transaction.view import Context, View
 
 T = TypeVar("T")
 

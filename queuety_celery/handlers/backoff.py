@@ -2,7 +2,7 @@
 
 import random
 
-from .. import checks
+from ..values import checks
 
 Backoff = str | tuple[float, ...]
 

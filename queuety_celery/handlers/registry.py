@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import checks
 from ..errors import DefinitionError
 from ..model import Priority
+from ..values import checks
 from . import backoff as backoffs
 
 HandlerRef = Callable[..., Any] | str

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from .. import checks, codec
 from ..errors import DefinitionError
 from ..model import END
-from ..state import Entries, State
+from ..values import checks, codec
+from ..values.state import Entries, State
 from .outcomes import Advance, Fail, Outcome
 
 

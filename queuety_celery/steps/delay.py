@@ -6,8 +6,8 @@ from typing import Any
 
 from dateutil.parser import isoparse
 
-from .. import checks, clock
 from ..errors import DefinitionError
+from ..values import checks, clock
 from .base import RunView, Step
 from .outcomes import Fail, Sleep
 

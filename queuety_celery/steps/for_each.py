@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks, codec
 from ..errors import InvalidPayload
 from ..model import ForEachMode
-from ..state import Entries, public_entries
+from ..values import checks, codec
+from ..values.state import Entries, public_entries
 from .base import RunView, Step, check_quorum
 from .outcomes import Advance, Fail, FanOut
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InvalidPayload
-from ..state import Entries, public_entries
+from ..values.state import Entries, public_entries
 
 
 @dataclass(frozen=True)

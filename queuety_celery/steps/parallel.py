@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import codec
 from ..errors import DefinitionError
-from ..state import Entries, public_entries
+from ..values import codec
+from ..values.state import Entries, public_entries
 from .base import RunView, Step
 from .outcomes import Advance, FanOut
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks, codec
 from ..errors import DefinitionError
+from ..values import checks, codec
 from .base import RunView, Step
 from .outcomes import Advance, Call, Fail
 

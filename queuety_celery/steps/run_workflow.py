@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..state import State
+from ..values.state import State
 from .base import RunView, Step
 from .outcomes import Advance, RunChild
 

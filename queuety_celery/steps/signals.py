@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks, codec
 from ..errors import DefinitionError
-from ..state import public_entries
+from ..values import checks, codec
+from ..values.state import public_entries
 from .base import RunView, Signal
 from .outcomes import Advance, AwaitSignals, Fail
 from .waiting import Waiting

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks
-from ..state import public_entries
+from ..values import checks
+from ..values.state import public_entries
 from .base import RunView, Step
 from .outcomes import Advance, Fail, StartRuns
 

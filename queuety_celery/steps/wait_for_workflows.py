@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks, codec
 from ..errors import DefinitionError
 from ..model import WaitMode
-from ..state import State, public_entries, size_of
+from ..values import checks, codec
+from ..values.state import State, public_entries, size_of
 from .base import RunView, Step, check_quorum
 from .outcomes import Advance, AwaitRuns, Fail
 from .waiting import Waiting

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .. import checks
 from ..errors import DefinitionError
+from ..values import checks
 from .base import Step
 from .outcomes import Advance, Fail
 

@@ -1,1 +1,1 @@
-"""All SQL, one file per table or concern. Functions take a connection and hold no rules."""
+"""All SQL."""

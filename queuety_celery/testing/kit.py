@@ -11,23 +11,24 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from .. import checks
 from ..builder import WorkflowBuilder
 from ..client import Queuety
-from ..clock import Clock, micros, to_datetime
-from ..engine.change import Transaction
 from ..engine.core import Engine
-from ..engine.execute import Delivery, Executor
-from ..engine.reading import is_over
-from ..engine.view import Context
+from ..engine.transaction.change import Transaction
+from ..engine.transaction.view import Context
+from ..engine.worker.execute import Delivery, Executor
 from ..errors import QueuetyError
 from ..handlers.registry import HandlerRef
+from ..inspection.reading import is_over
 from ..model import WorkflowState
 from ..settings import Settings
-from ..store import outbox, schema
-from ..store.database import Database
-from ..store.pools import system_clock
-from ..store.records import Job
+from ..store.db.database import Database
+from ..store.db.pools import system_clock
+from ..store.queries import outbox
+from ..store.tables import schema
+from ..store.tables.records import Job
+from ..values import checks
+from ..values.clock import Clock, micros, to_datetime
 from .stand_ins import StandIns
 
 T = TypeVar("T")

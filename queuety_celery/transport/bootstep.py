@@ -8,9 +8,9 @@ from celery import Celery, bootsteps, signals
 
 from .. import log_context
 from ..errors import SetupError
+from ..runtime import GetRuntime, Runtime
 from .loop import RelayLoop
 from .messages import JOB_TASK
-from .runtime import GetRuntime, Runtime
 
 log = log_context.get_logger(__name__)
 

@@ -13,8 +13,8 @@ from uuid import UUID, uuid5
 from celery import states
 
 from .. import log_context
-from ..engine.attempt import Verdict
-from ..store.records import Job
+from ..engine.worker.attempt import Verdict
+from ..store.tables.records import Job
 from .host import Host
 from .messages import JOB_TASK, labels
 

@@ -8,11 +8,11 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError
 
 from ..errors import QueuetyError
-from ..store import outbox, relays, runs
-from ..store.database import read_clock
+from ..runtime import GetRuntime, Runtime
+from ..store.db.database import read_clock
+from ..store.queries import outbox, relays, runs
 from .loop import BEAT_SECONDS
 from .publisher import BrokerDown
-from .runtime import GetRuntime, Runtime
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 CHECKS = ("settings", "database", "schema", "broker", "chords", "horizon", "relay", "consumers", "handlers")

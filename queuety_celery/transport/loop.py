@@ -6,11 +6,11 @@ import threading
 import time
 
 from .. import log_context
-from ..clock import SECOND
 from ..engine.core import Engine
-from ..engine.recover import LeaseRecovery
+from ..engine.worker.recover import LeaseRecovery
 from ..errors import QueuetyError
-from ..store import outbox, relays
+from ..store.queries import outbox, relays
+from ..values.clock import SECOND
 from . import probes
 from .relay import BATCH, Relay
 

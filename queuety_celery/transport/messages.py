@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from ..clock import Clock
-from ..store.records import Job
+from ..store.tables.records import Job
+from ..values.clock import Clock
 
 JOB_TASK = "queuety.job"
 PROBE_TASK = "queuety.probe"

@@ -8,10 +8,10 @@ message, or is stuck in a busy worker's prefetch buffer. Only those are publishe
 from contextlib import suppress
 from uuid import uuid4
 
-from ..clock import SECOND, micros
 from ..settings import Settings
-from ..store import lanes, outbox
-from ..store.database import Database
+from ..store.db.database import Database
+from ..store.queries import lanes, outbox
+from ..values.clock import SECOND, micros
 from .messages import PROBE_TASK, Message
 from .publisher import BrokerDown, Publisher
 

@@ -11,14 +11,14 @@ from celery import Celery
 from sqlalchemy import Connection
 
 from .. import log_context
-from ..clock import Clock, micros
 from ..errors import DatabaseUnavailable
 from ..process import PerProcess
 from ..settings import Settings
-from ..store import outbox
-from ..store.columns import DAMAGED
-from ..store.database import Database, read_clock
-from ..store.records import Job
+from ..store.db.columns import DAMAGED
+from ..store.db.database import Database, read_clock
+from ..store.queries import outbox
+from ..store.tables.records import Job
+from ..values.clock import Clock, micros
 from . import chords, messages
 from .host import Host
 from .publisher import Publisher

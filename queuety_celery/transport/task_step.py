@@ -13,11 +13,11 @@ from celery.app import routes, trace
 from celery.app.autoretry import add_autoretry_behaviour
 from celery.exceptions import Retry
 
-from .. import checks
 from ..errors import PermanentError, RetryAfter
 from ..handlers.calling import Decided
 from ..handlers.context import step_context
 from ..handlers.registry import Handler
+from ..values import checks
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 

@@ -7,12 +7,12 @@ from celery.exceptions import Retry, TaskPredicate
 from celery.utils.serialization import get_pickleable_exception
 
 from .. import log_context
-from ..engine.attempt import Verdict
-from ..engine.execute import Delivery
+from ..engine.worker.attempt import Verdict
+from ..engine.worker.execute import Delivery
 from ..errors import DatabaseUnavailable, QueuetyError, describe
+from ..runtime import GetRuntime
 from . import chords, probes
 from .messages import JOB_TASK, PROBE_TASK
-from .runtime import GetRuntime
 
 # Whatever is not pinned here comes from the host's configuration. Leases recover a lost worker,
 # so a late acknowledgement would only add redeliveries of long steps.

@@ -5,7 +5,7 @@ from collections import Counter
 
 import sqlalchemy
 
-from queuety_celery.store import schema
+from queuety_celery.store.tables import schema
 from tests.proof.invariants import violations
 
 _CONTENTION = re.compile(r"deadlock|lock wait|DatabaseBusy", re.IGNORECASE)

@@ -5,8 +5,8 @@ from collections import Counter
 
 import sqlalchemy
 
-from queuety_celery.store import schema
-from queuety_celery.store.columns import Now
+from queuety_celery.store.db.columns import Now
+from queuety_celery.store.tables import schema
 
 _c = schema.outbox.c
 _JOBS = sqlalchemy.select(_c.run_id, _c.id, _c.status, _c.attempt).where(_c.status != "parked")

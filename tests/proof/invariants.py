@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 
 import sqlalchemy
 
-from queuety_celery.state import State
 from queuety_celery.steps import WaitForSignal
-from queuety_celery.store import events, schema
+from queuety_celery.store.queries import events
+from queuety_celery.store.tables import schema
+from queuety_celery.values.state import State
 from tests.proof import workload
 
 STEP_ENDS = ("step_completed", "step_timed_out")

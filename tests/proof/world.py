@@ -14,19 +14,20 @@ import greenlet
 from celery import Celery
 
 from queuety_celery import Queuety
-from queuety_celery.clock import micros
 from queuety_celery.engine.core import Engine
-from queuety_celery.engine.execute import Delivery, Executor
-from queuety_celery.engine.recover import LeaseRecovery
-from queuety_celery.engine.view import Context
+from queuety_celery.engine.transaction.view import Context
+from queuety_celery.engine.worker.execute import Delivery, Executor
+from queuety_celery.engine.worker.recover import LeaseRecovery
 from queuety_celery.settings import Settings
-from queuety_celery.store import outbox, schema
-from queuety_celery.store.database import Database
-from queuety_celery.store.pools import system_clock
+from queuety_celery.store.db.database import Database
+from queuety_celery.store.db.pools import system_clock
+from queuety_celery.store.queries import outbox
+from queuety_celery.store.tables import schema
 from queuety_celery.transport import probes
 from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.transport.messages import JOB_TASK
 from queuety_celery.transport.relay import Relay
+from queuety_celery.values.clock import micros
 from tests.proof import workload
 
 SETTINGS = Settings(lease_seconds=600)

@@ -1,6 +1,6 @@
 from sqlalchemy import func, select
 
-from queuety_celery.store import schema
+from queuety_celery.store.tables import schema
 
 
 def orphans(engine):

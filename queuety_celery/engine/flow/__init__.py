@@ -1,0 +1,1 @@
+"""What happens next in a run: advancing, fan-outs, waits, children and compensation."""

@@ -1,0 +1,33 @@
+"""``must_complete_within``. A timer prompts the check; so does every move, in case the timer is late."""
+
+from dataclasses import replace
+
+from ...store.tables.records import JobKind, JobStatus, Run
+from ...values.clock import micros
+from ..transaction.change import Change
+from . import compensate, failure
+
+
+def start(change: Change) -> None:
+    if seconds := change.definition.plan.deadline_seconds:
+        due_at = change.run.ledger.deadline_at = change.now + micros(seconds)
+        job = change.new_job(JobKind.DEADLINE, f"deadline.{due_at}", "deadline")
+        change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
+
+
+def has_passed(run: Run, now: int) -> bool:
+    return run.ledger.deadline_at is not None and now >= run.ledger.deadline_at and run.live
+
+
+def enforce(change: Change) -> None:
+    if not has_passed(change.run, change.now):
+        return
+    plan = change.definition.plan
+    error = (
+        f"DeadlineExceeded: the run passed its deadline, must_complete_within({plan.deadline_seconds:g} s)."
+    )
+    failure.fail(change, error, by_step=False)
+    if plan.on_deadline:
+        # At once: whoever it alerts should not wait for the very step that is hanging.
+        position = compensate.owe_hook(change, "on_deadline", plan.on_deadline)
+        compensate.start(change, position, "on_deadline", plan.on_deadline)

@@ -1,0 +1,23 @@
+"""The one place where a run becomes completed, failed or cancelled."""
+
+from ...model import WorkflowStatus
+from ...store.queries import jobs, watches
+from ...store.tables.records import STEP_JOBS, TIME_LIMITS, JobKind
+from ..transaction.change import Change
+from . import wakeups
+
+
+def end(change: Change, status: WorkflowStatus, error: str | None = None) -> None:
+    run = change.run
+    run.status = status
+    run.error = error or run.error
+    run.finished_at = change.clock.now()
+    change.record(status.value, error=error)
+    if status is not WorkflowStatus.COMPLETED:
+        jobs.delete_unclaimed(change.db, run.id, [*STEP_JOBS, *TIME_LIMITS])
+    elif run.ledger.deadline_at:
+        jobs.delete_unclaimed(change.db, run.id, [JobKind.DEADLINE])
+    # A parent keeps watching its child, whose compensation it may have to wait for.
+    if run.visit.wait is not None and run.visit.child_id is None:
+        watches.delete(change.db, run.id)
+    wakeups.notify(change, status.value)

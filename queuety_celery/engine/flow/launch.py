@@ -1,0 +1,76 @@
+"""Creating a run."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...definition import Definition
+from ...handlers.registry import Registry
+from ...model import WorkflowStatus
+from ...store.queries import runs
+from ...store.tables.records import Ledger, Run
+from ...values.clock import Clock
+from ...values.state import Entries
+from ..transaction.change import Change, Transaction, pack_entry
+from . import deadline
+
+_ROUTED_OPTIONS = ("queue", "priority", "cost_units")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Made once, outside the transaction, so that repeating the transaction cannot start a second run."""
+
+    definition: Definition
+    entries: Entries
+    routes: dict[str, dict[str, Any]]
+    idempotency_key: str | None = None
+    parent_id: int | None = None
+    ancestors: list[int] = field(default_factory=list)
+    uid: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str, Any]]:
+    known = filter(None, map(registry.get, definition.handlers))
+    return {
+        handler.name: {option: getattr(handler, option) for option in _ROUTED_OPTIONS}
+        for handler in known
+        if handler.queue or handler.priority or handler.cost_units != 1
+    }
+
+
+def create(tx: Transaction, launch: Launch, clock: Clock) -> tuple[int, Change | None]:
+    """The run's id and, unless its key had been used before, the run before its first step."""
+    definition, key = launch.definition, launch.idempotency_key
+    long_texts = {definition.hash: definition.text}
+    entries = {name: pack_entry(entry, long_texts) for name, entry in launch.entries.items()}
+    ledger = Ledger(launch.uid, routes=launch.routes, ancestors=launch.ancestors)
+    if definition.plan.prune_after:
+        ledger.payload_keys = list(entries)
+    run_id, is_new = runs.insert_unless_key_taken(
+        tx.db,
+        {
+            "name": definition.plan.name,
+            "status": WorkflowStatus.RUNNING.value,
+            "revision": 0,
+            "step": 0,
+            "step_name": definition.step_name(0),
+            "total_steps": len(definition.steps),
+            "definition_hash": definition.hash,
+            "definition_version": definition.plan.version,
+            "key_digest": bytes.fromhex(launch.uid) if key is None else runs.key_digest(key),
+            "idempotency_key": key,
+            "parent_id": launch.parent_id,
+            "state": entries,
+            "ledger": ledger.dumps(),
+            "created_at": clock.now(),
+        },
+    )
+    if not is_new:
+        return run_id, None
+    run = Run(run_id, WorkflowStatus.RUNNING, None, 0, 0, definition.hash, None, None, entries, ledger)
+    change = Change(tx, run, clock, definition=definition)
+    change.store_texts(long_texts)
+    change.record("dispatched", step_index=None, step_name=None, state=entries)
+    deadline.start(change)
+    return run_id, change

@@ -1,0 +1,155 @@
+"""Waits for signals and for other runs. A waiting run is only rows: it holds no worker and no message."""
+
+from dataclasses import replace
+from functools import partial
+
+from ...model import WorkflowStatus
+from ...steps.base import Signal
+from ...steps.outcomes import Advance, AwaitRuns, AwaitSignals, Fail
+from ...store.queries import blobs, jobs, runs, signals, watches
+from ...store.tables.records import Job, JobKind, JobStatus, Wait
+from ...values.clock import micros
+from ...values.state import State
+from ..transaction.change import Change
+from ..transaction.view import View
+from . import wakeups
+
+_SIGNALS_PER_READ = 20
+_LOST = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED)
+
+
+def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail | None:
+    """The step's answer if what it waits for is already there."""
+    visit = change.run.visit
+    wait = visit.wait = Wait(for_signals=isinstance(awaited, AwaitSignals))
+    visit.started = True
+    answer: Advance | Fail | None
+    if isinstance(awaited, AwaitSignals):
+        answer = _check_signals(change, wait, awaited)
+    else:
+        answer = _watch_runs(change, wait, awaited)
+    if answer is None:
+        change.run.status = wait.status
+        change.record("waiting")
+        if awaited.timeout is not None:
+            due_at = wait.timeout_at = change.now + micros(awaited.timeout)
+            job = change.new_job(JobKind.TIMEOUT, f"timeout.{due_at}", f"{change.step.name}.timeout")
+            change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
+    return answer
+
+
+def check(change: Change, wait: Wait) -> Advance | Fail | None:
+    """Look again. What has arrived counts before the time-out, so one lock gives a race one outcome."""
+    answer = None
+    if wait.for_signals or wait.needed <= 0 or wait.spare < 0:
+        awaited = awaited_by(change)
+        if isinstance(awaited, AwaitSignals):
+            answer = _check_signals(change, wait, awaited)
+        else:
+            answer = _check_runs(change, wait, awaited)
+    if answer is None and wait.timeout_at is not None and change.now >= wait.timeout_at:
+        return change.step.timed_out()
+    return answer
+
+
+def count_ending(change: Change, wake: Job) -> None:
+    """The counts only say when to read the runs again, so that n endings do not cost n reads of n runs.
+
+    Counting one twice costs an extra read. None can be missed.
+    """
+    wait = change.run.visit.wait
+    if wait is not None and wake.details.get("ended"):
+        if wake.details["ended"] == WorkflowStatus.COMPLETED:
+            wait.needed -= 1
+        else:
+            wait.spare -= 1
+
+
+def leave(change: Change, wait: Wait) -> None:
+    if wait.timeout_at is not None:
+        jobs.delete_unclaimed(change.db, change.run.id, [JobKind.TIMEOUT])
+    if not wait.for_signals:
+        watches.delete(change.db, change.run.id)
+
+
+def awaited_by(view: View) -> AwaitSignals | AwaitRuns:
+    """The state cannot change during a wait, so entering the step again gives the same answer."""
+    if child_id := view.run.visit.child_id:
+        return AwaitRuns([child_id], needed=1)
+    awaited = view.step.enter(view)
+    assert isinstance(awaited, AwaitSignals | AwaitRuns)
+    return awaited
+
+
+def runs_referred_to(view: View, from_step: int = 0) -> set[int]:
+    """The runs that this run's waits would ask for, as far as its state tells yet."""
+    answers = (step.enter(view) for step in view.definition.waits_for_runs(from_step))
+    return {run_id for answer in answers if isinstance(answer, AwaitRuns) for run_id in answer.ids}
+
+
+def _check_signals(change: Change, wait: Wait, awaited: AwaitSignals) -> Advance | Fail | None:
+    run_id, needed = change.run.id, len(awaited.names) if awaited.mode == "all" else 1
+    fresh: dict[int, Signal] = {}
+    while len(wait.matched) < needed:
+        found = signals.waiting(change.db, run_id, awaited.names, wait.seen, _SIGNALS_PER_READ)
+        for signal in (Signal(*row) for row in found):
+            wait.seen = signal.number
+            if (
+                len(wait.matched) < needed
+                and signal.name not in wait.matched
+                and change.step.accepts(change, signal)
+            ):
+                wait.matched[signal.name], fresh[signal.number] = signal.number, signal
+        if len(found) < _SIGNALS_PER_READ and len(wait.matched) < needed:
+            return None
+    numbers = [wait.matched[name] for name in awaited.names if name in wait.matched]
+    signals.consume(change.db, run_id, numbers)
+    matched = [fresh.get(number) or Signal(*signals.read(change.db, run_id, number)) for number in numbers]
+    return change.step.signalled(change, matched)
+
+
+def _watch_runs(change: Change, wait: Wait, awaited: AwaitRuns) -> Advance | Fail | None:
+    run = change.run
+    if awaited.group:
+        # A new dict, since an event that is yet to be written may hold the old one.
+        run.ledger.groups[awaited.group] = {**run.ledger.groups[awaited.group], "awaited": True}
+    if circular := {run.id, *run.ledger.ancestors}.intersection(awaited.ids):
+        return Fail(
+            f"InvalidState: step {change.step.name!r} waits for workflow {min(circular)}, which is this run "
+            "itself or is waiting for it, so neither could ever end."
+        )
+    wakeups.watch(change, awaited.ids)
+    return _check_runs(change, wait, awaited, lock=True)
+
+
+def _check_runs(
+    change: Change, wait: Wait, awaited: AwaitRuns, *, lock: bool = False
+) -> Advance | Fail | None:
+    statuses, name = runs.statuses(change.db, awaited.ids, lock=lock), change.step.name
+    if unknown := [run_id for run_id in awaited.ids if run_id not in statuses]:
+        return Fail(f"WorkflowNotFound: step {name!r} waits for workflow {unknown[0]}, which does not exist.")
+    completed = [run_id for run_id in awaited.ids if statuses[run_id] is WorkflowStatus.COMPLETED]
+    lost = [run_id for run_id in awaited.ids if statuses[run_id] in _LOST]
+    wait.needed = awaited.needed - len(completed)
+    wait.spare = len(awaited.ids) - len(lost) - awaited.needed
+    if wait.needed <= 0:
+        if not lock:  # or one could be rewound between reading its status and its state
+            return _check_runs(change, wait, awaited, lock=True)
+        return change.step.runs_completed(change, final_states(change, completed))
+    if wait.spare >= 0:
+        return None
+    problem = f"OutOfReach: step {name!r} needs {awaited.needed} of {len(awaited.ids)} workflows to complete"
+    if not lost:
+        return Fail(f"{problem}.")
+    error = runs.whole(change.db, lost[0]).error
+    because = (
+        f"workflow {lost[0]} {'failed' if statuses[lost[0]] is WorkflowStatus.FAILED else 'was cancelled'}"
+    )
+    if change.run.visit.child_id:
+        problem = f"ChildFailed: step {name!r} ran a child"
+    return Fail(f"{problem}, and {because}" + (f": {error}" if error else "."))
+
+
+def final_states(change: Change, run_ids: list[int]) -> dict[int, State]:
+    entries = runs.states(change.db, run_ids)
+    return {run_id: State(entries[run_id], partial(blobs.read, change.tx.db, run_id)) for run_id in run_ids}

@@ -1,0 +1,1 @@
+"""What callers ask for: dispatch, signals, control, rewinding, export and purging."""

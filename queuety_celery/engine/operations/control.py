@@ -1,0 +1,64 @@
+"""What users and operators do to a run."""
+
+from ...errors import InvalidTransition
+from ...model import WorkflowStatus, require_status
+from ...store.db.database import read_clock
+from ...store.queries import jobs, runs
+from ..flow import advance, compensate, launch
+from ..transaction.change import Change, Transaction
+
+
+def dispatch(tx: Transaction, new: launch.Launch) -> int:
+    run_id, change = launch.create(tx, new, read_clock(tx.db))
+    if change is not None:
+        advance.proceed(change)
+    return run_id
+
+
+def pause(change: Change) -> None:
+    """Queued jobs stay queued: a worker that claims one parks it."""
+    require_status("pause", change.run.id, change.run.status)
+    change.run.status = WorkflowStatus.PAUSED
+    change.record("paused")
+
+
+def resume(change: Change) -> None:
+    require_status("resume", change.run.id, change.run.status)
+    change.run.status = WorkflowStatus.RUNNING
+    change.record("resumed")
+    for job in jobs.take_parked(change.db, change.run.id):
+        change.enqueue(job, job.due_at)
+    advance.proceed(change)
+
+
+def retry(change: Change) -> None:
+    run = change.run
+    require_status("retry", run.id, run.status)
+    if run.ledger.undoing:
+        raise InvalidTransition(
+            f"Cannot retry workflow {run.id}: it is failed and its steps are compensated. Dispatch a new run."
+        )
+    # The parent needs no lock: it leaves a child under the child's.
+    for parent_id, parent in runs.ledgers(change.db, run.ledger.ancestors[-1:]).items():
+        if parent.visit.child_id != run.id:
+            raise InvalidTransition(
+                f"Cannot retry workflow {run.id}: it is failed, and its parent {parent_id} has been rewound "
+                "and no longer waits for it, so its work could happen twice. Cancel it instead."
+            )
+    advance.restart(change)
+
+
+def cancel(change: Change) -> None:
+    require_status("cancel", change.run.id, change.run.status)
+    compensate.cancel(change)
+
+
+def retry_compensation(change: Change) -> None:
+    run = change.run
+    if run.compensation != compensate.FAILED:
+        raise InvalidTransition(
+            f"Cannot retry the compensation of workflow {run.id}: it is {run.status}, "
+            f"and its compensation is {run.compensation or 'not started'}, not failed."
+        )
+    change.record("compensation_retried")
+    compensate.reopen(change)

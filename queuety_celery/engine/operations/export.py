@@ -1,0 +1,160 @@
+"""A run as a JSON document, and a new run that goes on from one."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from sqlalchemy import Connection
+
+from ...errors import InvalidPayload, describe
+from ...model import LIVE, WorkflowStatus
+from ...store.db.columns import DAMAGED
+from ...store.db.database import read_clock
+from ...store.queries import run_rows, runs
+from ...store.tables.records import STEP_JOBS, Job, JobKind, JobStatus, Ledger
+from ..core import Engine
+from ..flow import waits, wakeups
+from ..transaction.change import Change, Transaction
+
+# Raise the version whenever an older release could not go on from the document, and keep reading the old.
+FORMAT, VERSION = "queuety_celery.export", 1
+
+_COLUMNS = (
+    *("name", "status", "compensation", "step", "step_name", "total_steps", "definition_hash"),
+    *("definition_version", "idempotency_key", "error", "state", "ledger"),
+)
+_TABLES = ("blobs", "events", "snapshots", "branches", "signals", "chunks", "artifacts")
+_JOB_FIELDS = ("id", "kind", "status", "queue", "priority", "details", "due_at", "attempt")
+# These are about the source's broker and workers.
+_LOCAL_DETAILS = ("chord", "joins", "overran", "missing_since")
+
+
+def _checksum(run: Any) -> str:
+    return sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()
+
+
+def export(engine: Engine, run_id: int) -> dict[str, Any]:
+    run = engine.change(run_id, _dump)
+    return {"format": FORMAT, "version": VERSION, "checksum": _checksum(run), "run": run}
+
+
+def _dump(change: Change) -> dict[str, Any]:
+    db, run = change.db, change.run
+    row = runs.whole(db, run.id)
+    may_go_on = run.status is not WorkflowStatus.COMPLETED and not run.ledger.undoing
+    # The child of a run that has been undone may have been purged.
+    child = None if run.visit.child_id is None else change.tx.try_lock(run.visit.child_id)
+    return {
+        "workflow_id": run.id,
+        **{column: getattr(row, column) for column in _COLUMNS},
+        **{table: run_rows.read(db, run.id, table) for table in _TABLES},
+        "jobs": [{name: job[name] for name in _JOB_FIELDS} for job in run_rows.read(db, run.id, "outbox")],
+        "watches": [watch["target_id"] for watch in run_rows.read(db, run.id, "watches")],
+        "needs": _uids(db, sorted(waits.runs_referred_to(change, run.step)) if may_go_on else []),
+        "child": None if child is None else _dump(child),
+    }
+
+
+def _uids(db: Connection, run_ids: list[int]) -> dict[str, str | None]:
+    found = runs.ledgers(db, run_ids)
+    return {str(run_id): found[run_id].uid if run_id in found else None for run_id in run_ids}
+
+
+def open_document(data: object) -> Mapping[str, Any]:
+    """The run inside an export that is whole, ours, and of a version that this release can read."""
+    if isinstance(data, str | bytes):
+        try:
+            data = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise InvalidPayload(f"The export is not whole JSON ({error}). Export the run again.") from None
+    if not isinstance(data, Mapping) or data.get("format") != FORMAT:
+        raise InvalidPayload("This is not an export of a run. Pass what export_workflow() returned.")
+    if data.get("version") != VERSION:
+        raise InvalidPayload(
+            f"The export has version {data.get('version')!r:.20}, and this release reads version {VERSION}. "
+            "Replay it with the release that made it, or a newer one."
+        )
+    try:
+        intact = data["checksum"] == _checksum(data["run"])
+    except DAMAGED:
+        intact = False
+    if not intact:
+        raise InvalidPayload(
+            "The export is truncated or edited: its checksum is wrong. Export the run again."
+        )
+    run: Mapping[str, Any] = data["run"]
+    return run
+
+
+def replay(tx: Transaction, run: Mapping[str, Any]) -> int:
+    try:
+        return _load(tx, run, [], read_clock(tx.db).reading)
+    except DAMAGED as error:
+        raise InvalidPayload(f"The export is damaged ({describe(error)}). Export the run again.") from None
+
+
+def _load(tx: Transaction, run: Mapping[str, Any], ancestors: list[int], now: int) -> int:
+    _require_needed_runs(tx, run["needs"])
+    change = tx.lock(_insert(tx.db, run, ancestors, now))
+    change.record("replayed", note=f"from an export of workflow {run['workflow_id']}")
+    for job in run["jobs"]:
+        _queue_again(change, job)
+    visit = change.run.visit
+    if run["child"] is not None:
+        visit.child_id = _load(tx, run["child"], [*ancestors, change.run.id], now)
+    if visit.wait and run["watches"]:
+        awaited = [visit.child_id] if visit.child_id else run["watches"]
+        wakeups.watch(change, awaited)
+        runs.statuses(change.db, awaited, lock=True)  # as a waiter must, to lose no wake-up
+        visit.wait.needed = 0  # the counts are the source's, so have the runs read again
+        change.wake_later()
+    return change.run.id
+
+
+def _require_needed_runs(tx: Transaction, needs: Mapping[str, str | None]) -> None:
+    """In another database the same id is somebody else's run, whose state must never be taken for it."""
+    for run_id, uid in _uids(tx.db, [int(run_id) for run_id in needs]).items():
+        if uid != needs[run_id]:
+            raise InvalidPayload(
+                f"The exported run waits, now or later, for workflow {run_id}, which is not in this "
+                "database. Replay it in the database that it came from, or export it after that wait."
+            )
+
+
+def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: int) -> int:
+    ledger = Ledger.loads(run["ledger"])
+    if ledger.uid not in _uids(db, [run["workflow_id"]]).values():
+        ledger.imported_at = ledger.activation
+    ledger.origins.append((ledger.uid, ledger.activation, ledger.events))
+    ledger.uid, ledger.ancestors, ledger.visit.child_id = secrets.token_hex(16), ancestors, None
+    if ledger.visit.fan:
+        ledger.visit.fan.chord = None
+    values = {
+        **{column: run[column] for column in _COLUMNS},
+        "ledger": ledger.dumps(),
+        "revision": ledger.events,
+        "parent_id": ancestors[-1] if ancestors else None,
+        "created_at": now,
+        "finished_at": None if WorkflowStatus(run["status"]) in LIVE else now,
+    }
+    is_new, key = False, run["idempotency_key"]
+    if key is not None:
+        run_id, is_new = runs.insert_unless_key_taken(db, {**values, "key_digest": runs.key_digest(key)})
+    if not is_new:
+        values.update(idempotency_key=None, key_digest=bytes.fromhex(ledger.uid))
+        run_id, _ = runs.insert_unless_key_taken(db, values)
+    for table in _TABLES:
+        run_rows.insert(db, run_id, table, run[table])
+    return run_id
+
+
+def _queue_again(change: Change, row: Mapping[str, Any]) -> None:
+    details = {key: value for key, value in row["details"].items() if key not in _LOCAL_DETAILS}
+    lane, in_flight = (row["queue"], row["priority"]), row["status"] == JobStatus.RUNNING
+    job = Job(change.run.id, row["id"], JobKind(row["kind"]), *lane, secrets.randbits(62), details)
+    if in_flight and job.kind in STEP_JOBS and job.activation == change.run.ledger.activation:
+        change.run.visit.started = True  # it may have had its effect, so partial=True must undo it
+    change.enqueue(replace(job, attempt=row["attempt"] - in_flight), row["due_at"])

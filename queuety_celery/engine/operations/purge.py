@@ -1,0 +1,94 @@
+"""Deleting finished runs, in transactions short enough to go unnoticed by the live ones."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import partial
+
+from sqlalchemy import Connection
+
+from ...errors import QueuetyError, WorkflowNotFound, describe
+from ...store.db.columns import DAMAGED
+from ...store.db.database import read_clock
+from ...store.queries import purging, run_rows
+from ...store.tables.records import Row
+from ...values import checks, clock
+from ..core import Engine
+from ..flow import waits
+
+# From 1,000 ids, MariaDB turns a list into a join, which may scan.
+_RUNS_PER_PAGE = 500
+# A run's revision counts its writes, which is about how many rows it owns.
+_WRITES_PER_BATCH = 10_000
+
+
+def cutoff_for(engine: Engine, older_than: checks.Seconds | datetime) -> int:
+    if not isinstance(older_than, datetime):
+        age = clock.micros(checks.seconds("older_than", older_than, error=QueuetyError))
+        return engine.database.run(read_clock).reading - age
+    if older_than.utcoffset() is None:
+        raise checks.wrong("older_than", "a timedelta or an aware datetime", older_than, QueuetyError)
+    return clock.from_datetime(older_than)
+
+
+def batches(engine: Engine, cutoff: int) -> Iterator[int]:
+    """Delete the runs that finished before ``cutoff``, yielding each batch's count."""
+    needed, after = _awaited_later(engine, cutoff), 0
+    while rows := engine.database.run(partial(purging.page, after=after, cutoff=cutoff, most=_RUNS_PER_PAGE)):
+        if all(row.created_at >= cutoff for row in rows):
+            return  # ids rise with time
+        for run_ids in _split([row for row in rows if row.over and row.id not in needed]):
+            yield engine.database.transact(partial(_delete, run_ids=run_ids, cutoff=cutoff))
+        after = rows[-1].id
+
+
+def _split(rows: Sequence[Row]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    writes = 0
+    for row in rows:
+        batch.append(row.id)
+        writes += row.revision
+        if writes >= _WRITES_PER_BATCH or row is rows[-1]:
+            yield batch
+            batch, writes = [], 0
+
+
+def _awaited_later(engine: Engine, cutoff: int) -> set[int]:
+    """A run may hold an id for a wait that it has not reached, and so has no watch for."""
+    samples = engine.database.run(partial(purging.staying_definitions, cutoff=cutoff))
+    waiting = [digest for digest, run_id in samples if _awaited_by(engine, run_id) is not None]
+    run_ids = engine.database.run(partial(purging.staying, cutoff=cutoff, definitions=waiting))
+    return {awaited for run_id in run_ids for awaited in _awaited_by(engine, run_id) or ()}
+
+
+def _awaited_by(engine: Engine, run_id: int) -> set[int] | None:
+    """None if no run with its definition ever waits for another."""
+    try:
+        view = engine.view(run_id)
+        return waits.runs_referred_to(view) if any(view.definition.waits_for_runs()) else None
+    except WorkflowNotFound:  # just purged, which says nothing of its definition
+        return set()
+    except DAMAGED as error:
+        raise QueuetyError(
+            f"Nothing was purged: workflow {run_id} is damaged ({describe(error)}), so there is no telling "
+            "which runs it needs. Mend its row in queuety_runs."
+        ) from None
+
+
+def _delete(db: Connection, run_ids: list[int], cutoff: int) -> int:
+    rows = purging.lock_if_over(db, run_ids, cutoff)
+    needed_by: dict[int, set[int]] = defaultdict(set)
+    for target_id, watcher_id in purging.watchers(db, run_ids):
+        needed_by[target_id].add(watcher_id)
+    for row in rows:
+        if row.parent_id is not None:
+            needed_by[row.id].add(row.parent_id)
+    unsettled = purging.unsettled(db, set().union(*needed_by.values())) if needed_by else set()
+    busy, doomed = purging.with_jobs(db, run_ids) | purging.with_working_child(db, run_ids), []
+    for row in rows:  # parents come first, so their children can go with them
+        if row.id not in busy and not needed_by[row.id] & unsettled:
+            doomed.append(row.id)
+            unsettled.discard(row.id)
+    if doomed:
+        run_rows.delete(db, doomed)
+    return len(doomed)

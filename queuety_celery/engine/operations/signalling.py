@@ -1,0 +1,93 @@
+"""Sending signals to a run."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...errors import InvalidTransition
+from ...model import WorkflowStatus, require_status
+from ...steps import WaitForSignal
+from ...store.queries import runs, signals
+from ...values import codec
+from ..flow import advance
+from ..transaction.change import Change
+
+_CONVENTIONAL = {"approve": ("approval", "approved"), "reject": ("rejected",), "input": ("input",)}
+
+
+@dataclass(frozen=True)
+class NewSignal:
+    """It always has an id, so that repeating its transaction cannot store it twice."""
+
+    name: str | None
+    data: str | None
+    answer: str | None = None
+    """From a person: approve, reject or input. The gate then supplies what is None."""
+    signal_id: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+def encode_data(data: Any) -> str | None:
+    if isinstance(data, Mapping):
+        data = {
+            key: value for key, value in data.items() if not (isinstance(key, str) and key.startswith("_"))
+        }
+    return None if data is None else codec.encode(data, "signal")
+
+
+def send(change: Change, new: NewSignal) -> None:
+    run = change.run
+    name, expected = _gate_expects(change, new) if new.answer else (new.name, {})
+    stored = signals.insert_unless_seen(
+        change.db,
+        run_id=run.id,
+        number=run.ledger.events + 1,
+        id_digest=runs.key_digest(new.signal_id),
+        name=name,
+        data=new.data or codec.encode(expected),
+        rejects=new.answer == "reject",
+    )
+    if not stored:
+        return
+    require_status("signal", run.id, run.status)
+    if run.ledger.undoing:
+        raise InvalidTransition(
+            f"Cannot signal workflow {run.id}: it is failed and its steps are compensated, so it will never "
+            "wait again. Undo whatever this signal reports, or dispatch a new run."
+        )
+    change.record("signal_received", note=f"{name} ({new.answer})" if new.answer else name)
+    if run.status is WorkflowStatus.WAITING_FOR_SIGNAL:
+        if change.tx.borrowed:
+            change.wake_later()  # the caller's transaction may be reading an old snapshot
+        else:
+            advance.proceed(change)
+
+
+def _gate_expects(change: Change, new: NewSignal) -> tuple[str, dict[str, Any]]:
+    """The name and the least data that the current or next gate takes. Loops make earlier ones next."""
+    steps, here = change.definition.steps, change.run.step
+    waits = [step for step in (*steps[here:], *steps[:here]) if isinstance(step, WaitForSignal)]
+    answer = str(new.answer)
+    for step in waits:
+        names = [new.name] if new.name else [step.signal_for(answer), *_CONVENTIONAL[answer]]
+        if name := next((name for name in names if name in step.signals), None):
+            if new.data is None:
+                _require_correlation_value(change, step)
+            return name, step.expected_data(change)
+    if new.name:
+        return new.name, {}
+    require_status("signal", change.run.id, change.run.status)
+    raise InvalidTransition(
+        f"Workflow {change.run.id} is {change.run.status} and has no gate that takes the answer {answer!r}. "
+        "Name the signal with signal_name=, or use signal()."
+    )
+
+
+def _require_correlation_value(change: Change, step: WaitForSignal) -> None:
+    """Without it the answer would be stored, and never match."""
+    if (key := step.correlation_key) and key not in change.state:
+        require_status("signal", change.run.id, change.run.status)
+        raise InvalidTransition(
+            f"Workflow {change.run.id} is {change.run.status}, and step {step.name!r} correlates on {key!r}, "
+            "which is not in the state yet. Put it in data=, or answer once the run has reached that step."
+        )

@@ -1,0 +1,119 @@
+"""Going on from an earlier step, or from the same step in a copy."""
+
+from copy import deepcopy
+from typing import Any
+
+from ...errors import InvalidTransition
+from ...model import WorkflowStatus
+from ...store.queries import jobs, run_rows, runs
+from ...store.tables.records import STEP_JOBS
+from ...values.state import Entries
+from ..flow import advance, compensate, launch, waits
+from ..transaction.change import Change
+from . import history
+
+_INHERITED = ("transitions", "cost", "repeats", "payload_keys", "written", "started_workflows")
+
+
+def rewind(change: Change, to_step: int | str) -> None:
+    run, ledger, index = change.run, change.run.ledger, change.step_index(to_step)
+    if ledger.undoing:
+        raise _refusal(change, "its steps are compensated. Dispatch a new run")
+    _require_waiting_parent(change)
+    checkpoint = history.after_step(change, index)
+    _leave_step(change)
+    if not run.live:
+        advance.revive(change)
+    run.entries, ledger.groups, ledger.repeats = checkpoint.state, checkpoint.groups, {}
+    ledger.transitions, ledger.written = checkpoint.transitions, checkpoint.written
+    _record_start(change, "rewound", step_index=index, step_name=change.definition.step_name(index))
+    advance.move_to(change, change.definition.step_after(index, checkpoint.goto))
+    if checkpoint.activation < ledger.imported_at:
+        _require_no_foreign_wait(change, "rewind", "Rewind to a step before it learnt that id")
+    advance.proceed(change)
+
+
+def _require_no_foreign_wait(change: Change, verb: str, remedy: str) -> None:
+    """A replay checks only the waits that lay ahead of a run that could go on."""
+    if run_ids := waits.runs_referred_to(change, change.run.step):
+        raise InvalidTransition(
+            f"Cannot {verb} workflow {change.run.id}: it was replayed away from its source, and would wait "
+            f"for workflow {min(run_ids)} of another database. {remedy}, or {verb} the source."
+        )
+
+
+def _require_waiting_parent(change: Change) -> None:
+    """Once a parent has taken its child's result, undoing the child is the parent's business alone.
+
+    The parent needs no lock: it takes the result under the child's.
+    """
+    for parent in runs.ledgers(change.db, change.run.ledger.ancestors[-1:]).values():
+        if parent.undoing or parent.visit.child_id != change.run.id:
+            parent_id = change.run.ledger.ancestors[-1]
+            raise _refusal(change, f"its parent {parent_id} no longer waits for it. Rewind the parent")
+
+
+def _leave_step(change: Change) -> None:
+    """Work that is left behind must not finish unseen if it would ever need undoing."""
+    run = change.run
+    output = None if run.visit.child_id is None else _leave_child(change, change.tx.lock(run.visit.child_id))
+    jobs.delete_unclaimed(change.db, run.id, STEP_JOBS)
+    in_flight = {job_id.partition(".")[0] for job_id in jobs.ids(change.db, run.id, STEP_JOBS)}
+    if compensate.in_undoable_step(change) and str(run.ledger.activation) in in_flight:
+        raise _refusal(
+            change,
+            f"step {change.step.name!r}, which has a compensation, is in flight. Pause the run, let the "
+            "step finish, and rewind then",
+        )
+    compensate.owe_for_current_step(change, output)
+
+
+def _leave_child(change: Change, child: Change) -> Entries | None:
+    """The child's result, if it has one."""
+    run = child.run
+    if run.live or run.compensation == compensate.RUNNING:
+        raise _refusal(change, f"its child {run.id} has not ended. Pause the run, and let the child end")
+    if run.status is WorkflowStatus.COMPLETED:
+        return child.state.texts()
+    if run.ledger.undoing and run.compensation == compensate.FAILED:
+        raise _refusal(change, f"the compensation of its child {run.id} has failed. Retry that first")
+    if not run.ledger.undoing and compensate.may_owe(child):
+        raise _refusal(change, f"its failed child {run.id} may have steps to undo. Cancel the child first")
+    return None
+
+
+def _refusal(change: Change, reason: str) -> InvalidTransition:
+    return InvalidTransition(
+        f"Cannot rewind workflow {change.run.id}: it is {change.run.status} and {reason}."
+    )
+
+
+def fork(source: Change, uid: str) -> int:
+    """The copy enters the current step afresh. It has no snapshots, so it never undoes the source's steps."""
+    if source.run.ledger.activation == source.run.ledger.imported_at:
+        _require_no_foreign_wait(source, "fork", "Dispatch a new run")
+    new = launch.Launch(source.definition, source.state.texts(), source.run.ledger.routes, uid=uid)
+    run_id, change = launch.create(source.tx, new, source.clock)
+    if change is None:
+        return run_id
+    ours, theirs = change.run.ledger, source.run.ledger
+    for name in _INHERITED:
+        setattr(ours, name, deepcopy(getattr(theirs, name)))
+    ours.groups = {
+        key: {**group, "ids": change.keep(source.state.text(group["ids"]))}
+        for key, group in theirs.groups.items()
+    }
+    ours.visit.due_at, ours.visit.charged = theirs.visit.due_at, theirs.visit.charged
+    change.run.step = source.run.step
+    if theirs.has_artifacts:
+        ours.has_artifacts = True
+        run_rows.insert(change.db, run_id, "artifacts", run_rows.read(source.db, source.run.id, "artifacts"))
+    _record_start(change, "forked", note=f"from workflow {source.run.id}")
+    advance.proceed(change)
+    return run_id
+
+
+def _record_start(change: Change, kind: str, **details: Any) -> None:
+    """With all that ``history`` needs to follow the run from here."""
+    run, ledger = change.run, change.run.ledger
+    change.record(kind, state=run.entries, transitions=ledger.transitions, written=ledger.written, **details)

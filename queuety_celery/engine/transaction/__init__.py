@@ -1,0 +1,1 @@
+"""The one write path: a run is locked, changed and saved with its events and jobs."""

@@ -1,0 +1,223 @@
+"""The one write path: lock a run, change it, and commit its state, events and jobs together.
+
+Locks are taken in one order: a parent's row, then its children's, and a run's row before any other
+row of that run. Deadlocks that remain are retried.
+"""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+
+from ...definition import Definition
+from ...errors import WorkflowNotFound
+from ...model import WorkflowStatus
+from ...store.queries import blobs, events, jobs, runs, snapshots
+from ...store.tables.records import STEP_JOBS, Event, Job, JobKind, JobStatus, Run
+from ...values import codec
+from ...values.clock import Clock, micros
+from ...values.state import Entries, Entry
+from . import actors
+from .view import Context, View
+
+T = TypeVar("T")
+
+_INLINE_CHARACTERS = 512
+
+
+class LeaseLost(Exception):
+    """The job is no longer this worker's, so nothing in the transaction may be committed."""
+
+
+class Outdated(Exception):
+    """The run changed after it was read without a lock."""
+
+
+def not_found(run_id: object) -> WorkflowNotFound:
+    return WorkflowNotFound(f"There is no workflow with id {run_id!r}. It never existed here, or was purged.")
+
+
+def pack_entry(entry: Entry, long_texts: dict[str, str]) -> Entry:
+    """A long entry becomes a reference, and its text is added to ``long_texts``."""
+    if not isinstance(entry, str) or len(entry) <= _INLINE_CHARACTERS:
+        return entry
+    data = codec.to_bytes(entry)
+    digest = sha256(data).hexdigest()
+    long_texts[digest] = entry
+    return [digest, len(data)]
+
+
+class Transaction:
+    def __init__(
+        self, context: Context, db: Connection, *, will_publish: bool, borrowed: bool = False
+    ) -> None:
+        self.context = context
+        self.db = db
+        self.will_publish = will_publish
+        self.borrowed = borrowed
+        self.on_worker = False
+        self.changes: dict[int, Change] = {}
+        self.outgoing: list[Job] = []
+        self.has_near_timers = False
+
+    def lock(self, run_id: int) -> "Change":
+        change = self.try_lock(run_id)
+        if change is None:
+            raise not_found(run_id)
+        return change
+
+    def try_lock(self, run_id: int, *, wait: bool = True) -> "Change | None":
+        if run_id not in self.changes and (found := runs.lock(self.db, run_id, wait=wait)):
+            Change(self, *found)
+        return self.changes.get(run_id)
+
+
+class Change(View):
+    """Writes are buffered, so a plain step costs one statement for each table.
+
+    With ``locked=False`` the run was read earlier without a lock. Writing it then takes the lock, and
+    raises ``Outdated`` if its revision has moved, which saves reading it twice.
+    """
+
+    def __init__(
+        self,
+        tx: Transaction,
+        run: Run,
+        clock: Clock,
+        *,
+        locked: bool = True,
+        definition: Definition | None = None,
+    ) -> None:
+        self.tx = tx
+        self._locked = locked
+        self._saved_entries = run.entries
+        self._saved_step = run.step
+        self._saved_values: dict[str, Any] = {}
+        self._long_texts: dict[str, str] = {}
+        self._events: list[Event] = []
+        self._snapshots: list[tuple[int, str, str, Entries]] = []
+        self._new_jobs: list[Job] = []
+        self._finished: Job | None = None
+        super().__init__(tx.context, run, clock, self._query, definition)
+        tx.changes[run.id] = self
+
+    @property
+    def db(self) -> Connection:
+        """The connection, with the run locked and everything so far written."""
+        if not self._locked:
+            self._save_run()
+        self._flush()
+        return self.tx.db
+
+    def _query(self, work: Callable[[Connection], T], /) -> T:
+        return work(self.db)
+
+    def fetch(self, digest: str) -> str:
+        return self._long_texts.get(digest) or blobs.read(
+            self.tx.db, self.run.id, digest, latest=self.tx.borrowed
+        )
+
+    def keep(self, entry: Entry) -> Entry:
+        return pack_entry(entry, self._long_texts)
+
+    def store_texts(self, by_digest: dict[str, str]) -> None:
+        self._long_texts.update(by_digest)
+
+    def pack(self, entries: Entries) -> Entries:
+        return {key: pack_entry(entry, self._long_texts) for key, entry in entries.items()}
+
+    def store_snapshot(self, position: int, step_name: str, handler: str, entries: Entries) -> None:
+        self._snapshots.append((position, step_name, handler, entries))
+
+    def record(self, kind: str, **details: Any) -> None:
+        """Add an event, about the current step unless ``details`` name another."""
+        ledger = self.run.ledger
+        ledger.events += 1
+        here = {"step_index": self.run.step, "step_name": self.definition.step_name(self.run.step)}
+        present = {key: value for key, value in {**here, **details}.items() if value is not None}
+        if actor := actors.current.get():
+            present["actor"] = actor
+        self._events.append(Event(ledger.events, kind, self.clock.now(), present))
+
+    def new_job(
+        self, kind: JobKind, job_id: str, label: str, handler: str | None = None, **details: Any
+    ) -> Job:
+        details.update(activation=self.run.ledger.activation, label=f"{self.definition.plan.name}.{label}")
+        if handler:
+            details["handler"] = handler
+        return Job(self.run.id, job_id, kind, *self.lane(handler), secrets.randbits(62), details)
+
+    def enqueue(self, job: Job, due_at: int = 0) -> None:
+        """Write the job's outbox row. If it is due, this process publishes it straight after the commit."""
+        now, settings = self.clock.now(), self.context.settings
+        if self.holds_back(job):
+            self.hold(replace(job, due_at=due_at), JobStatus.PARKED, 0)
+        elif due_at > now:
+            self.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
+            self.tx.has_near_timers |= due_at - now <= micros(settings.countdown_horizon_seconds)
+        elif self.tx.will_publish:
+            job = replace(job, due_at=due_at)
+            self.tx.outgoing.append(self.hold(job, JobStatus.SENT, now + micros(settings.republish_seconds)))
+        else:
+            self.hold(replace(job, due_at=due_at), JobStatus.PENDING, self.clock.reading)
+
+    def holds_back(self, job: Job) -> bool:
+        return job.kind in STEP_JOBS and self.run.status is WorkflowStatus.PAUSED
+
+    def wake_later(self) -> None:
+        """Have a worker go on with the run, in a transaction of its own."""
+        self.enqueue(self.new_job(JobKind.WAKE, f"wake.{secrets.token_hex(8)}", "wake"))
+
+    def hold(self, job: Job, status: JobStatus, check_at: int) -> Job:
+        """Write the job's outbox row without publishing it."""
+        job = replace(job, status=status, check_at=check_at, claim=None, worker=None, task_id=None)
+        self._new_jobs.append(job)
+        return job
+
+    def finish(self, job: Job) -> None:
+        """Delete a claimed job. The whole transaction fails if the claim no longer holds."""
+        if self._finished is not None:
+            self._flush()
+        self._finished = job
+
+    def save(self) -> None:
+        self._save_run()
+        self._flush()
+
+    def _save_run(self) -> None:
+        run, values = self.run, runs.changing_values(self.run)
+        if values == self._saved_values and run.entries is self._saved_entries:
+            return
+        self._saved_values = dict(values)
+        if run.entries is not self._saved_entries:
+            values["state"] = run.entries = self._saved_entries = self.pack(run.entries)
+        if run.step != self._saved_step:
+            values["step_name"] = self.definition.step_name(run.step)
+            self._saved_step = run.step
+        if not runs.save_if_unchanged(self.tx.db, run, values):
+            raise Outdated
+        self._locked = True
+
+    def _flush(self) -> None:
+        db, finished, new_jobs = self.tx.db, self._finished, self._new_jobs
+        self._finished, self._new_jobs = None, []
+        if finished is not None:
+            if new_jobs:
+                mine = jobs.replace_if_mine(db, finished, new_jobs.pop(0))
+            else:
+                mine = jobs.delete_if_mine(db, finished)
+            if not mine:
+                raise LeaseLost
+        if new_jobs:
+            jobs.insert(db, new_jobs)
+        if self._long_texts:
+            blobs.insert(db, self.run.id, self._long_texts)
+            self._long_texts.clear()
+        while self._snapshots:
+            snapshots.insert(db, self.run.id, *self._snapshots.pop())
+        if self._events:
+            events.insert(db, self.run.id, self._events)
+            self._events = []

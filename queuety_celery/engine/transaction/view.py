@@ -1,0 +1,108 @@
+"""A run as its steps may read it, inside a transaction or outside one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from sqlalchemy import Connection
+
+from ...definition import Definition
+from ...errors import DefinitionError
+from ...handlers.registry import Registry
+from ...settings import Settings
+from ...steps.base import Branch, Step
+from ...store.queries import blobs, branches
+from ...store.tables.records import Run
+from ...values import codec
+from ...values.clock import Clock
+from ...values.state import State
+from .definitions import Definitions
+
+T = TypeVar("T")
+
+
+class Query(Protocol):
+    def __call__(self, work: Callable[[Connection], T], /) -> T: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one process knows, whichever run it works on."""
+
+    settings: Settings
+    registry: Registry
+    definitions: Definitions = field(default_factory=Definitions)
+
+
+class View:
+    def __init__(
+        self, context: Context, run: Run, clock: Clock, query: Query, definition: Definition | None = None
+    ) -> None:
+        self.context = context
+        self.run = run
+        self.clock = clock
+        self.query = query
+        self._branches: list[Branch] | None = None
+        self.definition = definition or context.definitions.get(run.definition_hash, self.fetch)
+
+    def fetch(self, digest: str) -> str:
+        return self.query(lambda db: blobs.read(db, self.run.id, digest))
+
+    @property
+    def state(self) -> State:
+        return State(self.run.entries, self.fetch)
+
+    @property
+    def now(self) -> int:
+        return self.clock.now()
+
+    @property
+    def repeats(self) -> int:
+        return self.run.ledger.repeats.get(str(self.run.step), 0)
+
+    @property
+    def branch_count(self) -> int:
+        return self.run.visit.fan.total if self.run.visit.fan else 0
+
+    def branches(self) -> list[Branch]:
+        if self._branches is None:
+            self._branches = [Branch(*row) for row in self.query(lambda db: branches.ended(db, self.run.id))]
+        return self._branches
+
+    def group(self, key: str) -> list[int] | None:
+        group = self.run.ledger.groups.get(key)
+        return None if group is None else list(codec.load_json(self.state.text(group["ids"])))
+
+    @property
+    def step(self) -> Step:
+        return self.definition.steps[self.run.step]
+
+    def step_index(self, step: int | str) -> int:
+        """Of the step that a user names, or gives by its index."""
+        names = list(self.definition.index_of)
+        if isinstance(step, str) and step in names:
+            return names.index(step)
+        if type(step) is int and 0 <= step < len(names):
+            return step
+        raise DefinitionError(
+            f"Workflow {self.run.id} has no step {step!r}. Its steps are {', '.join(names)}."
+        )
+
+    @property
+    def past_last_step(self) -> bool:
+        return self.run.step >= len(self.definition.steps)
+
+    def option(self, handler: str | None, option: str) -> Any:
+        """A handler's option, from this process's code if it has the handler, else as known at dispatch."""
+        if handler is None:
+            return None
+        if local := self.context.registry.get(handler):
+            return getattr(local, option)
+        return self.run.ledger.routes.get(handler, {}).get(option)
+
+    def lane(self, handler: str | None) -> tuple[str, str]:
+        """The queue and priority of a handler's jobs."""
+        plan = self.definition.plan
+        return self.option(handler, "queue") or plan.queue or "", self.option(
+            handler, "priority"
+        ) or plan.priority

@@ -1,0 +1,1 @@
+"""What a worker does with a message: claims, attempts, leases, outages and recovery."""

@@ -1,0 +1,97 @@
+"""Keeps this process's claims alive while their handlers run, with one thread for all of them."""
+
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ... import log_context
+from ...errors import DatabaseUnavailable
+from ...store.db.database import Database
+from ...store.queries import jobs
+from ...store.tables.records import Job
+from ...values.clock import micros
+
+log = log_context.get_logger(__name__)
+
+# Lets a handler that was interrupted at its timeout report that by itself.
+_OVERRUN_GRACE_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class Lease:
+    job: Job
+    renewed_at: float = field(default_factory=time.monotonic)
+    timeout: float | None = None
+    started_at: float = 0
+    lost: bool = False
+
+    def time(self, timeout: float | None) -> None:
+        """Give the lease up if the handler is still running after ``timeout``. None stops the count."""
+        self.started_at = time.monotonic()
+        self.timeout = timeout
+
+
+class LeaseKeeper:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._seconds = lease_seconds
+        self._held: set[Lease] = set()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def hold(self, job: Job) -> Lease:
+        lease = Lease(job)
+        with self._starting:
+            self._held.add(lease)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._keep, name="queuety-leases", daemon=True)
+                self._thread.start()
+        return lease
+
+    def release(self, lease: Lease) -> None:
+        self._held.discard(lease)
+
+    def renew(self, lease: Lease, **also: Any) -> None:
+        """An outage is no loss: the claim stands until recovery takes it."""
+        if not lease.lost:
+            with suppress(DatabaseUnavailable):
+                started = time.monotonic()
+                lease.lost |= not self._set(lease, self._seconds, **also)
+                lease.renewed_at = started
+
+    def surrender(self, lease: Lease, **also: Any) -> None:
+        """End the lease now, so that recovery need not wait for it."""
+        lease.lost = True
+        with suppress(DatabaseUnavailable):
+            self._set(lease, 0, **also)
+
+    def _set(self, lease: Lease, seconds: float, **also: Any) -> bool:
+        return self._database.run(
+            lambda db: jobs.set_lease_if_mine(db, lease.job, micros(seconds), **also), wait_for_locks=False
+        )
+
+    def _keep(self) -> None:
+        while True:
+            time.sleep(min(self._seconds / 6, 0.5))
+            with self._starting:
+                if not self._held:
+                    self._thread = None
+                    return
+            for lease in self._held.copy():
+                try:
+                    self._tend(lease)
+                except Exception:
+                    log.exception(
+                        "Could not renew the lease on a job of workflow %s",
+                        lease.job.run_id,
+                        extra=log_context.about_job(lease.job),
+                    )
+
+    def _tend(self, lease: Lease) -> None:
+        now, timeout = time.monotonic(), lease.timeout
+        if timeout and not lease.lost and now > lease.started_at + timeout + _OVERRUN_GRACE_SECONDS:
+            self.surrender(lease, details={**lease.job.details, "overran": timeout})
+        elif now - lease.renewed_at >= self._seconds / 3:
+            self.renew(lease)

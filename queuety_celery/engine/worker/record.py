@@ -1,0 +1,85 @@
+"""Writing down how a claimed job ended. Every function finishes the job, so every one is fenced."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...store.tables.records import STEP_JOBS, Job
+from ...values.clock import SECOND, micros
+from ..flow import deadline
+from ..flow.fanout import ChordPart
+from ..transaction.change import Change
+from .work import WORK
+
+MISSING_HANDLER_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+    retry_in: float | None
+    """None when no attempt is left."""
+    traceback: str | None = None
+
+
+def success(change: Change, job: Job, result: Any, facts: dict[str, Any]) -> ChordPart | None:
+    work = WORK[job.kind]
+    change.finish(job)
+    if work.is_current(change.run, job):
+        _note_start(change, job)
+        return work.succeed(change, job, result, facts)
+    change.record("result_dropped", **work.about(change, job), **facts)
+    return None
+
+
+def failed_attempt(change: Change, job: Job, failure: Failure, facts: dict[str, Any]) -> ChordPart | None:
+    work = WORK[job.kind]
+    change.record(
+        "attempt_failed", **work.about(change, job), **facts, error=failure.error, traceback=failure.traceback
+    )
+    _note_start(change, job)
+    if failure.retry_in is None:
+        return give_up(change, job, failure.error)
+    due_at = change.now + micros(failure.retry_in) if failure.retry_in else 0
+    details = {key: value for key, value in job.details.items() if key not in ("missing_since", "overran")}
+    _requeue(change, replace(job, details={**details, "error": failure.error}), due_at)
+    return None
+
+
+def give_up(change: Change, job: Job, error: str) -> ChordPart | None:
+    work = WORK[job.kind]
+    change.finish(job)
+    return work.give_up(change, job, error) if work.is_current(change.run, job) else None
+
+
+def put_back(change: Change, job: Job, due_at: int = 0) -> None:
+    """The job never started, so its attempt is given back."""
+    queue, priority = change.lane(job.handler)
+    _requeue(change, replace(job, attempt=job.attempt - 1, queue=queue, priority=priority), due_at)
+
+
+def missing_handler(change: Change, job: Job, error: str) -> bool:
+    """Leave the job for a worker with newer code. False once that has gone on for too long."""
+    now = change.clock.now()
+    since = job.details.get("missing_since")
+    if since is None:
+        since = now
+        change.record("handler_missing", **WORK[job.kind].about(change, job), worker=job.worker, error=error)
+    if now - since >= MISSING_HANDLER_SECONDS * SECOND:
+        job.details.pop("chord", None)
+        give_up(change, job, error)
+        return False
+    pause = min(max((now - since) // 4, SECOND), 30 * SECOND)
+    put_back(change, replace(job, details={**job.details, "missing_since": since}), now + pause)
+    return True
+
+
+def _note_start(change: Change, job: Job) -> None:
+    if job.kind in STEP_JOBS and WORK[job.kind].is_current(change.run, job):
+        change.run.visit.started = True
+
+
+def _requeue(change: Change, job: Job, due_at: int) -> None:
+    change.finish(job)
+    deadline.enforce(change)
+    if WORK[job.kind].is_wanted(change.run, job):
+        change.enqueue(job, due_at)

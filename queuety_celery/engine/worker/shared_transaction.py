@@ -1,0 +1,94 @@
+"""The transaction that a ``transactional=True`` handler shares with its checkpoint."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import Connection, event
+from sqlalchemy.exc import DBAPIError
+
+from ...errors import PermanentError
+from ...store.db.database import Database, is_contention, is_disconnect
+
+_RULE = "A transactional handler's writes commit with its step, so it must not commit, roll back or run DDL."
+_COMMENTS = re.compile(r"(?:\s|/\*M?!\d*|/\*.*?\*/|(?:--|#)[^\n]*)*", re.DOTALL)
+# MySQL commits before it runs most of these, so they must never reach it.
+_ENDS_TRANSACTION = re.compile(
+    r"""(?: COMMIT | END | BEGIN | START | XA | ROLLBACK (?!\s+(?:WORK\s+|TRANSACTION\s+)?TO\b)
+          | (?:CREATE|DROP) (?!\s+TEMPORARY\s+TABLE\b) | ALTER | RENAME | TRUNCATE | GRANT | REVOKE
+          | LOCK | UNLOCK | FLUSH | OPTIMIZE | REPAIR | (?:ANALYZE|CHECK)\s+TABLE
+          | SET\s+(?:SESSION\s+|LOCAL\s+|@@(?:\w+\.)?)?AUTOCOMMIT )\b""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+@contextmanager
+def connect(database: Database) -> Iterator[Connection]:
+    """Whatever the block has not committed is undone before the connection is used again."""
+    with database.connect(database.pools.patient) as db:
+        try:
+            yield db
+        finally:
+            # After a COMMIT that raised, SQLAlchemy takes the transaction for ended and sends no ROLLBACK.
+            transaction = db.get_transaction()
+            if not db.closed and transaction is not None and not transaction.is_active:
+                db.invalidate()
+            elif not db.closed and not db.invalidated:
+                try:
+                    database.pools.limit_stall(db, False)
+                    db.rollback()
+                except DBAPIError:
+                    db.invalidate()
+
+
+def _refuse_commit(db: Connection) -> None:
+    if not db.invalidated:
+        db.invalidate()  # so that the writes are gone whatever the handler does with the error
+    raise PermanentError(_RULE)
+
+
+def _refuse_ending(db: Connection, cursor: Any, statement: str, *rest: Any) -> None:
+    comments = _COMMENTS.match(statement)
+    if found := _ENDS_TRANSACTION.match(statement, comments.end() if comments else 0):
+        raise PermanentError(f"{found[0].upper()} is refused. {_RULE}")
+
+
+@contextmanager
+def guarded(db: Connection) -> Iterator[None]:
+    """Makes sure that the block leaves the transaction that it found, with nothing committed."""
+    transaction = db.begin()
+    db.exec_driver_sql("SAVEPOINT queuety_handler")
+    event.listen(db, "commit", _refuse_commit)
+    event.listen(db, "before_cursor_execute", _refuse_ending)
+    try:
+        yield
+    except Exception as error:
+        if transaction.is_active and not db.invalidated and not _comes_from_contention(error):
+            _require_savepoint(db)
+        raise
+    finally:
+        event.remove(db, "commit", _refuse_commit)
+        event.remove(db, "before_cursor_execute", _refuse_ending)
+    if not transaction.is_active:
+        raise PermanentError(_RULE)
+    _require_savepoint(db)
+
+
+def _comes_from_contention(error: BaseException | None) -> bool:
+    while error is not None and not (isinstance(error, DBAPIError) and is_contention(error)):
+        error = error.__context__
+    return error is not None
+
+
+def _require_savepoint(db: Connection) -> None:
+    """Without it, a commit may have got past the guards, and another attempt would write twice."""
+    try:
+        db.exec_driver_sql("RELEASE SAVEPOINT queuety_handler")
+    except DBAPIError as error:
+        if is_disconnect(error):
+            raise
+        raise PermanentError(
+            f"The handler's transaction ended while it ran, so check what it wrote before you retry. {_RULE} "
+            "It must also let a deadlock's error propagate."
+        ) from None

@@ -1,0 +1,158 @@
+"""Reading runs for users."""
+
+import time
+from typing import Any
+
+from sqlalchemy import Connection
+
+from .. import log_context
+from ..engine.core import Engine
+from ..engine.flow import compensate, guardrails, waits
+from ..engine.transaction.change import not_found
+from ..engine.transaction.view import Context, View
+from ..engine.worker.attempt import missing_handler_error
+from ..errors import DatabaseUnavailable, describe
+from ..model import LIVE, WorkflowState, WorkflowStatus, WorkflowSummary
+from ..steps.outcomes import AwaitSignals
+from ..store.db.columns import DAMAGED
+from ..store.db.database import read_clock
+from ..store.queries import artifacts, jobs, runs
+from ..store.tables.records import JobStatus, Ledger, Row, Run, Wait
+from ..values import codec
+from ..values.clock import to_datetime
+
+log = log_context.get_logger(__name__)
+
+
+def _summary_fields(row: Row) -> dict[str, Any]:
+    return {
+        "workflow_id": row.id,
+        "name": row.name,
+        "status": WorkflowStatus(row.status),
+        "current_step": row.step,
+        "current_step_name": row.step_name,
+        "total_steps": row.total_steps,
+        "error": row.error,
+        "compensation": row.compensation,
+        "parent_workflow_id": row.parent_id,
+        "definition_version": row.definition_version,
+        "definition_hash": row.definition_hash,
+        "idempotency_key": row.idempotency_key,
+        "created_at": to_datetime(row.created_at),
+        "finished_at": None if row.finished_at is None else to_datetime(row.finished_at),
+    }
+
+
+def summaries(engine: Engine, **filters: Any) -> list[WorkflowSummary]:
+    """A damaged run is left out and the page is filled up, because a short page means the last."""
+    rows = engine.database.run(lambda db: runs.newest(db, **filters))
+    found = []
+    for row in rows:
+        try:
+            found.append(WorkflowSummary(**_summary_fields(row)))
+        except DAMAGED as error:
+            log.error(
+                "Workflow %s is damaged (%s), and is not listed.",
+                row.id,
+                describe(error),
+                extra=log_context.about(row.id),
+            )
+    if len(found) < len(rows) == filters["limit"]:
+        found += summaries(engine, **{**filters, "limit": len(rows) - len(found), "before": rows[-1].id})
+    return found
+
+
+def of_run(engine: Engine, run_id: int) -> WorkflowState:
+    return engine.database.run(lambda db: _read(engine.context, db, run_id))
+
+
+def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
+    row = runs.whole(db, run_id)
+    if row is None:
+        raise not_found(run_id)
+    run = Run(
+        run_id,
+        WorkflowStatus(row.status),
+        row.compensation,
+        row.revision,
+        row.step,
+        row.definition_hash,
+        row.error,
+        row.finished_at,
+        row.state,
+        Ledger.loads(row.ledger),
+    )
+    view = View(context, run, read_clock(db), lambda work: work(db))
+    fields: dict[str, Any] = {
+        **_summary_fields(row),
+        "state": view.state.to_dict(),
+        "wait_type": None,
+        "wait_mode": None,
+        "waiting_for": [],
+        "wait_details": None,
+        "progress": None,
+        "budget": guardrails.budget(view),
+        "artifact_keys": artifacts.names(db, run_id) if run.ledger.has_artifacts else [],
+    }
+    errors = [run.error, run.ledger.undo_error]
+    if run.live or run.compensation == compensate.RUNNING:
+        for job in jobs.sample(db, run_id):
+            if job.progress is not None:
+                fields["progress"] = codec.decode(job.progress)
+            if "missing_since" in job.details and job.status != JobStatus.RUNNING.value:
+                errors.append(missing_handler_error(job.details["handler"]))
+                fields.update(wait_type="handler", waiting_for=[job.details["handler"]])
+    if fan := run.visit.fan:
+        fields["progress"] = {"total": fan.total, "succeeded": fan.succeeded, "failed": fan.failed}
+    elif run.live and run.visit.entered and run.visit.wait:
+        fields.update(_wait_fields(view, run.visit.wait))
+    elif run.live and run.visit.due_at:
+        fields.update(wait_type="delay", wait_details={"until": to_datetime(run.visit.due_at)})
+    return WorkflowState(**{**fields, "error": "\n".join(dict.fromkeys(filter(None, errors))) or None})
+
+
+def _wait_fields(view: View, wait: Wait) -> dict[str, Any]:
+    awaited = waits.awaited_by(view)
+    if isinstance(awaited, AwaitSignals):
+        everything, matched = list(awaited.names), set(wait.matched)
+    else:
+        statuses = view.query(lambda db: runs.statuses(db, awaited.ids))
+        everything = [str(run_id) for run_id in awaited.ids]
+        matched = {str(run_id) for run_id, status in statuses.items() if status is WorkflowStatus.COMPLETED}
+    return {
+        "wait_type": "signal" if wait.for_signals else "workflow",
+        "wait_mode": awaited.mode,
+        "waiting_for": everything,
+        "wait_details": {
+            "matched": [one for one in everything if one in matched],
+            "remaining": [one for one in everything if one not in matched],
+            "result_key": None,
+            **awaited.details,
+            "timeout_at": to_datetime(wait.timeout_at) if wait.timeout_at else None,
+        },
+    }
+
+
+def is_over(status: WorkflowStatus, compensation: str | None) -> bool:
+    return status not in LIVE and compensation != compensate.RUNNING
+
+
+def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> WorkflowState:
+    started, standing = time.monotonic(), None
+    while True:
+        try:
+            standing = engine.database.run(lambda db: runs.standing(db, run_id))
+            if standing is None:
+                raise not_found(run_id)
+            if is_over(*standing) and is_over((state := of_run(engine, run_id)).status, state.compensation):
+                return state
+        except DatabaseUnavailable:
+            # Runs outlive an outage, so a wait that has begun does too.
+            if standing is None:
+                raise
+        waited = time.monotonic() - started
+        if timeout is not None and waited >= timeout:
+            doing = f"{standing[0]}, and compensating" if standing[1] == compensate.RUNNING else standing[0]
+            raise TimeoutError(f"Workflow {run_id} is still {doing} after {timeout:g} s.")
+        pause = min(max(waited / 20, 0.002), 0.25)
+        engine.wait(pause if timeout is None else min(pause, timeout - waited))

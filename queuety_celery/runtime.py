@@ -1,0 +1,42 @@
+"""The parts of one ``Queuety``, wired together on first use, when the host's settings are complete."""
+
+import sys
+from collections.abc import Callable
+
+from celery import Celery
+
+from .engine.core import Engine
+from .engine.transaction.view import Context
+from .engine.worker.execute import Executor
+from .errors import SetupError
+from .handlers.registry import Registry
+from .settings import Settings
+from .store.db.database import Database
+from .store.db.urls import EXAMPLE
+from .transport.relay import Relay
+
+
+class Runtime:
+    def __init__(self, app: Celery, target: object, registry: Registry) -> None:
+        target = target or app.conf.get("queuety_url") or _django_database()
+        if not target:
+            raise SetupError(
+                f'No database is set for workflows. Pass its URL, as in Queuety(app, "{EXAMPLE}"), '
+                "or set queuety_url in the Celery configuration."
+            )
+        self.settings = Settings.read(app.conf.get)
+        self.database = Database(target, stall_seconds=self.settings.lease_seconds)
+        self.relay = Relay(app, self.database, self.settings)
+        self.engine = Engine(self.database, Context(self.settings, registry), self.relay)
+        self.executor = Executor(self.engine)
+
+
+def _django_database() -> object:
+    if "django" not in sys.modules:
+        return None
+    from .store.db.django import default_address
+
+    return default_address()
+
+
+GetRuntime = Callable[[], Runtime]

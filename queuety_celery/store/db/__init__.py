@@ -1,0 +1,1 @@
+"""Connections, pools, and telling one database error from another."""

@@ -1,0 +1,139 @@
+"""Column types and SQL that behave the same on MySQL, MariaDB and SQLite.
+
+Users' text is stored as UTF-8 bytes: collations equate ``key``, ``KEY`` and ``kéy``, and MySQL's JSON
+type reorders keys and alters numbers.
+"""
+
+import json
+import zlib
+from typing import Any
+
+from sqlalchemy import VARBINARY, BigInteger, Insert, Integer, LargeBinary, String, Table, TypeDecorator
+from sqlalchemy.dialects.mysql import LONGBLOB
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from ...values import codec
+
+MYSQL = ("mysql", "mariadb")
+BYTES = LargeBinary().with_variant(LONGBLOB(), *MYSQL)
+# SQLite numbers rows only in a column declared exactly INTEGER.
+SERIAL = BigInteger().with_variant(Integer(), "sqlite")
+_COMPRESS_FROM = 4096
+DAMAGED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, zlib.error)
+"""What reading a row raises when something else has written to it."""
+
+
+def short_bytes(length: int) -> Any:
+    return LargeBinary().with_variant(VARBINARY(length), *MYSQL)
+
+
+def pack(text: str) -> bytes:
+    """JSON text as bytes. Long text is compressed, which keeps 8 MiB under a 16 MB packet once escaped."""
+    data = codec.to_bytes(text)
+    return data if len(data) < _COMPRESS_FROM else zlib.compress(data, 1)
+
+
+def unpack(data: bytes) -> str:
+    # A zlib stream starts with "x", and JSON never does.
+    return codec.from_bytes(zlib.decompress(data) if data.startswith(b"x") else data)
+
+
+class Name(TypeDecorator[str]):
+    """Short text that is compared exactly."""
+
+    impl: Any = short_bytes(800)
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> bytes | None:
+        return None if value is None else codec.to_bytes(value)
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        # A damaged name must not fail a query that reads many runs.
+        return None if value is None else value.decode(errors="replace")
+
+
+class Text(Name):
+    impl = BYTES
+    cache_ok = True
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        try:
+            return None if value is None else codec.from_bytes(value)
+        except UnicodeDecodeError:
+            return super().process_result_value(value, dialect)
+
+
+class Encoded(TypeDecorator[str]):
+    """A user's value, as the codec wrote it."""
+
+    impl = BYTES
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> bytes | None:
+        return None if value is None else pack(value)
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        return None if value is None else unpack(value)
+
+
+class Document(TypeDecorator[Any]):
+    """The engine's own JSON. Users' values appear inside it already encoded, as strings."""
+
+    impl = BYTES
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Any) -> bytes | None:
+        return None if value is None else pack(codec.dump_json(value))
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> Any:
+        return None if value is None else json.loads(unpack(value))
+
+
+class Now(FunctionElement[int]):
+    """The database's UTC clock, in microseconds."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(Now)
+def _now_on_mysql(element: Now, compiler: Any, **options: Any) -> str:
+    return "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+
+
+@compiles(Now, "sqlite")
+def _now_on_sqlite(element: Now, compiler: Any, **options: Any) -> str:
+    return "queuety_now()"
+
+
+class Words(FunctionElement[str]):
+    """Numbers and words as one column, separated by commas, with nothing for NULL.
+
+    PyMySQL takes longer over each column's description than the server does over a whole lookup.
+    """
+
+    type = String()
+    inherit_cache = True
+
+
+@compiles(Words)
+def _words_on_mysql(element: Words, compiler: Any, **options: Any) -> str:
+    return f"CONCAT_WS(',', {', '.join(_or_nothing(element, compiler, options))})"
+
+
+@compiles(Words, "sqlite")
+def _words_on_sqlite(element: Words, compiler: Any, **options: Any) -> str:
+    return " || ',' || ".join(_or_nothing(element, compiler, options))
+
+
+def _or_nothing(element: Words, compiler: Any, options: dict[str, Any]) -> list[str]:
+    parts = [
+        (compiler.process(part, **options), getattr(part, "nullable", False)) for part in element.clauses
+    ]
+    return [f"COALESCE({sql}, '')" if nullable else sql for sql, nullable in parts]
+
+
+def insert_if_absent(table: Table) -> Insert:
+    statement = table.insert().prefix_with("OR IGNORE", dialect="sqlite")
+    return statement.prefix_with("IGNORE", dialect="mysql").prefix_with("IGNORE", dialect="mariadb")

@@ -1,0 +1,49 @@
+"""Reading and showing the database's address."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from ...errors import SetupError
+from .columns import MYSQL
+
+EXAMPLE = "mysql+pymysql://user:password@host/database"
+
+
+@dataclass(frozen=True)
+class Address:
+    """A URL with driver arguments that no URL can carry."""
+
+    url: URL
+    connect_args: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+def parse(target: object) -> URL:
+    # No message here repeats the text: it may hold a password.
+    try:
+        url = make_url(target)  # type: ignore[arg-type]
+    except (ArgumentError, ValueError):
+        raise SetupError(f"The database URL cannot be read. Write it like {EXAMPLE}.") from None
+    if "@" in (url.host or "") or ("@" in (url.database or "") and url.get_backend_name() in MYSQL):
+        raise SetupError("The database URL has more than one '@'. Write an '@' in the password as %40.")
+    if url.get_backend_name() == "sqlite":
+        if url.database in (None, "", ":memory:"):
+            raise SetupError("Workers cannot share an in-memory database. Name a file: sqlite:///queuety.db.")
+        return url
+    if url.get_backend_name() not in MYSQL:
+        raise SetupError(
+            f"The database must be MySQL, MariaDB or SQLite, not {url.get_backend_name()}. "
+            f"Use a URL like {EXAMPLE}."
+        )
+    if not url.database:
+        raise SetupError(f"The URL {show(url)} names no database. Write it like {EXAMPLE}.")
+    # The mysql dialect serves MariaDB too, and PyMySQL is the driver that is always installed.
+    return url.set(drivername=f"mysql+{url.drivername.partition('+')[2] or 'pymysql'}")
+
+
+def show(url: URL) -> str:
+    """The query goes too, since drivers accept a password there."""
+    return url.set(query={}).render_as_string(hide_password=True)

@@ -1,0 +1,23 @@
+"""A run's history. A step's event holds what it changed, never the whole state."""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import Connection, select
+
+from ..db.prepared import Prepared
+from ..tables.records import Event
+from ..tables.schema import events
+
+_c = events.c
+_INSERT = Prepared(events.insert())
+
+
+def insert(db: Connection, run_id: int, new: Sequence[Event]) -> None:
+    _INSERT.insert(db, [{"run_id": run_id, **vars(event)} for event in new])
+
+
+def of_run(db: Connection, run_id: int, kinds: Collection[str] | None = None) -> list[Event]:
+    query = select(_c.number, _c.kind, _c.created_at, _c.details).where(_c.run_id == run_id)
+    if kinds is not None:
+        query = query.where(_c.kind.in_(kinds))
+    return [Event(*row) for row in db.execute(query.order_by(_c.number))]

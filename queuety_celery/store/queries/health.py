@@ -1,0 +1,76 @@
+"""What monitoring reads. Only the count of runs grows with history; the rest walk the outbox's due end."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, func, or_, select
+
+from ...model import WorkflowStatus
+from ...values.clock import SECOND
+from ..db.database import read_clock
+from ..tables.records import STEP_JOBS, JobStatus
+from ..tables.schema import outbox, runs
+from . import relays
+from .jobs import has_status
+
+_job, _run = outbox.c, runs.c
+
+# A paused run's job stays in the outbox until a worker parks it, and nobody is waiting for it.
+_AWAITED = or_(
+    _job.kind.not_in([kind.value for kind in STEP_JOBS]),
+    _job.run_id.not_in(select(_run.id).where(_run.status == WorkflowStatus.PAUSED.value)),
+)
+_IN_REACH = _job.check_at <= bindparam("until")
+_OLDEST = select(_job.check_at).where(_IN_REACH, _AWAITED).order_by(_job.check_at).limit(1)
+_LATE_TIMERS = select(func.count()).where(_IN_REACH, _job.due_at.between(1, bindparam("due_by")), _AWAITED)
+_EXPIRED_LEASES = select(func.count()).where(has_status(JobStatus.RUNNING), _IN_REACH)
+_RUNS = select(_run.name, _run.status, func.count()).group_by(_run.name, _run.status)
+_FAILED_COMPENSATIONS = (
+    select(_run.name, func.count()).where(_run.compensation == "failed").group_by(_run.name)
+)
+
+
+@dataclass(frozen=True)
+class Health:
+    runs: Counter[tuple[str, ...]]
+    """By name and status."""
+    failed_compensations: Counter[tuple[str, ...]]
+    """By name."""
+    unpublished_seconds: float
+    unclaimed_seconds: float
+    overdue_timers: int
+    expired_leases: int
+    heartbeat_seconds: float | None
+
+
+def read(db: Connection, republish: int) -> Health:
+    run_counts, failed_compensations = _counts(db, _RUNS), _counts(db, _FAILED_COMPENSATIONS)
+    now = read_clock(db).reading
+    # A sent row's check_at is one republish interval after it was published, or came due if that was later.
+    due_until = {JobStatus.PENDING: now, JobStatus.SENT: now + republish}
+
+    def longest_wait(status: JobStatus) -> float:
+        oldest = db.scalar(_OLDEST.where(has_status(status)), {"until": due_until[status]})
+        return 0 if oldest is None else (due_until[status] - int(oldest)) / SECOND
+
+    def late_timers(status: JobStatus) -> int:
+        limits = {"until": now + republish, "due_by": now - republish}
+        return db.execute(_LATE_TIMERS.where(has_status(status)), limits).scalar_one()
+
+    return Health(
+        runs=run_counts,
+        failed_compensations=failed_compensations,
+        unpublished_seconds=longest_wait(JobStatus.PENDING),
+        unclaimed_seconds=longest_wait(JobStatus.SENT),
+        overdue_timers=late_timers(JobStatus.PENDING) + late_timers(JobStatus.SENT),
+        expired_leases=db.execute(_EXPIRED_LEASES, {"until": now}).scalar_one(),
+        heartbeat_seconds=relays.seconds_since_last_beat(db),
+    )
+
+
+def _counts(db: Connection, query: Any) -> Counter[tuple[str, ...]]:
+    counts = Counter[tuple[str, ...]]()
+    for *key, count in db.execute(query):
+        counts[tuple(key)] += count  # two damaged names can read as the same text
+    return counts

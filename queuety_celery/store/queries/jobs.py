@@ -1,0 +1,181 @@
+"""Outbox rows as a run and a worker see them: written, claimed, leased and finished."""
+
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, literal_column, null, or_, select
+
+from ...values.clock import Clock
+from ..db.columns import Now, Words
+from ..db.prepared import Prepared
+from ..tables.records import Job, JobKind, JobStatus, Row, Run
+from ..tables.schema import outbox
+from ..tables.schema import runs as runs_table
+from . import runs
+
+_c = outbox.c
+
+
+def has_status(status: JobStatus) -> Any:
+    return _c.status == literal_column(f"'{status.value}'")
+
+
+IS_THIS = (_c.run_id == bindparam("of_run"), _c.id == bindparam("job_id"))
+# The fence: a worker may touch a job only while the row still holds the token of its claim.
+_IS_MINE = (*IS_THIS, _c.claim == bindparam("token"))
+_WORK_COLUMNS = (_c.kind, _c.queue, _c.priority, _c.task_number, _c.details, _c.due_at, _c.attempt)
+JOB_COLUMNS = (_c.run_id, _c.id, *_WORK_COLUMNS, _c.status, _c.check_at, _c.claim, _c.worker, _c.task_id)
+
+_INSERT = Prepared(outbox.insert())
+_CLAIM = Prepared(
+    outbox.update()
+    .where(*IS_THIS, or_(has_status(JobStatus.SENT), has_status(JobStatus.PENDING)), _c.due_at <= Now())
+    .values(
+        status=literal_column("'running'"),
+        attempt=_c.attempt + literal_column("1"),
+        check_at=Now() + bindparam("lease"),
+    )
+)
+_JOB_WORDS = (_c.kind, _c.priority, _c.task_number, _c.due_at, _c.attempt)
+_READ_CLAIMED = Prepared(
+    select(Words(*_JOB_WORDS, *runs.RUN_WORDS), _c.queue, _c.details, *runs.RUN_TEXTS)
+    .join_from(outbox, runs_table, runs_table.c.id == _c.run_id)
+    .where(*_IS_MINE)
+)
+_UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT))
+_SET_LEASE = outbox.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
+_UPDATE_MINE = outbox.update().where(*_IS_MINE)
+_REPLACE_MINE = Prepared(_UPDATE_MINE)
+_DELETE_MINE = Prepared(outbox.delete().where(*_IS_MINE))
+_UNCLAIM = _UPDATE_MINE.values(status="pending", check_at=Now(), attempt=_c.attempt - 1, claim=null())
+_LOCK_MINE = select(_c.id).where(*_IS_MINE).with_for_update()
+_LOCK = select(*JOB_COLUMNS).where(*IS_THIS).with_for_update()
+
+
+def key_of(job: Job) -> dict[str, Any]:
+    return {"of_run": job.run_id, "job_id": job.id}
+
+
+def _fence(job: Job) -> dict[str, Any]:
+    return {"of_run": job.run_id, "job_id": job.id, "token": job.claim}
+
+
+def to_job(row: Sequence[Any]) -> Job:
+    run_id, job_id, kind, queue, priority, number, details, due_at, attempt, status, *rest = row
+    return Job(
+        run_id,
+        job_id,
+        JobKind(kind),
+        queue,
+        priority,
+        number,
+        details,
+        due_at,
+        attempt,
+        JobStatus(status),
+        *rest,
+    )
+
+
+def _values(job: Job) -> dict[str, Any]:
+    return {**vars(job), "kind": job.kind.value, "status": job.status.value}
+
+
+def insert(db: Connection, jobs: Sequence[Job]) -> None:
+    _INSERT.insert(db, [_values(job) for job in jobs])
+
+
+def delete_if_mine(db: Connection, job: Job) -> bool:
+    return _DELETE_MINE.write(db, _fence(job)) == 1
+
+
+def replace_if_mine(db: Connection, old: Job, new: Job) -> bool:
+    """Finish ``old`` and write ``new`` in one statement. Progress stays only with the same job."""
+    values = {**_values(new), **_fence(old)}
+    if new.id != old.id:
+        values["progress"] = None
+    return _REPLACE_MINE.write(db, values) == 1
+
+
+def claim(
+    db: Connection,
+    run_id: int,
+    job_id: str,
+    token: int,
+    lease: int,
+    worker: str,
+    task_id: str,
+    *,
+    again: bool,
+) -> tuple[Job, Run, Clock] | None:
+    """Take the job if it is due and nobody has it. ``again`` says that an earlier try may have taken it."""
+    key = {"of_run": run_id, "job_id": job_id}
+    mark = {"lease": lease, "claim": token, "worker": worker, "task_id": task_id}
+    if _CLAIM.write(db, {**key, **mark}) != 1 and not again:
+        return None
+    asked_at = time.monotonic()
+    for words, queue, details, *run_texts in _READ_CLAIMED.read(db, {**key, "token": token}):
+        kind, priority, number, due_at, attempt, *run_words = words.split(",")
+        run, clock = runs.to_run(run_id, run_words, run_texts, asked_at)
+        work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
+        return (
+            to_job((run_id, job_id, *work, "running", clock.reading + lease, token, worker, task_id)),
+            run,
+            clock,
+        )
+    return None
+
+
+def unclaim(db: Connection, run_id: int, job_id: str, token: int) -> None:
+    db.execute(_UNCLAIM, {"of_run": run_id, "job_id": job_id, "token": token})
+
+
+def until_due(db: Connection, run_id: int, job_id: str) -> int | None:
+    """Microseconds until a published job is due. None if there is no such job."""
+    found: int | None = db.scalar(_UNTIL_DUE, {"of_run": run_id, "job_id": job_id})
+    return found
+
+
+def set_lease_if_mine(db: Connection, job: Job, lease: int, **also: Any) -> bool:
+    return db.execute(_SET_LEASE, {**_fence(job), "lease": lease, **also}).rowcount == 1
+
+
+def lock_if_mine(db: Connection, job: Job) -> bool:
+    return db.execute(_LOCK_MINE, _fence(job)).first() is not None
+
+
+def lock(db: Connection, run_id: int, job_id: str) -> Job | None:
+    row = db.execute(_LOCK, {"of_run": run_id, "job_id": job_id}).first()
+    return None if row is None else to_job(row)
+
+
+def _of_kinds(run_id: int, kinds: Collection[JobKind]) -> tuple[Any, ...]:
+    return _c.run_id == run_id, _c.kind.in_([kind.value for kind in kinds])
+
+
+def delete_unclaimed(db: Connection, run_id: int, kinds: Collection[JobKind]) -> None:
+    """The row lock decides a race with a claim: a job is either deleted or left running."""
+    db.execute(outbox.delete().where(*_of_kinds(run_id, kinds), ~has_status(JobStatus.RUNNING)))
+
+
+def ids(db: Connection, run_id: int, kinds: Collection[JobKind], limit: int | None = None) -> set[str]:
+    return set(db.scalars(select(_c.id).where(*_of_kinds(run_id, kinds)).limit(limit)))
+
+
+def delete_all(db: Connection, run_id: int) -> None:
+    db.execute(outbox.delete().where(_c.run_id == run_id))
+
+
+def take_parked(db: Connection, run_id: int) -> list[Job]:
+    parked = (_c.run_id == run_id, has_status(JobStatus.PARKED))
+    jobs = [to_job(row) for row in db.execute(select(*JOB_COLUMNS).where(*parked))]
+    if jobs:
+        db.execute(outbox.delete().where(*parked))
+    return jobs
+
+
+def sample(db: Connection, run_id: int) -> Sequence[Row]:
+    """Enough of a run's jobs to say what it is doing."""
+    columns = (_c.kind, _c.status, _c.details, _c.progress, _c.due_at, _c.attempt)
+    return db.execute(select(*columns).where(_c.run_id == run_id).limit(20)).all()

@@ -1,0 +1,181 @@
+"""Outbox rows as the relay sees them. Every query walks the (status, check_at) index from its due end,
+so sleeping and finished runs cost nothing."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, func, select
+
+from ... import log_context
+from ...errors import describe
+from ...values.clock import SECOND, Clock
+from ..db.columns import DAMAGED, Now
+from ..tables.records import TIME_LIMITS, Job, JobStatus, Row
+from ..tables.schema import outbox
+from .jobs import IS_THIS, JOB_COLUMNS, has_status, key_of, lock, to_job
+
+log = log_context.get_logger(__name__)
+
+_SET_ASIDE = 300 * SECOND
+_LATEST = 2**62  # leaves room to add to a BIGINT
+_c = outbox.c
+_PENDING, _SENT, _RUNNING = (has_status(s) for s in (JobStatus.PENDING, JobStatus.SENT, JobStatus.RUNNING))
+
+_OUTLOOK = select(
+    Now(),
+    *(
+        select(func.min(_c.check_at)).where(status).scalar_subquery()
+        for status in (_PENDING, _SENT, _RUNNING)
+    ),
+)
+_TAKE = (
+    select(*JOB_COLUMNS)
+    .where(_PENDING, _c.check_at <= bindparam("until"))
+    .order_by(_c.check_at)
+    .limit(bindparam("most"))
+    .with_for_update(skip_locked=True)
+)
+# A pending row that is already due but has a later check_at is being left to somebody else for now.
+# Most deadlines and time-outs never come: published only when due, they leave no stale countdowns in workers.
+_TAKE_TIMERS = _TAKE.where(_c.due_at > bindparam("now"), *(_c.kind != kind.value for kind in TIME_LIMITS))
+_FIRST_PENDING = select(*JOB_COLUMNS).where(_PENDING).order_by(_c.check_at).limit(1)
+_MARK = outbox.update().where(*IS_THIS)
+_UNSEND = outbox.update().where(*IS_THIS, _SENT).values(status="pending", check_at=bindparam("at"))
+_COUNTDOWNS_OUT = select(func.count()).where(_SENT, _c.check_at > bindparam("after"))
+_EXPIRED = (
+    select(_c.run_id, _c.id, _c.claim)
+    .where(_RUNNING, _c.check_at <= bindparam("now"))
+    .order_by(_c.check_at)
+    .limit(1000)
+)
+_OVERDUE = (_SENT, _c.check_at <= bindparam("now"))
+_OVERDUE_LANES = (
+    select(_c.queue, _c.priority, func.count())
+    .where(_SENT)
+    .group_by(_c.queue, _c.priority)
+    .having(func.min(_c.check_at) <= bindparam("now"))
+)
+_OVERDUE_IN_LANE = (
+    select(_c.run_id, _c.id)
+    .where(*_OVERDUE, _c.queue == bindparam("of_queue"), _c.priority == bindparam("of_priority"))
+    .limit(500)
+    .with_for_update(skip_locked=True)
+)
+# A new task id, because a worker discards a revoked one for hours.
+_RESEND = _MARK.values(status="pending", task_number=_c.task_number % _LATEST + 1)
+_STRAYS = select(_c.run_id, _c.id).where(_c.status.not_in([status.value for status in JobStatus])).limit(20)
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The earliest ``check_at`` of each status, or None."""
+
+    clock: Clock
+    pending: int | None
+    sent: int | None
+    running: int | None
+
+
+def outlook(db: Connection) -> Outlook:
+    asked_at = time.monotonic()
+    now, pending, sent, running = db.execute(_OUTLOOK).one()
+    return Outlook(Clock(now, asked_at), pending, sent, running)
+
+
+def lock_due(db: Connection, now: int, most: int) -> list[Job]:
+    return _readable(db, _TAKE, {"until": now, "most": most})
+
+
+def lock_timers(db: Connection, now: int, until: int, most: int) -> list[Job]:
+    return _readable(db, _TAKE_TIMERS, {"now": now, "until": until, "most": most})
+
+
+def _readable(db: Connection, query: Any, parameters: dict[str, Any]) -> list[Job]:
+    """A damaged row is set aside for a while, so that it holds up no other."""
+    try:
+        return [publishable(to_job(row)) for row in db.execute(query, parameters).all()]
+    except DAMAGED:
+        keys = db.execute(query.with_only_columns(_c.run_id, _c.id), parameters).all()
+    found = []
+    for run_id, job_id in keys:
+        try:
+            if job := lock(db, run_id, job_id):
+                found.append(publishable(job))
+        except DAMAGED as error:
+            report_damage(run_id, job_id, error)
+            db.execute(_MARK.values(check_at=Now() + _SET_ASIDE), {"of_run": run_id, "job_id": job_id})
+    return found
+
+
+def publishable(job: Job) -> Job:
+    """Raises one of ``DAMAGED`` for a job whose message could not be made, or would reach no worker."""
+    sound = {
+        "id": job.id.isascii(),
+        "queue": "\N{REPLACEMENT CHARACTER}" not in job.queue,
+        "due_at": job.due_at < _LATEST,
+        "task_number": job.task_number >= 0,
+        "details": isinstance(job.details, dict) and isinstance(job.details.get("label"), str),
+    }
+    if not all(sound.values()):
+        raise ValueError(f"bad {', '.join(column for column in sound if not sound[column])}")
+    return job
+
+
+def report_damage(run_id: int, job_id: str, error: Exception) -> None:
+    log.error(
+        "Job %r of workflow %s is damaged (%s). Mend its outbox row.",
+        job_id,
+        run_id,
+        describe(error),
+        extra=log_context.about(run_id),
+    )
+
+
+def report_strays(db: Connection) -> None:
+    """No other query finds a row whose status is unknown."""
+    for run_id, job_id in db.execute(_STRAYS):
+        report_damage(run_id, job_id, ValueError("bad status"))
+
+
+def mark_sent(db: Connection, jobs: Sequence[Job], now: int, republish: int) -> None:
+    rows = [{**key_of(job), "status": "sent", "check_at": max(job.due_at, now) + republish} for job in jobs]
+    if rows:
+        db.execute(_MARK, rows)
+
+
+def mark_unsent(db: Connection, run_id: int, job_id: str, at: int) -> None:
+    db.execute(_UNSEND, {"of_run": run_id, "job_id": job_id, "at": at})
+
+
+def countdowns_out(db: Connection, now: int, republish: int) -> int:
+    return db.execute(_COUNTDOWNS_OUT, {"after": now + republish}).scalar_one()
+
+
+def expired_leases(db: Connection, now: int) -> Sequence[Row]:
+    return db.execute(_EXPIRED, {"now": now}).all()
+
+
+def overdue_lanes(db: Connection, now: int) -> Sequence[Row]:
+    """Each queue and priority that has an overdue message, and how many messages it should have in all."""
+    return db.execute(_OVERDUE_LANES, {"now": now}).all()
+
+
+def resend_overdue(db: Connection, queue: str, priority: str, overdue_at: int) -> int:
+    """Hand one batch back to the relay, and say how many rows it had."""
+    found = db.execute(
+        _OVERDUE_IN_LANE, {"now": overdue_at, "of_queue": queue, "of_priority": priority}
+    ).all()
+    if found:
+        db.execute(_RESEND, [{"of_run": run_id, "job_id": job_id} for run_id, job_id in found])
+    return len(found)
+
+
+def first_pending(db: Connection) -> Job | None:
+    row = db.execute(_FIRST_PENDING).first()
+    return None if row is None else to_job(row)
+
+
+def queues(db: Connection) -> list[str]:
+    return list(db.scalars(select(_c.queue).distinct()))

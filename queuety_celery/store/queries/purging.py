@@ -1,0 +1,67 @@
+"""Finding the finished runs that may be deleted, and the runs that may still need them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, func, select
+
+from ...model import LIVE, WorkflowStatus
+from ..tables.records import Row
+from ..tables.schema import outbox, runs, watches
+
+_c = runs.c
+_LIVE = _c.status.in_([status.value for status in LIVE])
+_UNDOING = _c.compensation.in_(["running", "failed"])
+_MAY_GO_ON = _c.status.in_([*(status.value for status in LIVE), WorkflowStatus.FAILED.value])
+
+
+def _over_before(cutoff: int) -> Any:
+    return ~_LIVE & (_c.compensation.is_(None) | ~_UNDOING) & (_c.finished_at < cutoff)
+
+
+def page(db: Connection, after: int, cutoff: int, most: int) -> Sequence[Row]:
+    """The next runs by id, over or not, so that no statement reads more than ``most`` rows."""
+    query = select(_c.id, _c.created_at, _c.revision, _over_before(cutoff).label("over"))
+    return db.execute(query.where(_c.id > after).order_by(_c.id).limit(most)).all()
+
+
+def lock_if_over(db: Connection, run_ids: Sequence[int], cutoff: int) -> list[Row]:
+    # By id alone, so that the planner cannot choose an index that makes it lock a range.
+    query = select(_c.id, _c.parent_id, _over_before(cutoff).label("over")).where(_c.id.in_(run_ids))
+    return [row for row in db.execute(query.order_by(_c.id).with_for_update(skip_locked=True)) if row.over]
+
+
+def with_jobs(db: Connection, run_ids: Sequence[int]) -> set[int]:
+    return set(db.scalars(select(outbox.c.run_id).where(outbox.c.run_id.in_(run_ids))))
+
+
+def with_working_child(db: Connection, run_ids: Sequence[int]) -> set[int]:
+    """A run that has stopped watches only the child of its step."""
+    query = select(watches.c.run_id).join(runs, _c.id == watches.c.target_id)
+    return set(db.scalars(query.where(watches.c.run_id.in_(run_ids), _LIVE | _UNDOING)))
+
+
+def watchers(db: Connection, run_ids: Sequence[int]) -> Sequence[Row]:
+    query = select(watches.c.target_id, watches.c.run_id).where(watches.c.target_id.in_(run_ids))
+    return db.execute(query).all()
+
+
+def unsettled(db: Connection, run_ids: Collection[int]) -> set[int]:
+    """Those that are live, can be retried, or have not finished compensating."""
+    query = select(_c.id, (_MAY_GO_ON | _UNDOING).label("open")).where(_c.id.in_(run_ids))
+    return {row.id for row in db.execute(query) if row.open}
+
+
+def _stays(cutoff: int) -> Any:
+    """One condition for every status: asking for each in turn would miss a run that is changing its own."""
+    return _MAY_GO_ON & (_c.finished_at.is_(None) | (_c.finished_at >= cutoff))
+
+
+def staying_definitions(db: Connection, cutoff: int) -> Sequence[Row]:
+    """The hash and one run of each definition that has runs which may go on after the purge."""
+    query = select(_c.definition_hash, func.min(_c.id)).where(_stays(cutoff))
+    return db.execute(query.group_by(_c.definition_hash)).all()
+
+
+def staying(db: Connection, cutoff: int, definitions: Collection[str]) -> Sequence[int]:
+    return db.scalars(select(_c.id).where(_stays(cutoff), _c.definition_hash.in_(definitions))).all()

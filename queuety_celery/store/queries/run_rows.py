@@ -1,0 +1,50 @@
+"""Everything that belongs to a run, table by table: to copy it, export it and delete it."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from ..tables import schema
+
+_OWNED = {
+    table.name.removeprefix("queuety_"): table
+    for table in schema.metadata.sorted_tables
+    if "run_id" in table.c
+}
+_BINARY = {"blobs": "content", "signals": "id_digest"}
+_ROWS_PER_INSERT = 1000
+
+
+def read(db: Connection, run_id: int, name: str) -> list[dict[str, Any]]:
+    """The rows as JSON values, without the run's id."""
+    table = _OWNED[name]
+    columns = [column for column in table.c if column.name != "run_id"]
+    query = select(*columns).where(table.c.run_id == run_id).order_by(*table.primary_key)
+    rows = [dict(row) for row in db.execute(query).mappings()]
+    if binary := _BINARY.get(name):
+        rows = [{**row, binary: b64encode(row[binary]).decode()} for row in rows]
+    return rows
+
+
+def insert(db: Connection, run_id: int, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    if binary := _BINARY.get(name):
+        rows = [{**row, binary: b64decode(row[binary])} for row in rows]
+    for start in range(0, len(rows), _ROWS_PER_INSERT):
+        batch = rows[start : start + _ROWS_PER_INSERT]
+        db.execute(_OWNED[name].insert(), [{**row, "run_id": run_id} for row in batch])
+
+
+def delete(db: Connection, run_ids: Sequence[int]) -> None:
+    # Given an IN list, MySQL scans a table that loses most of its rows, and waits for live runs' locks.
+    # A join from the ids leaves it no such choice.
+    doomed = " UNION ALL ".join(f"SELECT {run_id:d} AS id" for run_id in run_ids)
+    for key in (*(table.c.run_id for table in _OWNED.values()), schema.runs.c.id):
+        if db.dialect.name == "sqlite":
+            db.execute(key.table.delete().where(key.in_(run_ids)))
+        else:
+            db.exec_driver_sql(
+                f"DELETE {key.table.name} FROM ({doomed}) AS doomed "
+                f"STRAIGHT_JOIN {key.table.name} FORCE INDEX (PRIMARY) ON {key} = doomed.id"
+            )

@@ -1,0 +1,170 @@
+"""The run row. Its lock guards everything that belongs to the run."""
+
+import time
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy.exc import IntegrityError
+
+from ...model import LIVE, WorkflowStatus
+from ...values import codec
+from ...values.clock import Clock
+from ...values.state import Entries
+from ..db.columns import MYSQL, Now, Words
+from ..db.prepared import Prepared
+from ..tables.records import Ledger, Row, Run
+from ..tables.schema import runs
+
+_IDS_PER_READ = 500
+_c = runs.c
+RUN_WORDS = (Now(), _c.status, _c.compensation, _c.revision, _c.step, _c.definition_hash, _c.finished_at)
+RUN_TEXTS = (_c.error, _c.state, _c.ledger)
+_SUMMARY_COLUMNS = [column for column in _c if column.name not in ("state", "ledger", "key_digest")]
+_INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
+_IS_THIS = _c.id == bindparam("run_id")
+
+_RUN = select(Words(*RUN_WORDS), *RUN_TEXTS).where(_IS_THIS)
+_READ = Prepared(_RUN)
+_LOCK = Prepared(_RUN.with_for_update())
+_LOCK_IF_FREE = Prepared(_RUN.with_for_update(skip_locked=True))
+_INSERT = Prepared(runs.insert())
+_SAVE = Prepared(runs.update().where(_IS_THIS, _c.revision == bindparam("seen")))
+_STANDING = select(_c.status, _c.compensation).where(_IS_THIS)
+_WHOLE = select(*_SUMMARY_COLUMNS, _c.state, _c.ledger).where(_IS_THIS)
+# In a caller's REPEATABLE READ transaction, only a locking read sees the row behind a duplicate key.
+_BY_KEY = (
+    select(_c.id)
+    .where(_c.key_digest == bindparam("digest"), _c.name == bindparam("workflow"))
+    .with_for_update(read=True)
+)
+
+
+def key_digest(key: str) -> bytes:
+    return sha256(codec.to_bytes(key)).digest()
+
+
+def to_run(run_id: int, words: Sequence[str], texts: Sequence[Any], asked_at: float) -> tuple[Run, Clock]:
+    now, status, compensation, revision, step, definition_hash, finished_at = words
+    error, entries, ledger = texts
+    run = Run(
+        run_id,
+        WorkflowStatus(status),
+        compensation or None,
+        int(revision),
+        int(step),
+        definition_hash,
+        error,
+        int(finished_at) if finished_at else None,
+        entries,
+        Ledger.loads(ledger),
+    )
+    return run, Clock(int(now), asked_at)
+
+
+def _read(db: Connection, query: Prepared, run_id: int) -> tuple[Run, Clock] | None:
+    asked_at = time.monotonic()
+    for words, *texts in query.read(db, {"run_id": run_id}):
+        return to_run(run_id, words.split(","), texts, asked_at)
+    return None
+
+
+def read(db: Connection, run_id: int) -> tuple[Run, Clock] | None:
+    return _read(db, _READ, run_id)
+
+
+def lock(db: Connection, run_id: int, *, wait: bool = True) -> tuple[Run, Clock] | None:
+    return _read(db, _LOCK if wait else _LOCK_IF_FREE, run_id)
+
+
+def insert_unless_key_taken(db: Connection, values: dict[str, Any]) -> tuple[int, bool]:
+    """The run's id, and whether this call made it."""
+    try:
+        return _INSERT.insert(db, [values]), True
+    except IntegrityError:
+        found = db.execute(_BY_KEY, {"digest": values["key_digest"], "workflow": values["name"]})
+        return found.scalar_one(), False
+
+
+def changing_values(run: Run) -> dict[str, Any]:
+    """Without the state, which is written only when it has changed."""
+    return {
+        "status": run.status.value,
+        "compensation": run.compensation,
+        "step": run.step,
+        "error": run.error,
+        "finished_at": run.finished_at,
+        "ledger": run.ledger.dumps(),
+    }
+
+
+def save_if_unchanged(db: Connection, run: Run, values: dict[str, Any]) -> bool:
+    """Write the run and so lock it, unless somebody else has written it since it was read."""
+    values = {"run_id": run.id, "seen": run.revision, "revision": run.revision + 1, **values}
+    if _SAVE.write(db, values) != 1:
+        return False
+    run.revision += 1
+    return True
+
+
+def _by_id(db: Connection, column: Any, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, Any]:
+    ordered, found = sorted(run_ids), {}
+    for start in range(0, len(ordered), _IDS_PER_READ):
+        query = select(_c.id, column).where(_c.id.in_(ordered[start : start + _IDS_PER_READ]))
+        if lock:
+            # A covering index would be locked in place of the row, which is what writers lock.
+            query = query.with_for_update(read=True)
+            for dialect in MYSQL:
+                query = query.with_hint(runs, "FORCE INDEX (PRIMARY)", dialect)
+        found.update({row[0]: row[1] for row in db.execute(query)})
+    return found
+
+
+def statuses(db: Connection, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, WorkflowStatus]:
+    return {
+        run_id: WorkflowStatus(text) for run_id, text in _by_id(db, _c.status, run_ids, lock=lock).items()
+    }
+
+
+def states(db: Connection, run_ids: Sequence[int]) -> dict[int, Entries]:
+    return _by_id(db, _c.state, run_ids)
+
+
+def ledgers(db: Connection, run_ids: Sequence[int]) -> dict[int, Ledger]:
+    return {run_id: Ledger.loads(text) for run_id, text in _by_id(db, _c.ledger, run_ids).items()}
+
+
+def standing(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:
+    row = db.execute(_STANDING, {"run_id": run_id}).first()
+    return None if row is None else (WorkflowStatus(row.status), row.compensation)
+
+
+def whole(db: Connection, run_id: int) -> Row:
+    return db.execute(_WHOLE, {"run_id": run_id}).first()
+
+
+def newest(db: Connection, limit: int, before: int | None, **equal: Any) -> Sequence[Row]:
+    query = matching(select(*_SUMMARY_COLUMNS), equal)
+    if before is not None:
+        query = query.where(_c.id < before)
+    return db.execute(query.order_by(_c.id.desc()).limit(limit)).all()
+
+
+def matching(query: Any, equal: dict[str, Any]) -> Any:
+    """Narrow a query on runs to the values that are not None, through the index made for them, if any.
+
+    Left to choose, MariaDB walks an index from the newest run down to ``id < before``, reading every row.
+    """
+    given = {column: value for column, value in equal.items() if value is not None}
+    if "idempotency_key" in given:
+        given["key_digest"] = key_digest(given.pop("idempotency_key"))
+    if index := _INDEX_OF.get(frozenset(given)):
+        for dialect in MYSQL:
+            query = query.with_hint(runs, f"FORCE INDEX ({index})", dialect)
+    return query.where(*(_c[column] == value for column, value in given.items()))
+
+
+def one_per_unfinished_definition(db: Connection) -> list[int]:
+    unfinished = _c.status.in_([status.value for status in LIVE]) | _c.compensation.in_(["running", "failed"])
+    return list(db.scalars(select(func.min(_c.id)).where(unfinished).group_by(_c.definition_hash)))

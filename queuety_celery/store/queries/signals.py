@@ -1,0 +1,35 @@
+"""Signals, kept after they are consumed so that a repeated ``signal_id`` is still known."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, false, select
+from sqlalchemy.exc import IntegrityError
+
+from ..tables.records import Row
+from ..tables.schema import signals
+
+_c = signals.c
+_INSERT = signals.insert()
+_COLUMNS = (_c.number, _c.name, _c.data, _c.rejects)
+
+
+def insert_unless_seen(db: Connection, **values: Any) -> bool:
+    try:
+        db.execute(_INSERT, {**values, "consumed": False})
+    except IntegrityError:
+        return False
+    return True
+
+
+def waiting(db: Connection, run_id: int, names: Collection[str], after: int, most: int) -> Sequence[Row]:
+    query = select(*_COLUMNS).where(_c.run_id == run_id, _c.consumed == false(), _c.number > after)
+    return db.execute(query.where(_c.name.in_(names)).order_by(_c.number).limit(most)).all()
+
+
+def read(db: Connection, run_id: int, number: int) -> Row:
+    return db.execute(select(*_COLUMNS).where(_c.run_id == run_id, _c.number == number)).one()
+
+
+def consume(db: Connection, run_id: int, numbers: Collection[int]) -> None:
+    db.execute(signals.update().where(_c.run_id == run_id, _c.number.in_(numbers)).values(consumed=True))

@@ -1,0 +1,44 @@
+"""Compensations and hooks that a run may owe, each with the state that it will get."""
+
+from sqlalchemy import Connection, select
+
+from ...values.state import Entries
+from ..db.prepared import Prepared
+from ..tables.records import Row
+from ..tables.schema import snapshots
+
+_c = snapshots.c
+_INSERT = Prepared(snapshots.insert())
+
+
+def insert(db: Connection, run_id: int, position: int, step_name: str, handler: str, state: Entries) -> None:
+    values = {"run_id": run_id, "position": position, "step_name": step_name, "handler": handler}
+    _INSERT.insert(db, [{**values, "state": state, "status": "stored"}])
+
+
+def newest_stored(db: Connection, run_id: int, below: int | None) -> Row | None:
+    query = select(_c.position, _c.step_name, _c.handler).where(_c.run_id == run_id, _c.status == "stored")
+    if below is not None:
+        query = query.where(_c.position < below)
+    return db.execute(query.order_by(_c.position.desc()).limit(1)).first()
+
+
+def state_of(db: Connection, run_id: int, position: int) -> Entries:
+    query = select(_c.state).where(_c.run_id == run_id, _c.position == position)
+    entries: Entries = db.execute(query).scalar_one()
+    return entries
+
+
+def settle(db: Connection, run_id: int, position: int, error: str | None) -> None:
+    statement = snapshots.update().where(_c.run_id == run_id, _c.position == position)
+    db.execute(statement.values(status="done" if error is None else "failed", error=error))
+
+
+def failures(db: Connection, run_id: int) -> list[str]:
+    query = select(_c.error).where(_c.run_id == run_id, _c.status == "failed")
+    return list(db.scalars(query.order_by(_c.position.desc()).limit(10)))
+
+
+def reopen_failed(db: Connection, run_id: int) -> None:
+    statement = snapshots.update().where(_c.run_id == run_id, _c.status == "failed")
+    db.execute(statement.values(status="stored", error=None))

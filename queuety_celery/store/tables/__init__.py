@@ -1,0 +1,1 @@
+"""The schema, its migrations, and its rows as the engine holds them."""

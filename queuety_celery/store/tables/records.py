@@ -1,0 +1,230 @@
+"""Rows as the engine holds them in memory."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from ...model import LIVE, WorkflowStatus
+from ...values import codec
+from ...values.state import Entries
+
+Row = Any
+"""A result row, read by column name. Its type is spelled differently in SQLAlchemy 2.0 and 2.1."""
+
+
+@dataclass
+class Fan:
+    """The counts of a fan-out, so that no branch has to read the others."""
+
+    total: int
+    needed: int | None
+    window: int
+    handlers: list[str]
+    reducer: str | None
+    chord: str | None
+    succeeded: int = 0
+    failed: int = 0
+    out: int = 0
+    """Branches that have a job."""
+    next: int = 0
+    """The first position that has not been released."""
+    reported: int = 0
+    """Branches that ended as members of the chord."""
+    carried: list[int] = field(default_factory=list)
+    """Branches that were still running at a retry."""
+
+    def has_settled(self) -> bool:
+        return (
+            self.succeeded + self.failed == self.total
+            if self.needed is None
+            else self.succeeded >= self.needed
+        )
+
+
+@dataclass
+class Wait:
+    for_signals: bool
+    timeout_at: int | None = None
+    seen: int = 0
+    """The number of the last signal that was examined."""
+    matched: dict[str, int] = field(default_factory=dict)
+    needed: int = 0
+    """Runs that must still complete."""
+    spare: int = 0
+    """Runs that may still fail."""
+
+    @property
+    def status(self) -> WorkflowStatus:
+        return WorkflowStatus.WAITING_FOR_SIGNAL if self.for_signals else WorkflowStatus.WAITING_FOR_WORKFLOWS
+
+
+@dataclass
+class Visit:
+    """Where a run is within its current step. Each activation starts with a new one."""
+
+    entered: bool = False
+    charged: bool = False
+    retried: bool = False
+    failed: bool = False
+    """The step itself failed the run, as opposed to a deadline."""
+    started: bool = False
+    """Some of the step's work has begun, so ``partial=True`` compensates it."""
+    late: dict[str, Any] | None = None
+    """The result of a step that finished after the run had stopped."""
+    closed: bool = False
+    """Compensation has decided what this step needs."""
+    due_at: int | None = None
+    fan: Fan | None = None
+    wait: Wait | None = None
+    child_id: int | None = None
+    started_ids: list[int] | None = None
+
+
+@dataclass
+class Ledger:
+    """The engine's own data about a run, kept apart from the user's state."""
+
+    uid: str
+    activation: int = 1
+    events: int = 0
+    transitions: int = 0
+    cost: int = 0
+    deadline_at: int | None = None
+    repeats: dict[str, int] = field(default_factory=dict)
+    """Backward jumps so far, by the index of the step that made them."""
+    payload_keys: list[str] = field(default_factory=list)
+    written: list[list[str]] = field(default_factory=list)
+    started_workflows: int = 0
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)
+    ancestors: list[int] = field(default_factory=list)
+    """The runs whose ``run_workflow`` steps are waiting for this one."""
+    has_artifacts: bool = False
+    undoing: bool = False
+    undo_error: str | None = None
+    has_snapshots: bool = False
+    routes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Handler options known at dispatch, for workers that do not have the handler."""
+    origins: list[tuple[str, int, int]] = field(default_factory=list)
+    """For a replayed run: the uid, last activation and last event of each run that it was before."""
+    imported_at: int = 0
+    """The activation at which it was replayed away from its source. Run ids from before then are foreign."""
+    visit: Visit = field(default_factory=Visit)
+
+    def uid_at(self, position: int) -> str:
+        """Work begun before an export keeps its idempotency keys, and so does its undoing.
+
+        ``position`` is an activation or, for a hook, its event's number negated.
+        """
+        return next((uid for uid, last, events in self.origins if -events <= position <= last), self.uid)
+
+    def dumps(self) -> str:
+        visit = {key: value for key, value in vars(self.visit).items() if value}
+        visit.update((part, vars(visit[part])) for part in _VISIT_PARTS if part in visit)
+        return codec.dump_json({**{key: value for key, value in vars(self).items() if value}, "visit": visit})
+
+    @classmethod
+    def loads(cls, text: str) -> "Ledger":
+        document = codec.load_json(text)
+        visit = document["visit"]
+        visit.update((part, kind(**visit[part])) for part, kind in _VISIT_PARTS.items() if part in visit)
+        return cls(**{**document, "visit": Visit(**visit)})
+
+
+_VISIT_PARTS = {"fan": Fan, "wait": Wait}
+
+
+@dataclass
+class Run:
+    id: int
+    status: WorkflowStatus
+    compensation: str | None
+    revision: int
+    step: int
+    definition_hash: str
+    error: str | None
+    finished_at: int | None
+    entries: Entries
+    ledger: Ledger
+
+    @property
+    def live(self) -> bool:
+        return self.status in LIVE
+
+    @property
+    def failed_not_undone(self) -> bool:
+        """There is still a choice between going on and undoing."""
+        return self.status is WorkflowStatus.FAILED and not self.ledger.undoing
+
+    @property
+    def visit(self) -> Visit:
+        return self.ledger.visit
+
+
+class JobKind(str, Enum):
+    STEP = "step"
+    """A handler, a delay or a join."""
+    BRANCH = "branch"
+    UNDO = "undo"
+    """A compensation or a hook."""
+    DEADLINE = "deadline"
+    TIMEOUT = "timeout"
+    WAKE = "wake"
+    """A prompt to look at the run again."""
+
+
+class JobStatus(str, Enum):
+    PENDING = "pending"
+    """To be published; ``check_at`` is when."""
+    SENT = "sent"
+    """With the broker; ``check_at`` is when it may be considered lost."""
+    RUNNING = "running"
+    """Claimed; ``check_at`` is the end of its lease."""
+    PARKED = "parked"
+    """Held back until its run is resumed."""
+
+
+@dataclass
+class Job:
+    run_id: int
+    id: str
+    kind: JobKind
+    queue: str
+    """Empty for the app's default queue."""
+    priority: str
+    task_number: int
+    details: dict[str, Any]
+    due_at: int = 0
+    """Zero for at once."""
+    attempt: int = 0
+    status: JobStatus = JobStatus.PENDING
+    check_at: int = 0
+    claim: int | None = None
+    worker: str | None = None
+    task_id: str | None = None
+
+    @property
+    def activation(self) -> int:
+        return int(self.details["activation"])
+
+    @property
+    def handler(self) -> str | None:
+        return self.details.get("handler")
+
+    @property
+    def next_task_id(self) -> str:
+        """The Celery task id of this job's message."""
+        return str(UUID(int=self.task_number << 64 | self.run_id, version=4))
+
+
+@dataclass(frozen=True)
+class Event:
+    number: int
+    kind: str
+    created_at: int
+    details: dict[str, Any]
+
+
+TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT)
+STEP_JOBS = (JobKind.STEP, JobKind.BRANCH)
+"""The jobs that do a step's work. Pausing holds them back, and compensation waits for them."""

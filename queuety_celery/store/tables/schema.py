@@ -1,0 +1,172 @@
+"""The tables as the code expects them. A test checks that the migrations build exactly this.
+
+There are no foreign keys: every write holds its run's row lock already, and they would add more locks.
+"""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
+
+from ..db.columns import BYTES, SERIAL, Document, Encoded, Name, Text, short_bytes
+
+REVISION = 1
+VERSION_TABLE = "queuety_version"
+
+metadata = MetaData()
+
+
+def _table(name: str, *parts: Any, **options: Any) -> Table:
+    return Table(f"queuety_{name}", metadata, *parts, mysql_engine="InnoDB", **options)
+
+
+def _key(name: str, kind: Any = BigInteger) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+runs = _table(
+    "runs",
+    Column("id", SERIAL, primary_key=True),
+    _required("name", Name),
+    _required("status", String(24)),
+    Column("compensation", String(12)),
+    _required("revision", BigInteger),
+    _required("step", Integer),
+    Column("step_name", Name),
+    _required("total_steps", Integer),
+    _required("definition_hash", String(64)),
+    Column("definition_version", Name),
+    _required("key_digest", short_bytes(32)),
+    Column("idempotency_key", Text),
+    Column("parent_id", BigInteger),
+    Column("error", Text),
+    _required("state", Document),
+    _required("ledger", Encoded),
+    _required("created_at", BigInteger),
+    Column("finished_at", BigInteger),
+    Index("queuety_runs_key", "key_digest", "name", unique=True),
+    Index("queuety_runs_name", "name"),
+    Index("queuety_runs_status", "status"),
+    Index("queuety_runs_name_status", "name", "status"),
+    Index("queuety_runs_compensation", "compensation"),
+    Index("queuety_runs_parent", "parent_id"),
+    sqlite_autoincrement=True,
+)
+
+# A row is a job. The transaction that decides on the work writes it, the relay publishes it,
+# a worker leases it, and the transaction that records the work deletes it.
+outbox = _table(
+    "outbox",
+    _key("run_id"),
+    _key("id", String(48)),
+    _required("kind", String(12)),
+    _required("status", String(8)),
+    _required("check_at", BigInteger),
+    _required("due_at", BigInteger),
+    _required("attempt", Integer),
+    _required("queue", Name),
+    _required("priority", String(8)),
+    _required("task_number", BigInteger),
+    _required("details", Document),
+    Column("claim", BigInteger),
+    Column("worker", Text),
+    Column("task_id", Text),
+    Column("progress", Encoded),
+    Index("queuety_outbox_check", "status", "check_at"),
+)
+
+events = _table(
+    "events",
+    _key("run_id"),
+    _key("number"),
+    _required("kind", String(32)),
+    _required("created_at", BigInteger),
+    _required("details", Document),
+)
+
+blobs = _table(
+    "blobs",
+    _key("run_id"),
+    _key("digest", String(64)),
+    _key("part", Integer),
+    _required("content", BYTES),
+)
+
+branches = _table(
+    "branches",
+    _key("run_id"),
+    _key("position", Integer),
+    Column("item", Encoded),
+    Column("output", Encoded),
+    Column("error", Text),
+)
+
+snapshots = _table(
+    "snapshots",
+    _key("run_id"),
+    _key("position"),
+    _required("status", String(8)),
+    _required("step_name", Name),
+    _required("handler", Name),
+    _required("state", Document),
+    Column("error", Text),
+)
+
+signals = _table(
+    "signals",
+    _key("run_id"),
+    _key("number"),
+    _required("id_digest", short_bytes(32)),
+    _required("name", Name),
+    _required("data", Encoded),
+    _required("rejects", Boolean),
+    _required("consumed", Boolean),
+    Index("queuety_signals_id", "run_id", "id_digest", unique=True),
+    Index("queuety_signals_waiting", "run_id", "consumed", "number"),
+)
+
+watches = _table(
+    "watches",
+    _key("run_id"),
+    _key("target_id"),
+    _required("wake", Document),
+    Index("queuety_watches_target", "target_id"),
+)
+
+chunks = _table(
+    "chunks",
+    _key("run_id"),
+    _key("step", Integer),
+    _key("activation"),
+    _key("number"),
+    _required("content", Encoded),
+)
+
+artifacts = _table(
+    "artifacts",
+    _key("run_id"),
+    _key("name", Name),
+    _required("kind", Name),
+    _required("body", Encoded),
+    Column("step_name", Name),
+    _required("updated_at", BigInteger),
+)
+
+relays = _table("relays", _key("name", Name), _required("seen_at", BigInteger))
+
+lanes = _table(
+    "lanes",
+    _key("queue", Name),
+    _key("priority", String(8)),
+    _required("probed_at", BigInteger),
+    _required("unanswered", Integer),
+)
+
+
+def create_all(db: Connection) -> None:
+    """What the migrations would build, quickly, for a database that is thrown away afterwards."""
+    metadata.create_all(db, checkfirst=False)
+    db.exec_driver_sql(f"CREATE TABLE {VERSION_TABLE} AS SELECT '{REVISION:04}' AS version_num")

@@ -1,0 +1,1 @@
+"""Users' values and the engine's: how they are checked, encoded and timed."""

@@ -1,0 +1,183 @@
+"""Users' values to JSON text and back, exactly.
+
+A type that JSON lacks is written as ``{"$type": tag, "value": ...}``. A user's dict that has a
+``$type`` key is written as such an envelope too, so it can never be mistaken for one.
+"""
+
+import json
+import sys
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time
+from decimal import Decimal
+from math import isfinite
+from typing import Any, TypeVar
+from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from ..errors import InvalidPayload
+
+MAX_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 100
+_TAG = "$type"
+# Python refuses to print or parse much longer integers in decimal.
+_MAX_PLAIN_INT_BITS = 2000
+
+Moment = TypeVar("Moment", datetime, time)
+
+dump_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+load_json = json.loads
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def from_bytes(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def byte_length(text: str) -> int:
+    return len(text) if text.isascii() else len(to_bytes(text))
+
+
+def too_large(what: str, size: int, *, at_least: bool = False) -> InvalidPayload:
+    return InvalidPayload(
+        f"{what} takes {'at least ' if at_least else ''}{size:,} bytes, and the limit is 8 MiB "
+        f"({MAX_BYTES:,} bytes). Keep large data elsewhere and store a reference to it."
+    )
+
+
+def encode(value: Any, path: str = "value") -> str:
+    """The JSON text of ``value``. Errors call it ``path``."""
+    return Encoder(path).text(value)
+
+
+def encode_trusted(value: Any) -> str:
+    """Without the limits, for the engine's own collections of values that each kept to them."""
+    return Encoder("value", max_bytes=sys.maxsize, max_depth=2 * MAX_DEPTH).text(value)
+
+
+def decode(text: str) -> Any:
+    return json.loads(text, object_hook=_unwrap) if _TAG in text else json.loads(text)
+
+
+class Encoder:
+    """Encodes values against one size budget, so oversized input is refused before it is all walked."""
+
+    def __init__(self, root: str, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> None:
+        self._max_bytes = max_bytes
+        self._max_depth = max_depth
+        self._root = root
+        self._path: list[str | int] = []
+        self._least_bytes = 0
+
+    def text(self, value: Any, *under: str) -> str:
+        self._path = list(under)
+        text = dump_json(self._plain(value, 0))
+        if (size := byte_length(text)) > self._max_bytes:
+            raise too_large(self._where(), size)
+        return text
+
+    def _where(self) -> str:
+        shown = self._path if len(self._path) <= 12 else self._path[:12]
+        steps = "".join(f"[{part!r:.80}]" for part in shown)
+        return self._root + steps + ("" if shown is self._path else "...")
+
+    def _refuse(self, problem: str) -> InvalidPayload:
+        return InvalidPayload(f"{self._where()} {problem}")
+
+    def _spend(self, size: int) -> None:
+        self._least_bytes += size
+        if self._least_bytes > self._max_bytes:
+            raise too_large(f"{self._root} (up to {self._where()})", self._least_bytes, at_least=True)
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        if isinstance(value, str):
+            self._spend(len(value) + 2)
+            return value
+        self._spend(1)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            self._spend(value.bit_length() // 4)
+            return value if value.bit_length() <= _MAX_PLAIN_INT_BITS else _wrap("int", hex(value))
+        if isinstance(value, float):
+            if not isfinite(value):
+                raise self._refuse(f"is {value}, and NaN and infinities cannot be stored. Use None or text.")
+            return value
+        if isinstance(value, list | tuple | Mapping):
+            if depth >= self._max_depth:
+                raise self._refuse(f"is nested deeper than {MAX_DEPTH} levels, or contains itself.")
+            if isinstance(value, Mapping):
+                return self._mapping(value, depth + 1)
+            return [self._member(index, item, depth + 1) for index, item in enumerate(value)]
+        return self._envelope(value)
+
+    def _member(self, key: str | int, value: Any, depth: int) -> Any:
+        self._path.append(key)
+        plain = self._plain(value, depth)
+        self._path.pop()
+        return plain
+
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+        plain = {}
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise self._refuse(
+                    f"has the key {key!r:.80}, and keys must be strings. Pass it through str()."
+                )
+            self._spend(len(key) + 3)
+            plain[key] = self._member(key, item, depth)
+        return _wrap("dict", list(plain.items())) if _TAG in plain else plain
+
+    def _envelope(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, datetime | time):
+            zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+            tag = "datetime" if isinstance(value, datetime) else "time"
+            return _wrap(tag, [value.isoformat(), zone, value.fold])
+        if isinstance(value, date):
+            return _wrap("date", value.isoformat())
+        if isinstance(value, Decimal):
+            if not value.is_finite():
+                raise self._refuse(
+                    f"is {value!r}, and NaN and infinities cannot be stored. Use None or text."
+                )
+            return _wrap("decimal", str(value))
+        if isinstance(value, UUID):
+            return _wrap("uuid", str(value))
+        if isinstance(value, bytes):
+            self._spend(len(value))
+            return _wrap("bytes", b64encode(value).decode("ascii"))
+        raise self._refuse(
+            f"is of type {type(value).__name__}, which cannot be stored. Use JSON values, "
+            "datetime, date, time, Decimal, UUID or bytes."
+        )
+
+
+def _wrap(tag: str, value: Any) -> dict[str, Any]:
+    return {_TAG: tag, "value": value}
+
+
+def _in_zone(moment: Moment, zone: str | None, fold: int) -> Moment:
+    try:
+        return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)
+    except ZoneInfoNotFoundError:
+        # This machine lacks the zone; the stored offset still gives the same instant.
+        return moment
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "dict": dict,
+    "int": lambda value: int(value, 16),
+    "datetime": lambda value: _in_zone(datetime.fromisoformat(value[0]), *value[1:]),
+    "time": lambda value: _in_zone(time.fromisoformat(value[0]), *value[1:]),
+    "date": date.fromisoformat,
+    "decimal": Decimal,
+    "uuid": UUID,
+    "bytes": b64decode,
+}
+
+
+def _unwrap(plain: dict[str, Any]) -> Any:
+    return _READERS[plain[_TAG]](plain["value"]) if _TAG in plain else plain

@@ -1,0 +1,105 @@
+"""A run's public state, held as one encoded entry per key.
+
+A long entry is stored once, apart from the run, and appears here as a reference. So carrying,
+snapshotting or branching over a large value costs nothing until somebody reads it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InvalidPayload
+from . import codec
+
+Entry = str | Sequence[Any]
+"""Encoded text, or the ``(digest, size)`` of text in the blob table."""
+Entries = Mapping[str, Entry]
+
+
+def public_entries(values: object, what: str) -> dict[str, str]:
+    """Encode a payload, an output or a signal, leaving out its control keys."""
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping):
+        raise InvalidPayload(f"{what} must be a dict or None, got {type(values).__name__}.")
+    encoder = codec.Encoder(what)
+    entries = {}
+    for key, value in values.items():
+        if not isinstance(key, str):
+            raise InvalidPayload(f"{what} has the key {key!r:.80}, and keys must be strings.")
+        if not key.startswith("_"):
+            entries[str.__str__(key)] = encoder.text(value, key)
+    if (size := size_of(entries)) > codec.MAX_BYTES:
+        raise codec.too_large(what, size)
+    return entries
+
+
+def size_of(entries: Entries) -> int:
+    """Bytes of the entries as one compact JSON object."""
+    return 1 + sum(
+        codec.byte_length(key) + 4 + (codec.byte_length(entry) if isinstance(entry, str) else int(entry[1]))
+        for key, entry in entries.items()
+    )
+
+
+@dataclass(frozen=True)
+class State:
+    entries: Entries
+    fetch: Callable[[str], str]
+
+    def text(self, entry: Entry) -> str:
+        return entry if isinstance(entry, str) else self.fetch(entry[0])
+
+    def texts(self) -> dict[str, str]:
+        return {key: self.text(entry) for key, entry in self.entries.items()}
+
+    def get(self, key: str) -> Any:
+        return codec.decode(self.text(self.entries[key])) if key in self.entries else None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: self.get(key) for key in self.entries}
+
+    def merged(self, output: Entries) -> "State":
+        return State({**self.entries, **output}, self.fetch) if output else self
+
+    def without(self, keys: Collection[str]) -> "State":
+        if not keys:
+            return self
+        keys = set(keys)
+        return State({key: entry for key, entry in self.entries.items() if key not in keys}, self.fetch)
+
+
+class LazyState(MutableMapping[str, Any]):
+    """A private copy of the state that loads each value on first use."""
+
+    _UNREAD = object()
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._values: dict[str, Any] = dict.fromkeys(state.entries, self._UNREAD)
+
+    def __getitem__(self, key: str) -> Any:
+        if self._values[key] is self._UNREAD:
+            self._values[key] = self._state.get(key)
+        return self._values[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._values[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._values[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"<state with keys {list(self._values)}>"
