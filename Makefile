@@ -11,7 +11,7 @@ test: .venv/installed
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \
 	child_workflows signals transactional task_step kit
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest $(PYTEST_ARGS) -k 'not mysql' $(CORE:%=tests/test_%.py)
+	.venv-oldest/bin/pytest $(PYTEST_ARGS) -k 'not mysql' $(foreach name,$(CORE),$(shell find tests -name test_$(name).py))
 
 lint: .venv/installed
 	.venv/bin/ruff check .

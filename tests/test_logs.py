@@ -7,7 +7,7 @@ import pytest
 from queuety_celery import log_context
 from queuety_celery.logs import RunFilter
 from queuety_celery.testing import WorkflowKit
-from tests.handlers import failing, talking
+from tests.app import failing, talking
 from tests.support.lab import Lab
 from tests.support.site import CELERY, PROJECT_ROOT
 from tests.support.waiting import wait_for

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from queuety_celery import SetupError
 from queuety_celery.metrics import QueuetyCollector
 from queuety_celery.transport.loop import RelayLoop
-from tests.handlers import basic, order
+from tests.app import basic, order
 from tests.support.server import HOST
 from tests.support.site import PROJECT_ROOT, QUEUETY
 from tests.support.waiting import wait_for

@@ -4,7 +4,7 @@ from celery import Celery
 
 import queuety_celery
 from queuety_celery import Queuety, QueuetyError, WorkflowStatus
-from tests.handlers import basic
+from tests.app import basic
 from tests.support.waiting import wait_for
 
 

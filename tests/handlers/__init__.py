@@ -1,1 +1,0 @@
-"""Every module here is imported, and its marked handlers registered, on every site."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.handlers import fanning, order
+from tests.app import fanning, order
 from tests.support.waiting import wait_for
 
 BRANCHES = ["reserve", "charge", "ship"]
@@ -34,5 +34,5 @@ def wait_for_recorded_branches(site, run, count):
 
 def let_queue_drain(site):
     """Returns once a run queued behind everything else has been through a worker."""
-    marker = site.queuety.workflow("marker").then("tests.handlers.basic.do_nothing").dispatch()
+    marker = site.queuety.workflow("marker").then("tests.app.basic.do_nothing").dispatch()
     assert site.finish(marker).status == "completed"

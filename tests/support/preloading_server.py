@@ -4,7 +4,7 @@ import json
 import multiprocessing
 import sys
 
-from tests.handlers import basic
+from tests.app import basic
 from tests.support.config import SiteConfig
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import sqlalchemy
 
 from queuety_celery import InvalidTransition
-from tests.handlers import basic
+from tests.app import basic
 from tests.support.switches import Gates
 
 RACERS = 3

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-import tests.handlers
+import tests.app
 
 _handlers = []
 _host_tasks = []
@@ -34,7 +34,7 @@ def name_of(function):
 
 
 def register_all(app, queuety, without_handlers=()):
-    for module in pkgutil.iter_modules(tests.handlers.__path__, "tests.handlers."):
+    for module in pkgutil.iter_modules(tests.app.__path__, "tests.app."):
         importlib.import_module(module.name)
     for function, options in _handlers:
         if name_of(function) not in without_handlers:

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from tests.handlers import basic, failing, fanning, order
+from tests.app import basic, failing, fanning, order
 from tests.support.waiting import wait_for
 
 # With this, a lost or misrouted message hangs its run instead of being published again.

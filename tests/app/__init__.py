@@ -1,0 +1,1 @@
+"""Every module here is imported, and its marked handlers registered, on every site."""

@@ -1,0 +1,41 @@
+import pytest
+from sqlalchemy import text
+
+from tests.app import basic
+from tests.support.waiting import wait_for
+
+FEW, MANY = 5, 105
+
+
+@pytest.mark.databases("mariadb")
+def test_a_sequential_step_costs_at_most_seven_round_trips_and_two_commits(lab, database):
+    # A server of its own and no relay, so that the server's counters count nothing else.
+    site = lab.site(
+        lab.server(database), settings={"queuety_embedded_relay": False, "queuety_lease_seconds": 600}
+    )
+    site.start_worker("--concurrency=1")
+
+    with site.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+        db.execute(text("SET GLOBAL innodb_monitor_enable = 'trx_rw_commits'"))
+
+        def counters():
+            status = dict(db.execute(text("SHOW GLOBAL STATUS")).all())
+            commits = "SELECT count FROM information_schema.innodb_metrics WHERE name = 'trx_rw_commits'"
+            return int(status["Questions"]) + int(status["Com_admin_commands"]), db.scalar(text(commits))
+
+        def cost(steps):
+            flow = site.queuety.workflow("counted")
+            for _ in range(steps):
+                flow = flow.then(basic.do_nothing)
+            done, before = site.processes[0].log().count("succeeded"), counters()
+            flow.dispatch()
+            wait_for(lambda: site.processes[0].log().count("succeeded") == done + steps)
+            return [after - start for after, start in zip(counters(), before, strict=True)]
+
+        cost(FEW)  # opens the connections
+        round_trips, commits = (
+            round((many - few) / (MANY - FEW), 1) for few, many in zip(cost(FEW), cost(MANY), strict=True)
+        )
+
+    assert 0 < round_trips <= 7
+    assert 0 < commits <= 2
