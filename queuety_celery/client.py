@@ -13,7 +13,7 @@ from .builder import WorkflowBuilder
 from .definition import Definition, Plan
 from .engine.core import Engine as WorkflowEngine
 from .engine.flow import artifacts, launch
-from .engine.operations import control, export, history, purge, signalling, time_travel
+from .engine.operations import control, export, history, purge, rewinding, signalling
 from .engine.operations.signalling import NewSignal
 from .engine.transaction.change import Change, Transaction, not_found
 from .errors import DefinitionError, InvalidPayload, QueuetyError, SetupError
@@ -267,12 +267,12 @@ class Queuety:
 
     def rewind_workflow(self, id: int, to_step: int | str) -> None:
         """Restore the state after ``to_step``, and go on from the next step. Nothing is undone."""
-        self._change(id, lambda change: time_travel.rewind(change, to_step))
+        self._change(id, lambda change: rewinding.rewind(change, to_step))
 
     def fork_workflow(self, id: int) -> int:
         """Start an independent copy at the run's current step, and return its id."""
         uid = secrets.token_hex(16)
-        return self._engine.change(_run_id(id), lambda change: time_travel.fork(change, uid))
+        return self._engine.change(_run_id(id), lambda change: rewinding.fork(change, uid))
 
     def export_workflow(self, id: int) -> dict[str, Any]:
         """The whole run, as a document that ``json.dumps`` takes."""

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from queuety_celery import END, DefinitionError, InvalidTransition, WorkflowNotFound, step_context
-from queuety_celery.engine.operations import time_travel
+from queuety_celery.engine.operations import rewinding
 from tests.app import order
 from tests.support.fans import let_queue_drain
 from tests.support.waiting import wait_for
@@ -324,7 +324,7 @@ def test_a_wait_takes_no_result_from_a_run_that_is_being_rewound(site):
     )
 
     def rewind_while_the_waiter_looks(change):
-        time_travel.rewind(change, "first")
+        rewinding.rewind(change, "first")
         resumed = pool.submit(queuety.resume_workflow, waiter)
         wait_for(lambda: resumed.done() or site.count_rows(f"{locking} AND LOCATE('SHARE', info)"))
         return resumed
