@@ -53,11 +53,11 @@ def get_logger(name: str) -> logging.Logger:
 
 def _complete(record: logging.LogRecord) -> bool:
     vars(record).update(vars(record).pop(ATTRIBUTE, None) or current.get() or NO_RUN)
-    defuse(record)
+    escape(record)
     return True
 
 
-def defuse(record: logging.LogRecord) -> None:
+def escape(record: logging.LogRecord) -> None:
     """Make the message one printable line, and indent its traceback so that no line looks like a record."""
     # An error in a filter would reach the code that logged. Left alone, logging reports it as usual.
     with suppress(Exception):

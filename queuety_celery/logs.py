@@ -23,5 +23,5 @@ class RunFilter(logging.Filter):
         for name, value in (fields or log_context.NO_RUN).items():
             vars(record).setdefault(name, value)
         if fields:
-            log_context.defuse(record)
+            log_context.escape(record)
         return True

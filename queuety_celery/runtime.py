@@ -1,7 +1,6 @@
 """The parts of one ``Queuety``, wired together on first use, when the host's settings are complete."""
 
 import sys
-from collections.abc import Callable
 
 from celery import Celery
 
@@ -37,6 +36,3 @@ def _django_database() -> object:
     from .store.db.django import default_address
 
     return default_address()
-
-
-GetRuntime = Callable[[], Runtime]

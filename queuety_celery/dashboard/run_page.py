@@ -32,7 +32,7 @@ def read(engine: Engine, run_id: int) -> dict[str, Any]:
     summary = view.query(lambda db: runs.whole(db, run_id))
     if summary is None:
         raise not_found(run_id)
-    jobs = view.query(lambda db: browsing.most_telling_jobs(db, run_id, _JOBS))
+    jobs = view.query(lambda db: browsing.active_jobs_first(db, run_id, _JOBS))
     undos = _undos(view, jobs)
     undoing = {
         undo.step_name: state

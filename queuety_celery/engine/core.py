@@ -17,7 +17,7 @@ from .transaction.view import Context, View
 T = TypeVar("T")
 
 
-class Courier(Protocol):
+class JobRelay(Protocol):
     """The relay, as the engine sees it. No method raises: what is not published stays in the outbox."""
 
     def ready(self) -> bool: ...
@@ -28,10 +28,10 @@ class Courier(Protocol):
 
 
 class Engine:
-    def __init__(self, database: Database, context: Context, courier: Courier) -> None:
+    def __init__(self, database: Database, context: Context, relay: JobRelay) -> None:
         self.database = database
         self.context = context
-        self.courier = courier
+        self.relay = relay
 
     def view(self, run_id: int) -> View:
         found = self.database.run(lambda db: runs.read(db, run_id))
@@ -68,7 +68,7 @@ class Engine:
         time.sleep(seconds)
 
     def begin(self, db: Connection) -> Transaction:
-        return Transaction(self.context, db, will_publish=self.courier.ready())
+        return Transaction(self.context, db, will_publish=self.relay.ready())
 
     def complete(self, tx: Transaction, work: Callable[[Transaction], T]) -> T:
         """Everything short of the commit."""
@@ -83,6 +83,6 @@ class Engine:
 
     def publish(self, tx: Transaction) -> None:
         if tx.outgoing:
-            self.courier.send(tx.outgoing, next(iter(tx.changes.values())).clock)
+            self.relay.send(tx.outgoing, next(iter(tx.changes.values())).clock)
         if tx.has_near_timers and tx.will_publish:
-            self.courier.send_near_timers()
+            self.relay.send_near_timers()

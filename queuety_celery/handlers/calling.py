@@ -71,7 +71,7 @@ def _or_chunks(output: Any, step: RunningStep) -> Any:
     return {f"{step.step_name}_chunks": step.chunks} if output is None else output
 
 
-class Decided(Exception):
+class AttemptFailed(Exception):
     """From an adapter that has its own retry rules: ``error`` failed this attempt; None is for good."""
 
     def __init__(self, error: Exception, retry_in: float | None) -> None:

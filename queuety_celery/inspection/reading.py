@@ -141,7 +141,7 @@ def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> W
     started, standing = time.monotonic(), None
     while True:
         try:
-            standing = engine.database.run(lambda db: runs.standing(db, run_id))
+            standing = engine.database.run(lambda db: runs.status_of(db, run_id))
             if standing is None:
                 raise not_found(run_id)
             if is_over(*standing) and is_over((state := of_run(engine, run_id)).status, state.compensation):

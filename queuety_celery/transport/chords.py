@@ -13,7 +13,7 @@ from uuid import UUID, uuid5
 from celery import states
 
 from .. import log_context
-from ..engine.worker.attempt import Verdict
+from ..engine.worker.attempt import TaskResult
 from ..store.tables.records import Job
 from .host import Host
 from .messages import JOB_TASK, labels
@@ -52,19 +52,19 @@ def _addressed(host: Host, body: Any) -> dict[str, Any]:
     return {**body, "options": {**body["options"], **address}}
 
 
-def conclude(task: Any, host: Host, body: Any, verdict: Verdict) -> None:
+def conclude(task: Any, host: Host, body: Any, result: TaskResult) -> None:
     """``body`` was taken off the request, and goes back only if Celery should count this task."""
-    request, part = task.request, verdict.chord_part
+    request, part = task.request, result.chord_part
     try:
         if body and part:
             if part.size:
                 task.backend.set_chord_size(request.group, part.size)
             request.chord = _addressed(host, body)
-            if verdict.error is not None:
+            if result.error is not None:
                 # A failure that the mode tolerates shows as FAILURE, but must not fail the chord.
                 task.backend.on_chord_part_return(request, states.SUCCESS, None)
                 request.chord = None
-        elif (group := verdict.joined_chord) and host.counts_chords and request.id != _body_id(group):
+        elif (group := result.joined_chord) and host.counts_chords and request.id != _body_id(group):
             task.backend.client.delete(*(task.backend.get_key_for_group(group, f".{s}") for s in "jtsd"))
     except Exception as error:
         request.chord = None

@@ -8,11 +8,11 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError
 
 from ..errors import QueuetyError
-from ..runtime import GetRuntime, Runtime
 from ..store.db.database import read_clock
 from ..store.queries import outbox, relays, runs
 from .loop import BEAT_SECONDS
 from .publisher import BrokerDown
+from .services import GetServices, Services
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 CHECKS = ("settings", "database", "schema", "broker", "chords", "horizon", "relay", "consumers", "handlers")
@@ -30,14 +30,14 @@ class Finding:
     message: str
 
 
-def examine(get_runtime: GetRuntime, queues: Collection[str], skip: Collection[str]) -> Iterator[Finding]:
+def examine(get_services: GetServices, queues: Collection[str], skip: Collection[str]) -> Iterator[Finding]:
     """``queues`` are those that this code's templates name. A check whose ground has failed is left out."""
     try:
-        runtime = get_runtime()
+        services = get_services()
     except Exception as error:
         yield Finding("settings", PROBLEM, _explain(error))
         return
-    checks: dict[str, tuple[Callable[[Runtime], Result], set[str]]] = {
+    checks: dict[str, tuple[Callable[[Services], Result], set[str]]] = {
         "settings": (_settings, set()),
         "database": (_database, set()),
         "schema": (_schema, {"database"}),
@@ -53,7 +53,7 @@ def examine(get_runtime: GetRuntime, queues: Collection[str], skip: Collection[s
         if name in skip or needs & failed:
             continue
         try:
-            level, message = check(runtime)
+            level, message = check(services)
         except Exception as error:
             level, message = PROBLEM, _explain(error)
         if level == PROBLEM:
@@ -70,13 +70,13 @@ def _explain(error: Exception) -> str:
     return f"The check raised {type(error).__name__}. Check broker_url, result_backend and their options."
 
 
-def _settings(runtime: Runtime) -> Result:
-    runtime.relay.host.refuse_eager()
-    return OK, f"The lease is {runtime.settings.lease_seconds:g} s."
+def _settings(services: Services) -> Result:
+    services.relay.host.refuse_eager()
+    return OK, f"The lease is {services.settings.lease_seconds:g} s."
 
 
-def _database(runtime: Runtime) -> Result:
-    database = runtime.database
+def _database(services: Services) -> Result:
+    database = services.database
     with database.connect(database.pools.single) as db:
         read_clock(db)
         dialect: Any = db.dialect
@@ -92,15 +92,15 @@ def _database(runtime: Runtime) -> Result:
     return OK, f"{version} answers at {database}."
 
 
-def _schema(runtime: Runtime) -> Result:
-    runtime.database.check_schema()
+def _schema(services: Services) -> Result:
+    services.database.check_schema()
     return OK, "The tables are up to date."
 
 
-def _broker(runtime: Runtime) -> Result:
-    driver = runtime.relay.host.driver
+def _broker(services: Services) -> Result:
+    driver = services.relay.host.driver
     try:
-        waiting = runtime.relay.publisher.depth("")
+        waiting = services.relay.publisher.depth("")
     except BrokerDown as down:
         cause = type(down.__cause__).__name__ if down.__cause__ else "still reconnecting"
         return (
@@ -110,8 +110,8 @@ def _broker(runtime: Runtime) -> Result:
     return OK, f"The {driver} broker answers, with {waiting} messages in the default queue."
 
 
-def _chords(runtime: Runtime) -> Result:
-    host = runtime.relay.host
+def _chords(services: Services) -> Result:
+    host = services.relay.host
     if not host.counts_chords:
         return OK, "The result backend is not Redis, so the last branch of a fan-out queues its join."
     try:
@@ -125,8 +125,8 @@ def _chords(runtime: Runtime) -> Result:
     return OK, "The Redis result backend runs chords."
 
 
-def _horizon(runtime: Runtime) -> Result:
-    host, horizon = runtime.relay.host, runtime.settings.countdown_horizon_seconds
+def _horizon(services: Services) -> Result:
+    host, horizon = services.relay.host, services.settings.countdown_horizon_seconds
     if host.has_quorum_queues:
         return OK, "With quorum queues, timers are published when they are due."
     if host.driver == "redis":
@@ -144,9 +144,9 @@ def _horizon(runtime: Runtime) -> Result:
     return OK, f"Countdowns go out {horizon:g} s ahead, within the broker's limit of {limit:g} s."
 
 
-def _relay(runtime: Runtime) -> Result:
-    age = runtime.database.run(relays.seconds_since_last_beat)
-    if age is None or age > 3 * max(BEAT_SECONDS, runtime.settings.poll_seconds):
+def _relay(services: Services) -> Result:
+    age = services.database.run(relays.seconds_since_last_beat)
+    if age is None or age > 3 * max(BEAT_SECONDS, services.settings.poll_seconds):
         seen = "" if age is None else f" (the last was seen {age:.0f} s ago)"
         return (
             PROBLEM,
@@ -155,10 +155,10 @@ def _relay(runtime: Runtime) -> Result:
     return OK, f"A relay was alive {age:.0f} s ago."
 
 
-def _consumers(runtime: Runtime, named: Collection[str]) -> Result:
-    host = runtime.relay.host
-    handlers = runtime.engine.context.registry.all()
-    used = {*named, *runtime.database.run(outbox.queues), *(h.queue for h in handlers if h.queue)}
+def _consumers(services: Services, named: Collection[str]) -> Result:
+    host = services.relay.host
+    handlers = services.engine.context.registry.all()
+    used = {*named, *services.database.run(outbox.queues), *(h.queue for h in handlers if h.queue)}
     if not used or (not named and not all(handler.queue for handler in handlers)):
         used.add("")
     needed = {host.queue(name).name for name in used}
@@ -174,10 +174,10 @@ def _consumers(runtime: Runtime, named: Collection[str]) -> Result:
     return OK, f"Workers consume {', '.join(sorted(needed))}."
 
 
-def _handlers(runtime: Runtime) -> Result:
-    registry, lacking = runtime.engine.context.registry, dict[str, int]()
-    for run_id in runtime.database.run(runs.one_per_unfinished_definition):
-        needed = runtime.engine.view(run_id).definition.handlers
+def _handlers(services: Services) -> Result:
+    registry, lacking = services.engine.context.registry, dict[str, int]()
+    for run_id in services.database.run(runs.one_per_unfinished_definition):
+        needed = services.engine.view(run_id).definition.handlers
         lacking.update((name, run_id) for name in needed if registry.get(name) is None)
     if lacking:
         listed = ", ".join(f"{name} (run {run_id})" for name, run_id in sorted(lacking.items()))

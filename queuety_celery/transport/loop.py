@@ -29,7 +29,7 @@ class RelayLoop:
         self._stopping = threading.Event()
         self._probed_at = 0.0
         self._beat_at: float | None = None
-        self._strays_at: float | None = None
+        self._statuses_checked_at: float | None = None
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._complained_at: float | None = None
         self.in_pass = threading.Lock()
@@ -55,29 +55,32 @@ class RelayLoop:
     def one_pass(self) -> float:
         """Seconds until the next. An idle pass is one query."""
         database, pause = self._engine.database, self._settings.poll_seconds
-        outlook = database.run(outbox.outlook)
-        now = outlook.clock.reading
+        checks = database.run(outbox.next_checks)
+        now = checks.clock.reading
         if self._beat_at is None or time.monotonic() - self._beat_at >= BEAT_SECONDS:
             database.run(lambda db: relays.beat(db, self._name, now))
             self._beat_at = time.monotonic()
-        if self._strays_at is None or time.monotonic() - self._strays_at >= _REMIND_SECONDS:
-            self._strays_at = time.monotonic()
-            database.run(outbox.report_strays)
-        if outlook.running is not None and outlook.running <= now:
+        if (
+            self._statuses_checked_at is None
+            or time.monotonic() - self._statuses_checked_at >= _REMIND_SECONDS
+        ):
+            self._statuses_checked_at = time.monotonic()
+            database.run(outbox.report_unknown_statuses)
+        if checks.running is not None and checks.running <= now:
             self._leases.run(now)
             pause = min(pause, 0.5)
         else:
             self._leases.forget()
         if not self._relay.ready():
             return min(pause, 0.5)
-        if outlook.pending is not None:
-            if outlook.pending <= now and self._relay.send_due() == BATCH:
+        if checks.pending is not None:
+            if checks.pending <= now and self._relay.send_due() == BATCH:
                 return 0.001
-            if outlook.pending <= now + self._relay.horizon and self._relay.send_timers() == BATCH:
+            if checks.pending <= now + self._relay.horizon and self._relay.send_timers() == BATCH:
                 return 0.001
-            if outlook.pending > now:
-                pause = min(pause, max((outlook.pending - outlook.clock.now()) / SECOND, 0.005))
-        if outlook.sent is not None and outlook.sent <= now:
+            if checks.pending > now:
+                pause = min(pause, max((checks.pending - checks.clock.now()) / SECOND, 0.005))
+        if checks.sent is not None and checks.sent <= now:
             self._probe(now)
         return pause
 

@@ -14,7 +14,7 @@ from celery.app.autoretry import add_autoretry_behaviour
 from celery.exceptions import Retry
 
 from ..errors import PermanentError, RetryAfter
-from ..handlers.calling import Decided
+from ..handlers.calling import AttemptFailed
 from ..handlers.context import step_context
 from ..handlers.registry import Handler
 from ..values import checks
@@ -121,12 +121,12 @@ class TaskStep:
             return value
         except Retry as retry:
             cause = retry.exc if isinstance(retry.exc, Exception) else retry
-            raise Decided(cause, _seconds_until(retry.when)) from None
+            raise AttemptFailed(cause, _seconds_until(retry.when)) from None
         except RetryAfter:
             raise
         except Exception as error:
             # Celery would not have run it again, and the task may rely on that.
-            raise Decided(error, None) from None
+            raise AttemptFailed(error, None) from None
         finally:
             task.pop_request()
             _task_stack.pop()

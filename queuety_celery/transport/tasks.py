@@ -7,12 +7,12 @@ from celery.exceptions import Retry, TaskPredicate
 from celery.utils.serialization import get_pickleable_exception
 
 from .. import log_context
-from ..engine.worker.attempt import Verdict
+from ..engine.worker.attempt import TaskResult
 from ..engine.worker.execute import Delivery
 from ..errors import DatabaseUnavailable, QueuetyError, describe
-from ..runtime import GetRuntime
 from . import chords, probes
 from .messages import JOB_TASK, PROBE_TASK
+from .services import GetServices
 
 # Whatever is not pinned here comes from the host's configuration. Leases recover a lost worker,
 # so a late acknowledgement would only add redeliveries of long steps.
@@ -30,7 +30,7 @@ _PINNED: dict[str, Any] = {
 }
 
 
-def register(app: Celery, runtime: GetRuntime) -> None:
+def register(app: Celery, services: GetServices) -> None:
     @app.task(name=JOB_TASK, bind=True, **_PINNED)
     def job(task: "Task[Any, Any]", run_id: int, job_id: str) -> str:
         if type(run_id) is not int or not isinstance(job_id, str) or not job_id.isascii():
@@ -40,29 +40,29 @@ def register(app: Celery, runtime: GetRuntime) -> None:
         delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), in_chord=bool(body))
         with log_context.working_on(run_id) as log_fields:
             setattr(request, log_context.ATTRIBUTE, log_fields)
-            verdict = runtime().executor.execute(delivery)
-            chords.conclude(task, runtime().relay.host, body, verdict)
-        return _end(verdict)
+            result = services().executor.execute(delivery)
+            chords.conclude(task, services().relay.host, body, result)
+        return _end(result)
 
     @app.task(name=PROBE_TASK, **_PINNED)
     def probe(queue: str, priority: str, sent_at: int) -> str:
         try:
-            return f"{probes.arrived(runtime().database, queue, priority, sent_at)} to publish again"
+            return f"{probes.arrived(services().database, queue, priority, sent_at)} to publish again"
         except DatabaseUnavailable:
-            runtime().executor.after_outage(
-                lambda: probes.arrived(runtime().database, queue, priority, sent_at)
+            services().executor.after_outage(
+                lambda: probes.arrived(services().database, queue, priority, sent_at)
             )
             return "postponed: the database is away"
 
 
-def _end(verdict: Verdict) -> str:
-    error = verdict.error
+def _end(result: TaskResult) -> str:
+    error = result.error
     if error is None:
-        return verdict.summary
+        return result.summary
     # Celery takes these as orders: to ignore the task, to requeue it, or to stop the worker.
     if isinstance(error, TaskPredicate | MemoryError):
         error = QueuetyError(describe(error))
-    if verdict.retry:
+    if result.retry:
         # Raised directly, this publishes nothing. The next attempt is already in the outbox.
         raise Retry(exc=get_pickleable_exception(error)) from error
     raise error

@@ -122,11 +122,9 @@ class World(workload.Outside):
         self._skipped += micros(seconds)
 
     def seconds_to_next_timer(self):
-        outlook = self.database.run(outbox.outlook)
-        moments = [
-            moment for moment in (outlook.pending, outlook.sent, outlook.running) if moment is not None
-        ]
-        return (min(moments) - outlook.clock.reading) / 1e6 if moments else None
+        checks = self.database.run(outbox.next_checks)
+        moments = [moment for moment in (checks.pending, checks.sent, checks.running) if moment is not None]
+        return (min(moments) - checks.clock.reading) / 1e6 if moments else None
 
     def happen(self, effect):
         self.effects.append(effect)
@@ -178,8 +176,8 @@ class World(workload.Outside):
             probes.arrived(self.database, *message.args)
             return
         run_id, job_id = message.args
-        verdict = self._executor.execute(Delivery(run_id, job_id, message.task_id, "world", in_chord=True))
-        if verdict.chord_part and verdict.chord_part.size:
+        result = self._executor.execute(Delivery(run_id, job_id, message.task_id, "world", in_chord=True))
+        if result.chord_part and result.chord_part.size:
             # The chord's body, which may be lost like any other message.
             join_id = f"{job_id.partition('.')[0]}.join"
             self.messages.append(Message(JOB_TASK, [run_id, join_id], f"body-{message.task_id}"))

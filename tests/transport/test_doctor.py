@@ -8,8 +8,8 @@ from sqlalchemy import make_url, text
 
 from queuety_celery.cli.service import doctor
 from queuety_celery.store.db.pools import system_clock
+from queuety_celery.store.db.version import VERSION_TABLE
 from queuety_celery.store.queries import relays
-from queuety_celery.store.tables.schema import VERSION_TABLE
 from queuety_celery.transport.doctor import CHECKS
 from queuety_celery.values.clock import SECOND
 from tests.app import basic

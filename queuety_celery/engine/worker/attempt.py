@@ -45,7 +45,7 @@ _TRACEBACK_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TaskResult:
     """How the Celery task should end."""
 
     summary: str
@@ -55,9 +55,9 @@ class Verdict:
     joined_chord: str | None = None
 
 
-_DISCARDED = Verdict("discarded: this worker no longer holds the job")
+_DISCARDED = TaskResult("discarded: this worker no longer holds the job")
 
-Ending = Callable[[], Verdict]
+Ending = Callable[[], TaskResult]
 """Records the attempt. It can be called again if the database was away."""
 
 
@@ -84,21 +84,21 @@ class Attempt:
         self._facts: dict[str, Any] = {"attempt": job.attempt, "task_id": job.task_id, "worker": job.worker}
         self._lease = keeper.hold(job)
 
-    def run(self) -> Verdict:
+    def run(self) -> TaskResult:
         try:
             try:
                 ending = self._perform()
             except DatabaseUnavailable:
                 ending = self._put_back  # the handler had not started: its own errors never get here
-            return self._see_through(ending)
+            return self._record(ending)
         except BaseException as error:
             self._keeper.release(self._lease)
             if not isinstance(error, Exception):
                 self._keeper.surrender(self._lease)
             raise
 
-    def _see_through(self, ending: Ending) -> Verdict:
-        def end() -> Verdict:
+    def _record(self, ending: Ending) -> TaskResult:
+        def end() -> TaskResult:
             outage = False
             try:
                 return ending()
@@ -124,7 +124,7 @@ class Attempt:
                     extra=log_context.about_job(self._job),
                 )
                 self._backlog.add(end, first=True)
-                return Verdict("finished; it will be recorded when the database is back")
+                return TaskResult("finished; it will be recorded when the database is back")
 
     def _perform(self) -> Ending:
         job, run, work = self._job, self._run, self._work
@@ -197,19 +197,19 @@ class Attempt:
                 engine.publish(tx)  # if the COMMIT worked after all, the fence stops the put-back
                 return self._put_back
         engine.publish(tx)
-        return lambda: Verdict("done", chord_part=part)
+        return lambda: TaskResult("done", chord_part=part)
 
     def _succeeded(self, view: View, value: Any) -> Ending:
         accepted: list[Any] = []
 
-        def ending() -> Verdict:
+        def ending() -> TaskResult:
             try:
                 if not accepted:
                     accepted.append(self._work.accept(view, self._job, value))
             except (InvalidPayload, Refused) as error:
                 return self._failed(view, None, error)()
             part = self._commit(lambda change: record.success(change, self._job, accepted[0], self._facts))
-            return Verdict("done", chord_part=part)
+            return TaskResult("done", chord_part=part)
 
         return ending
 
@@ -217,7 +217,7 @@ class Attempt:
         """Without a handler to try again, the failure is final."""
         has_attempts_left = handler is not None and self._job.attempt < _max_attempts(view, handler)
         retry_in = _pause_after(error, handler, self._job.attempt) if handler and has_attempts_left else None
-        error = error.error if isinstance(error, calling.Decided) else error
+        error = error.error if isinstance(error, calling.AttemptFailed) else error
         failure = record.Failure(
             str(error) if isinstance(error, Refused) else describe(error),
             retry_in,
@@ -234,26 +234,26 @@ class Attempt:
             extra=log_context.about_job(job),
         )
 
-        def ending() -> Verdict:
+        def ending() -> TaskResult:
             part = self._commit(lambda change: record.failed_attempt(change, self._job, failure, self._facts))
-            return Verdict("failed", error, retry=retry_in is not None, chord_part=part)
+            return TaskResult("failed", error, retry=retry_in is not None, chord_part=part)
 
         return ending
 
-    def _put_back(self) -> Verdict:
+    def _put_back(self) -> TaskResult:
         self._commit(lambda change: record.put_back(change, self._job))
-        return Verdict("not started")
+        return TaskResult("not started")
 
-    def _lacks_handler(self) -> Verdict:
+    def _lacks_handler(self) -> TaskResult:
         error = missing_handler_error(str(self._job.handler))
         retry = self._commit(lambda change: record.missing_handler(change, self._job, error))
-        return Verdict("not started", QueuetyError(error), retry)
+        return TaskResult("not started", QueuetyError(error), retry)
 
-    def _out_of_attempts(self) -> Verdict:
+    def _out_of_attempts(self) -> TaskResult:
         """The last attempt died with its worker, so nobody was there to say that it was the last."""
         error = self._job.details["error"]
         part = self._commit(lambda change: record.give_up(change, self._job, error))
-        return Verdict("failed", QueuetyError(error), chord_part=part)
+        return TaskResult("failed", QueuetyError(error), chord_part=part)
 
     def _read(self, work: Callable[[Connection], T], /) -> T:
         """Once the handler is running, sitting out a short outage is better than starting it again."""
@@ -279,7 +279,7 @@ def _max_attempts(view: View, handler: Handler) -> int:
 
 
 def _pause_after(error: Exception, handler: Handler, attempt: int) -> float | None:
-    if isinstance(error, calling.Decided):
+    if isinstance(error, calling.AttemptFailed):
         return error.retry_in
     if isinstance(error, RetryAfter):
         return min(error.seconds, MAX_SECONDS)

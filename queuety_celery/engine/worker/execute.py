@@ -15,7 +15,7 @@ from ...store.queries import jobs, outbox
 from ...store.tables.records import Job, Run
 from ...values.clock import SECOND, Clock, micros
 from ..core import Engine
-from .attempt import Attempt, Verdict
+from .attempt import Attempt, TaskResult
 from .leases import LeaseKeeper
 from .outage import OutageBacklog
 
@@ -42,7 +42,7 @@ class Executor:
         self._keeper = PerProcess(lambda: LeaseKeeper(self._database, self._lease_seconds))
         self._backlog = PerProcess(lambda: OutageBacklog(self._database))
 
-    def execute(self, delivery: Delivery) -> Verdict:
+    def execute(self, delivery: Delivery) -> TaskResult:
         try:
             return self._execute(delivery)
         except (DatabaseUnavailable, SetupError):
@@ -53,7 +53,7 @@ class Executor:
             log.error("Could not run job %r of workflow %s, which may be damaged.", job_id, run_id)
             raise
 
-    def _execute(self, delivery: Delivery) -> Verdict:
+    def _execute(self, delivery: Delivery) -> TaskResult:
         backlog, token = self._backlog.get(), secrets.randbits(62)
         try:
             if outage := backlog.outage:
@@ -61,14 +61,14 @@ class Executor:
             claimed = self._claim(delivery, token)
         except DatabaseUnavailable as error:
             backlog.add(lambda: self._database.run(lambda db: _hand_back(db, delivery, token)))
-            return Verdict("postponed", error, retry=True)
+            return TaskResult("postponed", error, retry=True)
         if claimed is None:
-            return Verdict("skipped")
+            return TaskResult("skipped")
         job, run, clock = claimed
         if not delivery.in_chord:
             job.details.pop("chord", None)
-        verdict = Attempt(self._engine, self._keeper.get(), backlog, job, run, clock).run()
-        return replace(verdict, joined_chord=job.details["joins"]) if "joins" in job.details else verdict
+        result = Attempt(self._engine, self._keeper.get(), backlog, job, run, clock).run()
+        return replace(result, joined_chord=job.details["joins"]) if "joins" in job.details else result
 
     def after_outage(self, write: Callable[[], object]) -> None:
         self._backlog.get().add(write)

@@ -53,7 +53,7 @@ class LeaseRecovery:
 def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
     # A locked run is somebody's work in progress, and must not hold up the others.
     change = tx.try_lock(run_id, wait=False)
-    if change is None and runs.standing(tx.db, run_id) is None:
+    if change is None and runs.status_of(tx.db, run_id) is None:
         log.warning("Workflow %s is gone, so its jobs are dropped.", run_id, extra=log_context.about(run_id))
         jobs.delete_all(tx.db, run_id)
     job = jobs.lock(tx.db, run_id, job_id) if change else None

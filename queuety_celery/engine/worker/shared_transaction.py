@@ -26,7 +26,7 @@ _ENDS_TRANSACTION = re.compile(
 @contextmanager
 def connect(database: Database) -> Iterator[Connection]:
     """Whatever the block has not committed is undone before the connection is used again."""
-    with database.connect(database.pools.patient) as db:
+    with database.connect(database.pools.long_work) as db:
         try:
             yield db
         finally:

@@ -107,7 +107,7 @@ def _now_on_sqlite(element: Now, compiler: Any, **options: Any) -> str:
     return "queuety_now()"
 
 
-class Words(FunctionElement[str]):
+class CommaJoined(FunctionElement[str]):
     """Numbers and words as one column, separated by commas, with nothing for NULL.
 
     PyMySQL takes longer over each column's description than the server does over a whole lookup.
@@ -117,17 +117,17 @@ class Words(FunctionElement[str]):
     inherit_cache = True
 
 
-@compiles(Words)
-def _words_on_mysql(element: Words, compiler: Any, **options: Any) -> str:
+@compiles(CommaJoined)
+def _words_on_mysql(element: CommaJoined, compiler: Any, **options: Any) -> str:
     return f"CONCAT_WS(',', {', '.join(_or_nothing(element, compiler, options))})"
 
 
-@compiles(Words, "sqlite")
-def _words_on_sqlite(element: Words, compiler: Any, **options: Any) -> str:
+@compiles(CommaJoined, "sqlite")
+def _words_on_sqlite(element: CommaJoined, compiler: Any, **options: Any) -> str:
     return " || ',' || ".join(_or_nothing(element, compiler, options))
 
 
-def _or_nothing(element: Words, compiler: Any, options: dict[str, Any]) -> list[str]:
+def _or_nothing(element: CommaJoined, compiler: Any, options: dict[str, Any]) -> list[str]:
     parts = [
         (compiler.process(part, **options), getattr(part, "nullable", False)) for part in element.clauses
     ]

@@ -13,11 +13,11 @@ from sqlalchemy.exc import DBAPIError
 from ...errors import DatabaseUnavailable, SetupError
 from ...process import PerProcess
 from ...values.clock import Clock
-from ..tables import schema
 from . import urls
 from .columns import Now
 from .pools import Pools, system_clock
 from .prepared import Prepared
+from .version import REVISION, VERSION_TABLE
 
 T = TypeVar("T")
 
@@ -154,12 +154,12 @@ class Database:
         """A newer schema passes: migrations only add, so that old code keeps running during a deploy."""
         if self._schema_checked:
             return
-        query: Any = select(column("version_num")).select_from(table(schema.VERSION_TABLE))
+        query: Any = select(column("version_num")).select_from(table(VERSION_TABLE))
         found = self._retrying(self.pools.single, lambda db: db.scalar(query), _CONTENTION_SECONDS)
-        if not (str(found).isdigit() and int(str(found)) >= schema.REVISION):
+        if not (str(found).isdigit() and int(str(found)) >= REVISION):
             raise SetupError(
                 f"The workflow tables in {self} are outdated: they are at revision {found or 'none'}, "
-                f"and this release needs {schema.REVISION:04}. {MIGRATE}"
+                f"and this release needs {REVISION:04}. {MIGRATE}"
             )
         self._schema_checked = True
 

@@ -20,7 +20,7 @@ _SKIPS_ROLLBACK = "skip_autocommit_rollback" in inspect.signature(DefaultDialect
 
 
 class Pools:
-    """``single`` is for one statement at a time, ``transactions`` for the write path, and ``patient``
+    """``single`` is for one statement at a time, ``transactions`` for the write path, and ``long_work``
     for work of unknown length, which gets no time-outs."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Pools:
         self._host_pool = host_engine.pool.recreate() if host_engine else None
         if url.get_backend_name() == "sqlite":
             self.single = self._sqlite()
-            self.transactions = self.patient = self._sqlite()
+            self.transactions = self.long_work = self._sqlite()
             # Taking the write lock first stands in for SELECT ... FOR UPDATE.
             event.listen(self.transactions, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
         else:
@@ -41,10 +41,10 @@ class Pools:
             self.transactions = self._mysql(
                 lock_wait=10, answer_seconds=_ANSWER_SECONDS, stall_seconds=self._stall_seconds
             )
-            self.patient = self._mysql(pool_pre_ping=True)
+            self.long_work = self._mysql(pool_pre_ping=True)
 
     def dispose(self) -> None:
-        for engine in (self.single, self.transactions, self.patient):
+        for engine in (self.single, self.transactions, self.long_work):
             engine.dispose()
 
     def _create(self, **options: Any) -> Engine:
@@ -123,7 +123,7 @@ class Pools:
         return engine
 
     def limit_stall(self, db: Connection, limited: bool) -> None:
-        """For a ``patient`` connection, while it holds a run's lock."""
+        """For a ``long_work`` connection, while it holds a run's lock."""
         if db.dialect.name != "sqlite":
             seconds = self._stall_seconds if limited else "DEFAULT"
             db.exec_driver_sql(_stall_limit(db.connection.dbapi_connection, seconds))

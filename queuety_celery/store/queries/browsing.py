@@ -63,7 +63,7 @@ def event_details(db: Connection, run_id: int, number: int) -> dict[str, Any] | 
     return found
 
 
-def most_telling_jobs(db: Connection, run_id: int, limit: int) -> Sequence[Row]:
+def active_jobs_first(db: Connection, run_id: int, limit: int) -> Sequence[Row]:
     """Those that are running, then those that have failed most often, then those due first."""
     c = outbox.c
     order = (c.status != JobStatus.RUNNING.value, c.attempt.desc(), c.due_at, c.id)

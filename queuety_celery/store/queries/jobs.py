@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, literal_column, null, or_, select
 
 from ...values.clock import Clock
-from ..db.columns import Now, Words
+from ..db.columns import CommaJoined, Now
 from ..db.prepared import Prepared
 from ..tables.records import Job, JobKind, JobStatus, Row, Run
 from ..tables.schema import outbox
@@ -39,7 +39,7 @@ _CLAIM = Prepared(
 )
 _JOB_WORDS = (_c.kind, _c.priority, _c.task_number, _c.due_at, _c.attempt)
 _READ_CLAIMED = Prepared(
-    select(Words(*_JOB_WORDS, *runs.RUN_WORDS), _c.queue, _c.details, *runs.RUN_TEXTS)
+    select(CommaJoined(*_JOB_WORDS, *runs.RUN_WORDS), _c.queue, _c.details, *runs.RUN_TEXTS)
     .join_from(outbox, runs_table, runs_table.c.id == _c.run_id)
     .where(*_IS_MINE)
 )

@@ -23,7 +23,7 @@ _LATEST = 2**62  # leaves room to add to a BIGINT
 _c = outbox.c
 _PENDING, _SENT, _RUNNING = (has_status(s) for s in (JobStatus.PENDING, JobStatus.SENT, JobStatus.RUNNING))
 
-_OUTLOOK = select(
+_NEXT_CHECKS = select(
     Now(),
     *(
         select(func.min(_c.check_at)).where(status).scalar_subquery()
@@ -65,11 +65,13 @@ _OVERDUE_IN_LANE = (
 )
 # A new task id, because a worker discards a revoked one for hours.
 _RESEND = _MARK.values(status="pending", task_number=_c.task_number % _LATEST + 1)
-_STRAYS = select(_c.run_id, _c.id).where(_c.status.not_in([status.value for status in JobStatus])).limit(20)
+_UNKNOWN_STATUSES = (
+    select(_c.run_id, _c.id).where(_c.status.not_in([status.value for status in JobStatus])).limit(20)
+)
 
 
 @dataclass(frozen=True)
-class Outlook:
+class NextChecks:
     """The earliest ``check_at`` of each status, or None."""
 
     clock: Clock
@@ -78,10 +80,10 @@ class Outlook:
     running: int | None
 
 
-def outlook(db: Connection) -> Outlook:
+def next_checks(db: Connection) -> NextChecks:
     asked_at = time.monotonic()
-    now, pending, sent, running = db.execute(_OUTLOOK).one()
-    return Outlook(Clock(now, asked_at), pending, sent, running)
+    now, pending, sent, running = db.execute(_NEXT_CHECKS).one()
+    return NextChecks(Clock(now, asked_at), pending, sent, running)
 
 
 def lock_due(db: Connection, now: int, most: int) -> list[Job]:
@@ -133,9 +135,9 @@ def report_damage(run_id: int, job_id: str, error: Exception) -> None:
     )
 
 
-def report_strays(db: Connection) -> None:
+def report_unknown_statuses(db: Connection) -> None:
     """No other query finds a row whose status is unknown."""
-    for run_id, job_id in db.execute(_STRAYS):
+    for run_id, job_id in db.execute(_UNKNOWN_STATUSES):
         report_damage(run_id, job_id, ValueError("bad status"))
 
 

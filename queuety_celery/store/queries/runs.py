@@ -12,7 +12,7 @@ from ...model import LIVE, WorkflowStatus
 from ...values import codec
 from ...values.clock import Clock
 from ...values.state import Entries
-from ..db.columns import MYSQL, Now, Words
+from ..db.columns import MYSQL, CommaJoined, Now
 from ..db.prepared import Prepared
 from ..tables.records import Ledger, Row, Run
 from ..tables.schema import runs
@@ -25,13 +25,13 @@ _SUMMARY_COLUMNS = [column for column in _c if column.name not in ("state", "led
 _INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
 
-_RUN = select(Words(*RUN_WORDS), *RUN_TEXTS).where(_IS_THIS)
+_RUN = select(CommaJoined(*RUN_WORDS), *RUN_TEXTS).where(_IS_THIS)
 _READ = Prepared(_RUN)
 _LOCK = Prepared(_RUN.with_for_update())
 _LOCK_IF_FREE = Prepared(_RUN.with_for_update(skip_locked=True))
 _INSERT = Prepared(runs.insert())
 _SAVE = Prepared(runs.update().where(_IS_THIS, _c.revision == bindparam("seen")))
-_STANDING = select(_c.status, _c.compensation).where(_IS_THIS)
+_STATUS = select(_c.status, _c.compensation).where(_IS_THIS)
 _WHOLE = select(*_SUMMARY_COLUMNS, _c.state, _c.ledger).where(_IS_THIS)
 # In a caller's REPEATABLE READ transaction, only a locking read sees the row behind a duplicate key.
 _BY_KEY = (
@@ -135,8 +135,8 @@ def ledgers(db: Connection, run_ids: Sequence[int]) -> dict[int, Ledger]:
     return {run_id: Ledger.loads(text) for run_id, text in _by_id(db, _c.ledger, run_ids).items()}
 
 
-def standing(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:
-    row = db.execute(_STANDING, {"run_id": run_id}).first()
+def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:
+    row = db.execute(_STATUS, {"run_id": run_id}).first()
     return None if row is None else (WorkflowStatus(row.status), row.compensation)
 
 

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from ...errors import DatabaseUnavailable, SetupError
 from ..db.database import Database
-from . import schema
+from ..db.version import REVISION, VERSION_TABLE
 
 # Alembic's `op` and `context` are process-wide.
 _one_thread = threading.Lock()
@@ -24,18 +24,18 @@ def migrate(database: Database) -> None:
     config = Config()
     config.set_main_option("script_location", "queuety_celery.store.tables:migrations")
     try:
-        with _one_thread, database.connect(database.pools.patient) as db, _one_process(database, db):
-            context = MigrationContext.configure(db, opts={"version_table": schema.VERSION_TABLE})
+        with _one_thread, database.connect(database.pools.long_work) as db, _one_process(database, db):
+            context = MigrationContext.configure(db, opts={"version_table": VERSION_TABLE})
             current = context.get_current_revision() or "0"
             if not current.isdigit():
                 raise SetupError(
-                    f"{schema.VERSION_TABLE} in {database} holds {current!r}, which no release wrote. "
+                    f"{VERSION_TABLE} in {database} holds {current!r}, which no release wrote. "
                     "Restore that row, or delete it and migrate again."
                 )
             if int(current) == 0:
                 # Every migration skips what is already there, so starting over loses nothing.
-                db.exec_driver_sql(f"DROP TABLE IF EXISTS {schema.VERSION_TABLE}")
-            if int(current) < schema.REVISION:
+                db.exec_driver_sql(f"DROP TABLE IF EXISTS {VERSION_TABLE}")
+            if int(current) < REVISION:
                 config.attributes["connection"] = db
                 command.upgrade(config, "head")
             db.commit()

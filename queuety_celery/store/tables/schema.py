@@ -8,9 +8,7 @@ from typing import Any
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
 
 from ..db.columns import BYTES, SERIAL, Document, Encoded, Name, Text, short_bytes
-
-REVISION = 1
-VERSION_TABLE = "queuety_version"
+from ..db.version import REVISION, VERSION_TABLE
 
 metadata = MetaData()
 

@@ -1,6 +1,6 @@
 from alembic import context
 
-from queuety_celery.store.tables.schema import VERSION_TABLE
+from queuety_celery.store.db.version import VERSION_TABLE
 
 context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
 with context.begin_transaction():
