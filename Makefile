@@ -2,10 +2,14 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 4 --dist worksteal
 
-.PHONY: test test-oldest lint chaos soak bench demo clean
+.PHONY: test test-all-databases test-oldest lint chaos soak bench demo clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS)
+
+# `make test` runs a test on MariaDB alone, unless the test checks SQL, locking or migrations.
+test-all-databases: .venv/installed
+	.venv/bin/pytest $(PYTEST_ARGS) --all-databases
 
 # The core of the suite, on the oldest releases that setup.cfg allows.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \

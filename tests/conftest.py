@@ -10,6 +10,7 @@ from tests.support.lab import DATABASES, Lab
 from tests.support.programs import MissingServer
 from tests.support.registration import register_all
 
+DEFAULT_DATABASE = "mariadb"
 LOG_TAIL_BYTES = 12_000
 LOG_STARTS = pytest.StashKey[dict]()
 
@@ -20,6 +21,8 @@ def session_lab():
         # These outrank an app's own settings, and would point the tests at someone's real broker.
         for name in [name for name in os.environ if name.startswith("CELERY_")]:
             patch.delenv(name)
+        # The tests start hundreds of interpreters, and each would compile the project again.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         # PyMySQL parses the whole CA bundle for every connection, even one that verifies nothing.
         patch.setenv("SSL_CERT_FILE", os.devnull)
         yield lab
@@ -75,10 +78,25 @@ def offline_queuety():
     return queuety
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-databases",
+        action="store_true",
+        help=f"run the tests that name no database on all three, not on {DEFAULT_DATABASE} alone",
+    )
+
+
 def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("databases")
-        metafunc.parametrize("database", marker.args if marker else DATABASES)
+        metafunc.parametrize("database", databases_of(metafunc.definition))
+
+
+def databases_of(test):
+    if marker := test.get_closest_marker("databases"):
+        return marker.args
+    if test.get_closest_marker("all_databases") or test.config.getoption("all_databases"):
+        return DATABASES
+    return [DEFAULT_DATABASE]
 
 
 @pytest.hookimpl(wrapper=True)

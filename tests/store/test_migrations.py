@@ -1,5 +1,6 @@
 import sys
 
+import pytest
 import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
@@ -7,6 +8,8 @@ from alembic.runtime.migration import MigrationContext
 from queuety_celery.store.tables.schema import metadata
 from tests.app import basic
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.all_databases
 
 MIGRATE_ON_CUE = """
 import pathlib
