@@ -14,7 +14,7 @@ from .errors import (
     WorkflowNotFound,
 )
 from .handlers.context import step_context
-from .model import END, ForEachMode, Priority, WaitMode, WorkflowState, WorkflowStatus
+from .model import END, ForEachMode, Priority, WaitMode, WorkflowSignal, WorkflowState, WorkflowStatus
 
 __all__ = [
     "END",
@@ -32,6 +32,7 @@ __all__ = [
     "WaitMode",
     "WorkflowBuilder",
     "WorkflowNotFound",
+    "WorkflowSignal",
     "WorkflowState",
     "WorkflowStatus",
     "step_context",

@@ -24,6 +24,7 @@ from .model import (
     Artifact,
     Priority,
     WorkflowEvent,
+    WorkflowSignal,
     WorkflowState,
     WorkflowStatus,
     WorkflowSummary,
@@ -195,6 +196,10 @@ class Queuety:
     def workflow_timeline(self, id: int) -> list[WorkflowEvent]:
         """Everything that happened to the run, oldest first."""
         return history.timeline(self._engine.view(_run_id(id)))
+
+    def workflow_signals(self, id: int) -> list[WorkflowSignal]:
+        """Every signal that the run was sent, oldest first."""
+        return reading.signals_of(self._engine.view(_run_id(id)))
 
     def workflow_state_at(self, id: int, step: int | str) -> dict[str, Any]:
         """The state right after the step with this index or name last completed."""

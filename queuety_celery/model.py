@@ -117,6 +117,17 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class WorkflowSignal:
+    """A signal that a run was sent, as ``workflow_signals`` gives it."""
+
+    name: str
+    data: Any
+    signal_id: str | None
+    received_at: datetime
+    consumed: bool
+
+
+@dataclass(frozen=True)
 class WorkflowEvent:
     """One line of a run's timeline. ``duration`` is in seconds."""
 

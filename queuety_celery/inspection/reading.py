@@ -12,11 +12,11 @@ from ..engine.transaction.change import not_found
 from ..engine.transaction.view import Context, View
 from ..engine.worker.attempt import missing_handler_error
 from ..errors import DatabaseUnavailable, describe
-from ..model import LIVE, WorkflowState, WorkflowStatus, WorkflowSummary
+from ..model import LIVE, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
 from ..steps.outcomes import AwaitSignals
 from ..store.db.columns import DAMAGED
 from ..store.db.database import read_clock
-from ..store.queries import artifacts, jobs, runs
+from ..store.queries import artifacts, jobs, runs, signals
 from ..store.tables.records import JobStatus, Ledger, Row, Run, Wait
 from ..values import codec
 from ..values.clock import to_datetime
@@ -131,6 +131,15 @@ def _wait_fields(view: View, wait: Wait) -> dict[str, Any]:
             "timeout_at": to_datetime(wait.timeout_at) if wait.timeout_at else None,
         },
     }
+
+
+def signals_of(view: View) -> list[WorkflowSignal]:
+    return [
+        WorkflowSignal(name, codec.decode(data), signal_id, to_datetime(received_at), consumed)
+        for name, data, signal_id, received_at, consumed in view.query(
+            lambda db: signals.of_run(db, view.run.id)
+        )
+    ]
 
 
 def is_over(status: WorkflowStatus, compensation: str | None) -> bool:

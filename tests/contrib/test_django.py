@@ -33,7 +33,7 @@ def item(request):
 
 
 def row_counts(site):
-    tables = set(sqlalchemy.inspect(site.engine).get_table_names()) - {"queuety_relays"}
+    tables = set(sqlalchemy.inspect(site.engine).get_table_names()) - {"queuety_relays", "queuety_workers"}
     return {table: site.count_rows(table) for table in tables}
 
 

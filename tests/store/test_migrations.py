@@ -61,3 +61,12 @@ def test_several_processes_may_migrate_at_once(lab, database):
     assert [process.exit_code for process in processes] == [0, 0, 0]
     assert schema_differences(site) == []
     assert site.count_rows("queuety_version") == 1
+
+
+def test_a_migration_that_stopped_half_way_is_finished_by_the_next(private_site):
+    with private_site.engine.begin() as connection:
+        connection.exec_driver_sql("DROP TABLE queuety_workers")
+        connection.exec_driver_sql("UPDATE queuety_version SET version_num = '0001'")
+    private_site.queuety.migrate()
+
+    assert schema_differences(private_site) == []

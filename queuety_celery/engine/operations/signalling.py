@@ -18,13 +18,13 @@ _CONVENTIONAL = {"approve": ("approval", "approved"), "reject": ("rejected",), "
 
 @dataclass(frozen=True)
 class NewSignal:
-    """It always has an id, so that repeating its transaction cannot store it twice."""
-
     name: str | None
     data: str | None
     answer: str | None = None
     """From a person: approve, reject or input. The gate then supplies what is None."""
-    signal_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    signal_id: str | None = None
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    """Stands in for a missing id, so that repeating the transaction cannot store the signal twice."""
 
 
 def encode_data(data: Any) -> str | None:
@@ -42,7 +42,8 @@ def send(change: Change, new: NewSignal) -> None:
         change.db,
         run_id=run.id,
         number=run.ledger.events + 1,
-        id_digest=runs.key_digest(new.signal_id),
+        id_digest=runs.key_digest(new.signal_id or new.token),
+        signal_id=new.signal_id,
         name=name,
         data=new.data or codec.encode(expected),
         rejects=new.answer == "reject",

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, false, select
 from sqlalchemy.exc import IntegrityError
 
 from ..tables.records import Row
-from ..tables.schema import signals
+from ..tables.schema import events, signals
 
 _c = signals.c
 _INSERT = signals.insert()
@@ -29,6 +29,18 @@ def waiting(db: Connection, run_id: int, names: Collection[str], after: int, mos
 
 def read(db: Connection, run_id: int, number: int) -> Row:
     return db.execute(select(*_COLUMNS).where(_c.run_id == run_id, _c.number == number)).one()
+
+
+def of_run(db: Connection, run_id: int) -> Sequence[Row]:
+    """Oldest first. A signal has the number of the event that tells of its arrival."""
+    arrival = (events.c.run_id == _c.run_id) & (events.c.number == _c.number)
+    query = select(_c.name, _c.data, _c.signal_id, events.c.created_at, _c.consumed).join(events, arrival)
+    return db.execute(query.where(_c.run_id == run_id).order_by(_c.number)).all()
+
+
+def newest_unconsumed(db: Connection, run_id: int, most: int) -> Sequence[Row]:
+    query = select(_c.number, _c.name).where(_c.run_id == run_id, _c.consumed == false())
+    return db.execute(query.order_by(_c.number.desc()).limit(most)).all()
 
 
 def consume(db: Connection, run_id: int, numbers: Collection[int]) -> None:

@@ -122,6 +122,7 @@ signals = _table(
     _required("data", Encoded),
     _required("rejects", Boolean),
     _required("consumed", Boolean),
+    Column("signal_id", Text),
     Index("queuety_signals_id", "run_id", "id_digest", unique=True),
     Index("queuety_signals_waiting", "run_id", "consumed", "number"),
 )
@@ -153,7 +154,20 @@ artifacts = _table(
     _required("updated_at", BigInteger),
 )
 
-relays = _table("relays", _key("name", Name), _required("seen_at", BigInteger))
+# A relay of the first release leaves its format empty.
+relays = _table("relays", _key("name", Name), _required("seen_at", BigInteger), Column("format", Integer))
+
+# A row for each `celery worker`, apart from those of the first release.
+workers = _table(
+    "workers",
+    _key("id", String(32)),
+    _required("name", Text),
+    _required("queues", Document),
+    _required("format", Integer),
+    _required("pool", Name),
+    _required("concurrency", Integer),
+    _required("seen_at", BigInteger),
+)
 
 lanes = _table(
     "lanes",

@@ -1,0 +1,41 @@
+"""What the second release adds. Each part skips what is there, so it can be repeated after a crash."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects.mysql import LONGBLOB
+
+revision = "0002"
+down_revision = "0001"
+
+BYTES = sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb")
+NAME = sa.LargeBinary().with_variant(sa.VARBINARY(800), "mysql", "mariadb")
+
+
+def upgrade() -> None:
+    _add_column("queuety_signals", "signal_id", BYTES)
+    _add_column("queuety_relays", "format", sa.Integer())
+    _add_table(
+        "queuety_workers",
+        sa.Column("id", sa.String(32), primary_key=True, autoincrement=False),
+        sa.Column("name", BYTES, nullable=False),
+        sa.Column("queues", BYTES, nullable=False),
+        sa.Column("format", sa.Integer(), nullable=False),
+        sa.Column("pool", NAME, nullable=False),
+        sa.Column("concurrency", sa.Integer(), nullable=False),
+        sa.Column("seen_at", sa.BigInteger(), nullable=False),
+    )
+
+
+def _add_column(table: str, name: str, kind: Any) -> None:
+    """Always nullable, because processes of the first release write rows without it."""
+    if name not in {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}:
+        op.add_column(table, sa.Column(name, kind))
+
+
+def _add_table(name: str, *parts: Any) -> None:
+    table = sa.Table(name, sa.MetaData(), *parts, mysql_engine="InnoDB")
+    table.create(op.get_bind(), checkfirst=True)
+    for index in table.indexes:
+        index.create(op.get_bind(), checkfirst=True)
