@@ -9,7 +9,7 @@ from typing import Any
 from .errors import DefinitionError
 from .steps.base import Step, without_defaults
 from .steps.wait_for_workflows import WaitForWorkflows
-from .values import codec
+from .values import codec, formats
 
 MAX_NESTING = 10
 
@@ -27,17 +27,23 @@ class Definition:
         self.plan = plan
         self.steps = plan.steps
         self.index_of = {step.name: index for index, step in enumerate(plan.steps)}
-        self.document = {**without_defaults(plan), "steps": [step.to_document() for step in plan.steps]}
-        self.text = json.dumps(self.document, sort_keys=True, separators=(",", ":"))
-        self.hash = sha256(codec.to_bytes(self.text)).hexdigest()
         self.children: dict[str, Definition] = {
             step.name: Definition.from_document(nested) for step in plan.steps if (nested := step.nested())
         }
+        self.format: int = max(
+            *(step.format() for step in plan.steps), *(child.format for child in self.children.values()), 1
+        )
+        self.document = formats.numbered(
+            {**without_defaults(plan), "steps": [step.to_document() for step in plan.steps]}, self.format
+        )
+        self.text = json.dumps(self.document, sort_keys=True, separators=(",", ":"))
+        self.hash = sha256(codec.to_bytes(self.text)).hexdigest()
         self.depth: int = max((child.depth + 1 for child in self.children.values()), default=0)
         self.handlers: frozenset[str] = frozenset(self._handlers())
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> "Definition":
+        _, document = formats.read_number(document, "its definition")
         steps = tuple(Step.from_document(step) for step in document["steps"])
         return cls(Plan(**{**document, "steps": steps}))
 

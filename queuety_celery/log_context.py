@@ -40,8 +40,7 @@ def about(workflow_id: int, step_name: str | None = None, attempt: int | None = 
 
 
 def about_job(job: Any) -> dict[str, Fields]:
-    step_name = job.details.get("step") if isinstance(job.details, dict) else None
-    return about(job.run_id, step_name, job.attempt or None)
+    return about(job.run_id, job.details.step, job.attempt or None)
 
 
 def get_logger(name: str) -> logging.Logger:

@@ -9,7 +9,8 @@ from ..inspection import following
 from ..model import WorkflowStatus
 from ..steps.outcomes import AwaitRuns, AwaitSignals
 from ..store.queries import browsing, relays, runs
-from ..store.tables.records import TIME_LIMITS, Event, JobKind, JobStatus, Row
+from ..store.tables.job_details import TIME_LIMITS, JobKind
+from ..store.tables.records import Event, JobStatus, Row
 from ..values import codec
 from ..values.clock import SECOND
 from . import values

@@ -8,7 +8,8 @@ from ..engine.core import Engine
 from ..engine.transaction.change import not_found
 from ..engine.transaction.view import View
 from ..store.queries import browsing, runs
-from ..store.tables.records import JobKind, Row
+from ..store.tables.job_details import JobKind
+from ..store.tables.records import Row
 from . import actions, addresses, diagnosis, drawing, route, run_list, timeline, values
 
 STATE_KEYS = 50

@@ -12,6 +12,7 @@ from ..engine.transaction.view import View
 from ..model import WorkflowEvent, WorkflowStatus
 from ..steps import WaitForSignal
 from ..store.queries import chunks, events, following, jobs, runs
+from ..store.tables.job_details import BranchDetails
 from ..store.tables.records import JobStatus
 from ..values import codec
 from ..values.clock import to_datetime
@@ -60,15 +61,15 @@ def jobs_at_work(view: View, default_queue: str) -> list[JobAtWork]:
         }[job.status]
         found.append(
             JobAtWork(
-                name=job.details["label"],
-                branch=job.details.get("branch"),
+                name=job.details.label,
+                branch=job.details.branch if isinstance(job.details, BranchDetails) else None,
                 status=status,
                 attempts=job.attempt,
                 queue=job.queue or default_queue,
                 task_id=job.task_id or job.next_task_id,
                 worker=job.worker,
                 due_at=to_datetime(job.due_at) if job.due_at else None,
-                error=job.details.get("error"),
+                error=job.details.error,
                 progress=None if progress is None else codec.decode(progress),
             )
         )

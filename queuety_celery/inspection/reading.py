@@ -1,6 +1,7 @@
 """Reading runs for users."""
 
 import time
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection
@@ -11,24 +12,31 @@ from ..engine.flow import compensate, guardrails, waits
 from ..engine.transaction.change import not_found
 from ..engine.transaction.view import Context, View
 from ..engine.worker.attempt import missing_handler_error
-from ..errors import DatabaseUnavailable, describe
+from ..errors import DatabaseUnavailable
 from ..model import LIVE, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
 from ..steps.outcomes import AwaitSignals
-from ..store.db.columns import DAMAGED
 from ..store.db.database import read_clock
 from ..store.queries import artifacts, jobs, runs, signals
-from ..store.tables.records import JobStatus, Ledger, Row, Run, Wait
+from ..store.tables.records import JobStatus, Ledger, Row, Run, Wait, member
 from ..values import codec
 from ..values.clock import to_datetime
+from ..values.formats import Damaged
 
 log = log_context.get_logger(__name__)
+
+
+def _moment(stored: int) -> datetime:
+    try:
+        return to_datetime(stored)
+    except OverflowError:
+        raise Damaged(f"{stored} is no time") from None
 
 
 def _summary_fields(row: Row) -> dict[str, Any]:
     return {
         "workflow_id": row.id,
         "name": row.name,
-        "status": WorkflowStatus(row.status),
+        "status": member(WorkflowStatus, row.status),
         "current_step": row.step,
         "current_step_name": row.step_name,
         "total_steps": row.total_steps,
@@ -38,8 +46,8 @@ def _summary_fields(row: Row) -> dict[str, Any]:
         "definition_version": row.definition_version,
         "definition_hash": row.definition_hash,
         "idempotency_key": row.idempotency_key,
-        "created_at": to_datetime(row.created_at),
-        "finished_at": None if row.finished_at is None else to_datetime(row.finished_at),
+        "created_at": _moment(row.created_at),
+        "finished_at": None if row.finished_at is None else _moment(row.finished_at),
     }
 
 
@@ -50,11 +58,11 @@ def summaries(engine: Engine, **filters: Any) -> list[WorkflowSummary]:
     for row in rows:
         try:
             found.append(WorkflowSummary(**_summary_fields(row)))
-        except DAMAGED as error:
+        except Damaged as error:
             log.error(
                 "Workflow %s is damaged (%s), and is not listed.",
                 row.id,
-                describe(error),
+                error,
                 extra=log_context.about(row.id),
             )
     if len(found) < len(rows) == filters["limit"]:
@@ -96,12 +104,12 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
     }
     errors = [run.error, run.ledger.undo_error]
     if run.live or run.compensation == compensate.RUNNING:
-        for job in jobs.sample(db, run_id):
-            if job.progress is not None:
-                fields["progress"] = codec.decode(job.progress)
-            if "missing_since" in job.details and job.status != JobStatus.RUNNING.value:
-                errors.append(missing_handler_error(job.details["handler"]))
-                fields.update(wait_type="handler", waiting_for=[job.details["handler"]])
+        for job, progress in jobs.sample(db, run_id):
+            if progress is not None:
+                fields["progress"] = codec.decode(progress)
+            if job.details.missing_since and job.handler and job.status is not JobStatus.RUNNING:
+                errors.append(missing_handler_error(job.handler))
+                fields.update(wait_type="handler", waiting_for=[job.handler])
     if fan := run.visit.fan:
         fields["progress"] = {"total": fan.total, "succeeded": fan.succeeded, "failed": fan.failed}
     elif run.live and run.visit.entered and run.visit.wait:

@@ -88,6 +88,10 @@ class Step:
     def from_document(document: Mapping[str, Any]) -> "Step":
         return Step._kinds[document["kind"]](**{k: v for k, v in document.items() if k != "kind"})
 
+    def format(self) -> int:
+        """The lowest stored format that has this kind, and the options that this step uses."""
+        return 1
+
     def check_after(self, earlier: Collection[str]) -> None:
         """Refuse a step that does not fit after the steps with these names."""
 

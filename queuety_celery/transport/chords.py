@@ -14,6 +14,7 @@ from celery import states
 
 from .. import log_context
 from ..engine.worker.attempt import TaskResult
+from ..store.tables.job_details import BranchDetails
 from ..store.tables.records import Job
 from .host import Host
 from .messages import JOB_TASK, labels
@@ -27,19 +28,20 @@ def _body_id(group: str) -> str:
 
 def membership(host: Host, job: Job) -> dict[str, Any]:
     """The headers that make the job's message a chord member, if it is one."""
-    if "chord" not in job.details or not host.counts_chords:
+    details = job.details
+    if not isinstance(details, BranchDetails) or details.chord is None or not host.counts_chords:
         return {}
-    group, join_id, queue_name, priority = job.details["chord"]
+    group, join_id, queue_name, priority = details.chord
     queue = host.queue(queue_name)
     options = {
-        **labels(job.run_id, join_id, f"{job.details['label']}.join"),
+        **labels(job.run_id, join_id, f"{details.label}.join"),
         "task_id": _body_id(group),
         "queue": queue.name,
         "priority": host.priority(queue, priority),
         "serializer": host.serializer,
     }
     body = {"task": JOB_TASK, "args": [job.run_id, join_id], "options": options, "immutable": True}
-    return {"group_id": group, "group_index": job.details["branch"], "chord": body}
+    return {"group_id": group, "group_index": details.branch, "chord": body}
 
 
 def _addressed(host: Host, body: Any) -> dict[str, Any]:

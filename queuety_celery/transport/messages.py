@@ -38,5 +38,5 @@ def for_job(job: Job, clock: Clock, **headers: Any) -> Message:
         job.queue,
         job.priority,
         eta=datetime.now(timezone.utc) + timedelta(microseconds=wait) if wait > 0 else None,
-        headers={**labels(job.run_id, job.id, job.details["label"]), "retries": job.attempt, **headers},
+        headers={**labels(job.run_id, job.id, job.details.label), "retries": job.attempt, **headers},
     )

@@ -14,11 +14,11 @@ from .. import log_context
 from ..errors import DatabaseUnavailable
 from ..process import PerProcess
 from ..settings import Settings
-from ..store.db.columns import DAMAGED
 from ..store.db.database import Database, read_clock
 from ..store.queries import outbox
 from ..store.tables.records import Job
 from ..values.clock import Clock, micros
+from ..values.formats import Damaged
 from . import chords, messages
 from .host import Host
 from .publisher import Publisher
@@ -56,7 +56,7 @@ class Relay:
             try:
                 headers = chords.membership(self.host, outbox.publishable(job))
                 ready.append((job, messages.for_job(job, clock, **headers)))
-            except DAMAGED as error:
+            except Damaged as error:
                 outbox.report_damage(job.run_id, job.id, error)
         unsent: list[tuple[Job, int]] = []
         while ready := ready[self.publisher.publish([message for _, message in ready]) :]:

@@ -16,6 +16,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from ..errors import InvalidPayload
+from .formats import Damaged
 
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 100
@@ -59,7 +60,10 @@ def encode_trusted(value: Any) -> str:
 
 
 def decode(text: str) -> Any:
-    return json.loads(text, object_hook=_unwrap) if _TAG in text else json.loads(text)
+    try:
+        return json.loads(text, object_hook=_unwrap) if _TAG in text else json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Damaged(f"a stored value is not JSON: {error}") from None
 
 
 class Encoder:
@@ -180,4 +184,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _unwrap(plain: dict[str, Any]) -> Any:
-    return _READERS[plain[_TAG]](plain["value"]) if _TAG in plain else plain
+    if _TAG not in plain:
+        return plain
+    try:
+        return _READERS[plain[_TAG]](plain["value"])
+    except (LookupError, TypeError, ValueError, ArithmeticError):  # each reader is one library call
+        raise Damaged(f"a stored value is no valid {plain[_TAG]!r:.20}") from None

@@ -19,7 +19,8 @@ from ...steps.outcomes import (
     StartRuns,
 )
 from ...store.queries import branches, jobs
-from ...store.tables.records import JobKind, Visit
+from ...store.tables.job_details import JobKind, StepDetails
+from ...store.tables.records import Visit
 from ..transaction.change import Change
 from ..transaction.view import View
 from . import children, compensate, deadline, ending, failure, fanout, guardrails, waits
@@ -190,7 +191,8 @@ def _queue_step(change: Change, handler: str | None, due_at: int = 0) -> None:
     # After a deadline and a retry, the first job may still be running.
     if change.run.visit.retried and job_id in jobs.ids(change.db, change.run.id, [JobKind.STEP]):
         return
-    change.enqueue(change.new_job(JobKind.STEP, job_id, name, handler, step=name), due_at)
+    details = StepDetails(activation=change.activation, label=change.label(name), step=name, handler=handler)
+    change.enqueue(change.new_job(job_id, details), due_at)
 
 
 def _complete(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:

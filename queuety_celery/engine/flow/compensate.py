@@ -6,7 +6,7 @@ covers both.
 
 from ...model import COMPENSATION_STATES, WorkflowStatus
 from ...store.queries import jobs, snapshots, watches
-from ...store.tables.records import STEP_JOBS, JobKind
+from ...store.tables.job_details import STEP_JOBS, JobKind, UndoDetails
 from ...values.state import Entries
 from ..transaction.change import Change
 from . import ending, wakeups
@@ -90,10 +90,11 @@ def proceed(change: Change) -> None:
 
 
 def start(change: Change, position: int, name: str, handler: str) -> None:
-    label = name if position < 0 else f"{name}.compensate"
-    change.enqueue(
-        change.new_job(JobKind.UNDO, f"undo.{position}", label, handler, position=position, step=name)
+    label = change.label(name if position < 0 else f"{name}.compensate")
+    details = UndoDetails(
+        activation=change.activation, label=label, step=name, handler=handler, position=position
     )
+    change.enqueue(change.new_job(f"undo.{position}", details))
 
 
 def _child_to_undo(change: Change) -> Change | None:

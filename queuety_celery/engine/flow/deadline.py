@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ...store.tables.records import JobKind, JobStatus, Run
+from ...store.tables.job_details import DeadlineDetails
+from ...store.tables.records import JobStatus, Run
 from ...values.clock import micros
 from ..transaction.change import Change
 from . import compensate, failure
@@ -11,7 +12,8 @@ from . import compensate, failure
 def start(change: Change) -> None:
     if seconds := change.definition.plan.deadline_seconds:
         due_at = change.run.ledger.deadline_at = change.now + micros(seconds)
-        job = change.new_job(JobKind.DEADLINE, f"deadline.{due_at}", "deadline")
+        details = DeadlineDetails(activation=change.activation, label=change.label("deadline"))
+        job = change.new_job(f"deadline.{due_at}", details)
         change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
 
 

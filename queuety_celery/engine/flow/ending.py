@@ -2,7 +2,7 @@
 
 from ...model import WorkflowStatus
 from ...store.queries import jobs, watches
-from ...store.tables.records import STEP_JOBS, TIME_LIMITS, JobKind
+from ...store.tables.job_details import STEP_JOBS, TIME_LIMITS, JobKind
 from ..transaction.change import Change
 from . import wakeups
 

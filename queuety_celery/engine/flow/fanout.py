@@ -9,7 +9,8 @@ from uuid import UUID, uuid5
 
 from ...steps.outcomes import FanOut
 from ...store.queries import branches, jobs
-from ...store.tables.records import Fan, Job, JobKind, JobStatus
+from ...store.tables.job_details import BranchDetails, Chord, JobKind, StepDetails
+from ...store.tables.records import Fan, Job, JobStatus
 from ...values.clock import micros
 from ..transaction.change import Change
 from . import failure
@@ -77,20 +78,25 @@ def _fill_window(change: Change, fan: Fan) -> None:
 def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
     name = change.step.name
     handler = fan.handlers[position if item is None else 0]
-    job_id = f"{change.run.ledger.activation}.{position}"
-    job = change.new_job(JobKind.BRANCH, job_id, name, handler, step=name, branch=position)
-    if item is not None:
-        job.details["item"] = item
-    if fan.chord:
-        job.details["chord"] = [fan.chord, _join_id(change), *change.lane(fan.reducer)]
-    change.enqueue(job)
+    details = BranchDetails(
+        activation=change.activation,
+        label=change.label(name),
+        step=name,
+        handler=handler,
+        branch=position,
+        item=item,
+        chord=Chord(fan.chord, _join_id(change), *change.lane(fan.reducer)) if fan.chord else None,
+    )
+    change.enqueue(change.new_job(f"{change.activation}.{position}", details))
     fan.out += 1
     fan.next = position + 1
 
 
-def branch_ended(change: Change, job: Job, *, output: str | None, error: str | None) -> ChordPart | None:
+def branch_ended(
+    change: Change, job: Job[BranchDetails], *, output: str | None, error: str | None
+) -> ChordPart | None:
     """The run is locked already. Writing past the buffer lets the next branch reuse the job's row."""
-    run, fan, position = change.run, change.run.visit.fan, job.details["branch"]
+    run, fan, position = change.run, change.run.visit.fan, job.details.branch
     assert fan is not None
     branches.end(change.tx.db, run.id, position, output=output, error=error)
     fan.out -= 1
@@ -104,7 +110,7 @@ def branch_ended(change: Change, job: Job, *, output: str | None, error: str | N
         reach = "" if fan.needed == fan.total else f", so {fan.needed} of {fan.total} can no longer succeed"
         failure.fail(change, f"{error} (in branch {position} of step {change.step.name!r}{reach})")
         return None
-    in_chord = bool(fan.chord and "chord" in job.details)
+    in_chord = bool(fan.chord and job.details.chord)
     fan.reported += in_chord
     if not fan.has_settled():
         _fill_window(change, fan)
@@ -122,9 +128,11 @@ def _join_id(change: Change) -> str:
 
 def _queue_join(change: Change, fan: Fan, *, by_chord: bool = False) -> None:
     name = change.step.name
-    job = change.new_job(
-        JobKind.STEP, _join_id(change), f"{name}.join", fan.reducer, step=name, joins=fan.chord
+    label = change.label(f"{name}.join")
+    details = StepDetails(
+        activation=change.activation, label=label, step=name, handler=fan.reducer, joins=fan.chord
     )
+    job = change.new_job(_join_id(change), details)
     if by_chord and not change.holds_back(job):
         # The relay publishes it only if the chord's body does not come.
         grace = min(_CHORD_GRACE_SECONDS, change.context.settings.republish_seconds)

@@ -44,7 +44,7 @@ def create(tx: Transaction, launch: Launch, clock: Clock) -> tuple[int, Change |
     definition, key = launch.definition, launch.idempotency_key
     long_texts = {definition.hash: definition.text}
     entries = {name: pack_entry(entry, long_texts) for name, entry in launch.entries.items()}
-    ledger = Ledger(launch.uid, routes=launch.routes, ancestors=launch.ancestors)
+    ledger = Ledger(launch.uid, definition.format, routes=launch.routes, ancestors=launch.ancestors)
     if definition.plan.prune_after:
         ledger.payload_keys = list(entries)
     run_id, is_new = runs.insert_unless_key_taken(

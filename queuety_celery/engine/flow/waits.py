@@ -7,7 +7,8 @@ from ...model import WorkflowStatus
 from ...steps.base import Signal
 from ...steps.outcomes import Advance, AwaitRuns, AwaitSignals, Fail
 from ...store.queries import blobs, jobs, runs, signals, watches
-from ...store.tables.records import Job, JobKind, JobStatus, Wait
+from ...store.tables.job_details import JobKind, TimeoutDetails
+from ...store.tables.records import JobStatus, Wait
 from ...values.clock import micros
 from ...values.state import State
 from ..transaction.change import Change
@@ -33,7 +34,10 @@ def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail |
         change.record("waiting")
         if awaited.timeout is not None:
             due_at = wait.timeout_at = change.now + micros(awaited.timeout)
-            job = change.new_job(JobKind.TIMEOUT, f"timeout.{due_at}", f"{change.step.name}.timeout")
+            label = change.label(f"{change.step.name}.timeout")
+            job = change.new_job(
+                f"timeout.{due_at}", TimeoutDetails(activation=change.activation, label=label)
+            )
             change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
     return answer
 
@@ -52,14 +56,14 @@ def check(change: Change, wait: Wait) -> Advance | Fail | None:
     return answer
 
 
-def count_ending(change: Change, wake: Job) -> None:
+def count_ending(change: Change, ended: str | None) -> None:
     """The counts only say when to read the runs again, so that n endings do not cost n reads of n runs.
 
     Counting one twice costs an extra read. None can be missed.
     """
     wait = change.run.visit.wait
-    if wait is not None and wake.details.get("ended"):
-        if wake.details["ended"] == WorkflowStatus.COMPLETED:
+    if wait is not None and ended:
+        if ended == WorkflowStatus.COMPLETED:
             wait.needed -= 1
         else:
             wait.spare -= 1

@@ -2,19 +2,21 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Connection
 
-from ...errors import InvalidPayload, describe
+from ...errors import InvalidPayload
 from ...model import LIVE, WorkflowStatus
-from ...store.db.columns import DAMAGED
 from ...store.db.database import read_clock
 from ...store.queries import run_rows, runs
-from ...store.tables.records import STEP_JOBS, Job, JobKind, JobStatus, Ledger
+from ...store.tables import job_details
+from ...store.tables.job_details import STEP_JOBS
+from ...store.tables.records import Job, JobStatus, Ledger, member
+from ...values.formats import Damaged
 from ..core import Engine
 from ..flow import waits, wakeups
 from ..transaction.change import Change, Transaction
@@ -27,6 +29,7 @@ _COLUMNS = (
     *("definition_version", "idempotency_key", "error", "state", "ledger"),
 )
 _TABLES = ("blobs", "events", "snapshots", "branches", "signals", "chunks", "artifacts")
+_COLLECTIONS = {**dict.fromkeys([*_TABLES, "jobs", "watches"], list), "needs": dict}
 _JOB_FIELDS = ("id", "kind", "status", "queue", "priority", "details", "due_at", "attempt")
 # These are about the source's broker and workers.
 _LOCAL_DETAILS = ("chord", "joins", "overran", "missing_since")
@@ -78,22 +81,46 @@ def open_document(data: object) -> Mapping[str, Any]:
             "Replay it with the release that made it, or a newer one."
         )
     try:
-        intact = data["checksum"] == _checksum(data["run"])
-    except DAMAGED:
+        intact = data.get("checksum") == _checksum(data.get("run"))
+    except (TypeError, ValueError):  # json.dumps, for what is not JSON
         intact = False
     if not intact:
         raise InvalidPayload(
             "The export is truncated or edited: its checksum is wrong. Export the run again."
         )
-    run: Mapping[str, Any] = data["run"]
-    return run
+    return _require_shape(data.get("run"))
+
+
+def _require_shape(run: Any) -> Mapping[str, Any]:
+    """A right checksum says only that the document is as its writer left it."""
+    _require_keys(run, ("workflow_id", "child", *_COLUMNS, *_COLLECTIONS), "the run")
+    for name, kind in _COLLECTIONS.items():
+        if not isinstance(run[name], kind):
+            raise _damaged(f"its {name} are not a {kind.__name__}")
+    for table in _TABLES:
+        for row in run[table]:
+            _require_keys(row, run_rows.required_columns(table), f"one of its {table}")
+    for job in run["jobs"]:
+        _require_keys(job, _JOB_FIELDS, "one of its jobs")
+    if run["child"] is not None:
+        _require_shape(run["child"])
+    return cast(Mapping[str, Any], run)
+
+
+def _require_keys(row: Any, keys: Iterable[str], what: str) -> None:
+    if missing := [key for key in keys if not isinstance(row, Mapping) or key not in row]:
+        raise _damaged(f"{what} lacks {', '.join(missing)}")
+
+
+def _damaged(problem: object) -> InvalidPayload:
+    return InvalidPayload(f"The export is damaged ({problem}). Export the run again.")
 
 
 def replay(tx: Transaction, run: Mapping[str, Any]) -> int:
     try:
         return _load(tx, run, [], read_clock(tx.db).reading)
-    except DAMAGED as error:
-        raise InvalidPayload(f"The export is damaged ({describe(error)}). Export the run again.") from None
+    except Damaged as error:
+        raise _damaged(error) from None
 
 
 def _load(tx: Transaction, run: Mapping[str, Any], ancestors: list[int], now: int) -> int:
@@ -138,7 +165,7 @@ def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: i
         "revision": ledger.events,
         "parent_id": ancestors[-1] if ancestors else None,
         "created_at": now,
-        "finished_at": None if WorkflowStatus(run["status"]) in LIVE else now,
+        "finished_at": None if member(WorkflowStatus, run["status"]) in LIVE else now,
     }
     is_new, key = False, run["idempotency_key"]
     if key is not None:
@@ -152,9 +179,10 @@ def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: i
 
 
 def _queue_again(change: Change, row: Mapping[str, Any]) -> None:
-    details = {key: value for key, value in row["details"].items() if key not in _LOCAL_DETAILS}
+    portable = {key: value for key, value in row["details"].items() if key not in _LOCAL_DETAILS}
+    details = job_details.parse(row["kind"], portable)
     lane, in_flight = (row["queue"], row["priority"]), row["status"] == JobStatus.RUNNING
-    job = Job(change.run.id, row["id"], JobKind(row["kind"]), *lane, secrets.randbits(62), details)
+    job = Job(change.run.id, row["id"], *lane, secrets.randbits(62), details)
     if in_flight and job.kind in STEP_JOBS and job.activation == change.run.ledger.activation:
         change.run.visit.started = True  # it may have had its effect, so partial=True must undo it
     change.enqueue(replace(job, attempt=row["attempt"] - in_flight), row["due_at"])

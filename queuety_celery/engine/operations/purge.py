@@ -7,12 +7,12 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from ...errors import QueuetyError, WorkflowNotFound, describe
-from ...store.db.columns import DAMAGED
+from ...errors import QueuetyError, WorkflowNotFound
 from ...store.db.database import read_clock
 from ...store.queries import purging, run_rows
 from ...store.tables.records import Row
 from ...values import checks, clock
+from ...values.formats import Damaged
 from ..core import Engine
 from ..flow import waits
 
@@ -68,9 +68,9 @@ def _awaited_by(engine: Engine, run_id: int) -> set[int] | None:
         return waits.runs_referred_to(view) if any(view.definition.waits_for_runs()) else None
     except WorkflowNotFound:  # just purged, which says nothing of its definition
         return set()
-    except DAMAGED as error:
+    except Damaged as error:
         raise QueuetyError(
-            f"Nothing was purged: workflow {run_id} is damaged ({describe(error)}), so there is no telling "
+            f"Nothing was purged: workflow {run_id} is damaged ({error}), so there is no telling "
             "which runs it needs. Mend its row in queuety_runs."
         ) from None
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import InvalidTransition
 from ...model import WorkflowStatus
 from ...store.queries import jobs, run_rows, runs
-from ...store.tables.records import STEP_JOBS
+from ...store.tables.job_details import STEP_JOBS
 from ...values.state import Entries
 from ..flow import advance, compensate, launch, waits
 from ..transaction.change import Change

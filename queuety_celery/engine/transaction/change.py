@@ -16,7 +16,8 @@ from ...definition import Definition
 from ...errors import WorkflowNotFound
 from ...model import WorkflowStatus
 from ...store.queries import blobs, events, jobs, runs, snapshots
-from ...store.tables.records import STEP_JOBS, Event, Job, JobKind, JobStatus, Run
+from ...store.tables.job_details import STEP_JOBS, JobDetails, WakeDetails
+from ...store.tables.records import Event, Job, JobStatus, Run
 from ...values import codec
 from ...values.clock import Clock, micros
 from ...values.state import Entries, Entry
@@ -142,13 +143,15 @@ class Change(View):
             present["actor"] = actor
         self._events.append(Event(ledger.events, kind, self.clock.now(), present))
 
-    def new_job(
-        self, kind: JobKind, job_id: str, label: str, handler: str | None = None, **details: Any
-    ) -> Job:
-        details.update(activation=self.run.ledger.activation, label=f"{self.definition.plan.name}.{label}")
-        if handler:
-            details["handler"] = handler
-        return Job(self.run.id, job_id, kind, *self.lane(handler), secrets.randbits(62), details)
+    @property
+    def activation(self) -> int:
+        return self.run.ledger.activation
+
+    def label(self, name: str) -> str:
+        return f"{self.definition.plan.name}.{name}"
+
+    def new_job(self, job_id: str, details: JobDetails) -> Job:
+        return Job(self.run.id, job_id, *self.lane(details.handler), secrets.randbits(62), details)
 
     def enqueue(self, job: Job, due_at: int = 0) -> None:
         """Write the job's outbox row. If it is due, this process publishes it straight after the commit."""
@@ -169,7 +172,8 @@ class Change(View):
 
     def wake_later(self) -> None:
         """Have a worker go on with the run, in a transaction of its own."""
-        self.enqueue(self.new_job(JobKind.WAKE, f"wake.{secrets.token_hex(8)}", "wake"))
+        details = WakeDetails(activation=self.activation, label=self.label("wake"))
+        self.enqueue(self.new_job(f"wake.{secrets.token_hex(8)}", details))
 
     def hold(self, job: Job, status: JobStatus, check_at: int) -> Job:
         """Write the job's outbox row without publishing it."""

@@ -2,8 +2,11 @@
 
 import json
 from collections.abc import Callable
+from hashlib import sha256
 
 from ...definition import Definition
+from ...values import codec
+from ...values.formats import Damaged
 
 _MOST = 256
 
@@ -15,7 +18,11 @@ class Definitions:
     def get(self, digest: str, fetch: Callable[[str], str]) -> Definition:
         definition = self._by_hash.get(digest)
         if definition is None:
-            definition = Definition.from_document(json.loads(fetch(digest)))
+            text = fetch(digest)
+            # A release wrote whatever has the right hash, so any error in parsing that is a bug.
+            if sha256(codec.to_bytes(text)).hexdigest() != digest:
+                raise Damaged("its definition does not have its hash")
+            definition = Definition.from_document(json.loads(text))
             if len(self._by_hash) >= _MOST:
                 self._by_hash.clear()
             self._by_hash[digest] = definition

@@ -15,6 +15,7 @@ from ...store.queries import blobs, branches
 from ...store.tables.records import Run
 from ...values import codec
 from ...values.clock import Clock
+from ...values.formats import Damaged
 from ...values.state import State
 from .definitions import Definitions
 
@@ -44,6 +45,8 @@ class View:
         self.query = query
         self._branches: list[Branch] | None = None
         self.definition = definition or context.definitions.get(run.definition_hash, self.fetch)
+        if not 0 <= run.step <= len(self.definition.steps):
+            raise Damaged(f"its definition has no step {run.step}")
 
     def fetch(self, digest: str) -> str:
         return self.query(lambda db: blobs.read(db, self.run.id, digest))

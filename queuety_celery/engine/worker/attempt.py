@@ -23,7 +23,8 @@ from ...handlers import backoff, calling
 from ...handlers.registry import Handler
 from ...model import WorkflowStatus
 from ...store.db.database import DatabaseBusy, is_contention, is_disconnect
-from ...store.tables.records import STEP_JOBS, Job, Run
+from ...store.tables.job_details import STEP_JOBS
+from ...store.tables.records import Job, Run
 from ...values.checks import MAX_SECONDS
 from ...values.clock import Clock
 from ..core import Engine
@@ -227,7 +228,7 @@ class Attempt:
         log.warning(
             "Workflow %s, %s: attempt %s failed in task %s. %s",
             job.run_id,
-            job.details.get("label"),
+            job.details.label,
             job.attempt,
             job.task_id,
             failure.error,
@@ -251,7 +252,7 @@ class Attempt:
 
     def _out_of_attempts(self) -> TaskResult:
         """The last attempt died with its worker, so nobody was there to say that it was the last."""
-        error = self._job.details["error"]
+        error = self._job.details.error or "WorkerLost: the job is out of attempts"
         part = self._commit(lambda change: record.give_up(change, self._job, error))
         return TaskResult("failed", QueuetyError(error), chord_part=part)
 

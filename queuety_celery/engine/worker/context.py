@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from ...errors import DatabaseUnavailable, InvalidPayload, PermanentError
 from ...store.queries import chunks, jobs, runs
-from ...store.tables.records import JobKind
+from ...store.tables.job_details import JobKind, UndoDetails
 from ...values import codec
 from ..core import Engine
 from ..flow.artifacts import NewArtifact
@@ -41,14 +41,16 @@ class JobContext:
         self._unwanted = False
         self._asked_at = 0.0
         self.workflow_id = lease.job.run_id
-        self.step_name: str = lease.job.details["step"]
+        self.step_name = str(lease.job.details.step)
         self.attempt = lease.job.attempt
         self.may_stream = lease.job.kind is JobKind.STEP and view.step.may_stream
 
     @property
     def idempotency_key(self) -> str:
         # A job's id names the activation, branch or compensation, and is the same after a retry.
-        uid = self._view.run.ledger.uid_at(self._job.details.get("position", self._job.activation))
+        details = self._job.details
+        position = details.position if isinstance(details, UndoDetails) else details.activation
+        uid = self._view.run.ledger.uid_at(position)
         return str(uuid5(UUID(uid), self._job.id))
 
     @property

@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
 
-from ... import log_context
 from ...errors import DatabaseUnavailable, SetupError
 from ...process import PerProcess
 from ...store.db.database import read_clock
 from ...store.queries import jobs, outbox
+from ...store.tables.job_details import StepDetails
 from ...store.tables.records import Job, Run
 from ...values.clock import SECOND, Clock, micros
+from ...values.formats import NewerFormat
 from ..core import Engine
 from .attempt import Attempt, TaskResult
+from .errors import report_error
 from .leases import LeaseKeeper
 from .outage import OutageBacklog
-
-log = log_context.get_logger(__name__)
+from .record import pause_while_missing
 
 # Clocks differ a little, so a countdown this early is waited out rather than published again.
 _EARLY_ENOUGH_TO_WAIT = SECOND // 4
@@ -43,18 +44,19 @@ class Executor:
         self._backlog = PerProcess(lambda: OutageBacklog(self._database))
 
     def execute(self, delivery: Delivery) -> TaskResult:
+        token = secrets.randbits(62)
         try:
-            return self._execute(delivery)
+            return self._execute(delivery, token)
+        except NewerFormat as error:
+            return self._leave_to_newer_worker(delivery, token, error)
         except (DatabaseUnavailable, SetupError):
             raise
-        except Exception:
-            # Never a handler's error. Celery logs the traceback, but not which run it is about.
-            job_id, run_id = delivery.job_id, delivery.run_id
-            log.error("Could not run job %r of workflow %s, which may be damaged.", job_id, run_id)
+        except Exception as error:  # never a handler's
+            report_error(f"run job {delivery.job_id!r}", delivery.run_id, error)
             raise
 
-    def _execute(self, delivery: Delivery) -> TaskResult:
-        backlog, token = self._backlog.get(), secrets.randbits(62)
+    def _execute(self, delivery: Delivery, token: int) -> TaskResult:
+        backlog = self._backlog.get()
         try:
             if outage := backlog.outage:
                 raise DatabaseUnavailable(outage)
@@ -66,9 +68,17 @@ class Executor:
             return TaskResult("skipped")
         job, run, clock = claimed
         if not delivery.in_chord:
-            job.details.pop("chord", None)
+            job = job.outside_chord()
         result = Attempt(self._engine, self._keeper.get(), backlog, job, run, clock).run()
-        return replace(result, joined_chord=job.details["joins"]) if "joins" in job.details else result
+        joined = job.details.joins if isinstance(job.details, StepDetails) else None
+        return replace(result, joined_chord=joined) if joined else result
+
+    def _leave_to_newer_worker(self, delivery: Delivery, token: int, error: NewerFormat) -> TaskResult:
+        """As for a missing handler, but without end: this release cannot even write that the run failed."""
+        job = (delivery.run_id, delivery.job_id, token)
+        if self._database.transact(lambda db: jobs.leave_to_newer_worker(db, *job, pause_while_missing)):
+            report_error(f"run job {delivery.job_id!r}", delivery.run_id, error)
+        return TaskResult("not started", error, retry=True)
 
     def after_outage(self, write: Callable[[], object]) -> None:
         self._backlog.get().add(write)

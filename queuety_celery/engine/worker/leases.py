@@ -92,6 +92,6 @@ class LeaseKeeper:
     def _tend(self, lease: Lease) -> None:
         now, timeout = time.monotonic(), lease.timeout
         if timeout and not lease.lost and now > lease.started_at + timeout + _OVERRUN_GRACE_SECONDS:
-            self.surrender(lease, details={**lease.job.details, "overran": timeout})
+            self.surrender(lease, details=lease.job.with_details(overran=timeout).details.to_document())
         elif now - lease.renewed_at >= self._seconds / 3:
             self.renew(lease)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...store.tables.records import STEP_JOBS, Job
+from ...store.tables.job_details import STEP_JOBS
+from ...store.tables.records import Job
 from ...values.clock import SECOND, micros
 from ..flow import deadline
 from ..flow.fanout import ChordPart
@@ -40,8 +41,7 @@ def failed_attempt(change: Change, job: Job, failure: Failure, facts: dict[str, 
     if failure.retry_in is None:
         return give_up(change, job, failure.error)
     due_at = change.now + micros(failure.retry_in) if failure.retry_in else 0
-    details = {key: value for key, value in job.details.items() if key not in ("missing_since", "overran")}
-    _requeue(change, replace(job, details={**details, "error": failure.error}), due_at)
+    _requeue(change, job.with_details(error=failure.error, missing_since=None, overran=None), due_at)
     return None
 
 
@@ -60,17 +60,19 @@ def put_back(change: Change, job: Job, due_at: int = 0) -> None:
 def missing_handler(change: Change, job: Job, error: str) -> bool:
     """Leave the job for a worker with newer code. False once that has gone on for too long."""
     now = change.clock.now()
-    since = job.details.get("missing_since")
+    since = job.details.missing_since
     if since is None:
         since = now
         change.record("handler_missing", **WORK[job.kind].about(change, job), worker=job.worker, error=error)
     if now - since >= MISSING_HANDLER_SECONDS * SECOND:
-        job.details.pop("chord", None)
-        give_up(change, job, error)
+        give_up(change, job.outside_chord(), error)
         return False
-    pause = min(max((now - since) // 4, SECOND), 30 * SECOND)
-    put_back(change, replace(job, details={**job.details, "missing_since": since}), now + pause)
+    put_back(change, job.with_details(missing_since=since), now + pause_while_missing(now - since))
     return True
+
+
+def pause_while_missing(so_far: int) -> int:
+    return min(max(so_far // 4, SECOND), 30 * SECOND)
 
 
 def _note_start(change: Change, job: Job) -> None:

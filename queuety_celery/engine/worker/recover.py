@@ -13,6 +13,7 @@ from ...store.tables.records import JobStatus
 from ..core import Engine
 from ..transaction.change import Transaction
 from . import record
+from .errors import report_error
 
 log = log_context.get_logger(__name__)
 
@@ -40,13 +41,8 @@ class LeaseRecovery:
                 self._engine.write(partial(_take_back, run_id, job_id, claim))
             except DatabaseUnavailable:
                 raise
-            except Exception:
-                log.exception(
-                    "Could not recover job %r of workflow %s, which may be damaged",
-                    job_id,
-                    run_id,
-                    extra=log_context.about(run_id),
-                )
+            except Exception as error:
+                report_error(f"recover job {job_id!r}", run_id, error)
                 self._first_seen[run_id, job_id, claim] = moment + self._engine.context.settings.lease_seconds
 
 
@@ -61,17 +57,17 @@ def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
         return
     if job.check_at > change.clock.reading:
         return
-    if timeout := job.details.get("overran"):
+    if timeout := job.details.overran:
         pause = backoff.seconds_after(change.option(job.handler, "backoff") or (0,), job.attempt)
         failure = record.Failure(describe(timed_out(timeout)), pause)
     else:
         lost = WorkerLost(f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired")
         failure = record.Failure(describe(lost), retry_in=0)
     log.warning(
-        "Workflow %s, %s: %s", run_id, job.details["label"], failure.error, extra=log_context.about_job(job)
+        "Workflow %s, %s: %s", run_id, job.details.label, failure.error, extra=log_context.about_job(job)
     )
     facts = {"attempt": job.attempt, "task_id": job.task_id, "worker": job.worker}
-    job.details.pop("chord", None)  # Celery may have reported it to its chord as failed
+    job = job.outside_chord()  # Celery may have reported it to its chord as failed
     # Whoever claims it next knows the handler's max_attempts, and fails it if none is left.
     # The task id changes because a terminated task's id is revoked for hours.
     record.failed_attempt(change, replace(job, task_number=job.task_number + 1), failure, facts)

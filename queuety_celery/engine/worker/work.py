@@ -1,12 +1,21 @@
 """What differs between the kinds of job that run a handler. Claims, leases and attempts do not."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic
 
 from ...errors import PermanentError
 from ...steps.outcomes import Advance, Fail
 from ...store.queries import snapshots
-from ...store.tables.records import STEP_JOBS, Job, JobKind, Run
+from ...store.tables.job_details import (
+    STEP_JOBS,
+    BranchDetails,
+    JobDetails,
+    JobKind,
+    StepDetails,
+    UndoDetails,
+    WakeDetails,
+)
+from ...store.tables.records import D, Job, Run
 from ...values import codec
 from ...values.state import LazyState, State
 from ..flow import advance, failure, fanout, waits
@@ -22,44 +31,45 @@ class Refused(PermanentError):
     """The handler returned something that the run cannot take. Its text is the run's error as it stands."""
 
 
-class Work:
+class Work(Generic[D]):
     shares_run = False
     """Whether other jobs of the run are likely to finish while this one works."""
 
-    def is_current(self, run: Run, job: Job) -> bool:
+    def is_current(self, run: Run, job: Job[D]) -> bool:
         """Whether the run still has a use for this job's result."""
         return job.activation == run.ledger.activation
 
-    def is_wanted(self, run: Run, job: Job) -> bool:
+    def is_wanted(self, run: Run, job: Job[D]) -> bool:
         """Whether the job may start, or be tried again."""
         return self.is_current(run, job) and (run.live or job.kind not in STEP_JOBS)
 
-    def about(self, view: View, job: Job) -> dict[str, Any]:
+    def about(self, view: View, job: Job[D]) -> dict[str, Any]:
         """Which step the job's events are about."""
-        name = job.details.get("step", "")
-        index = view.definition.index_of.get(name)
-        return {"step_name": name or None, "step_index": index, "branch": job.details.get("branch")}
+        return {
+            "step_name": job.details.step,
+            "step_index": view.definition.index_of.get(job.details.step or ""),
+        }
 
-    def arguments(self, view: View, job: Job) -> Arguments:
+    def arguments(self, view: View, job: Job[D]) -> Arguments:
         raise NotImplementedError
 
-    def accept(self, view: View, job: Job, value: Any) -> Any:
+    def accept(self, view: View, job: Job[D], value: Any) -> Any:
         """Turn the handler's value into a result, before any lock is taken."""
         return None
 
-    def succeed(self, change: Change, job: Job, result: Any, facts: dict[str, Any]) -> ChordPart | None:
+    def succeed(self, change: Change, job: Job[D], result: Any, facts: dict[str, Any]) -> ChordPart | None:
         raise NotImplementedError
 
-    def give_up(self, change: Change, job: Job, error: str) -> ChordPart | None:
+    def give_up(self, change: Change, job: Job[D], error: str) -> ChordPart | None:
         """The job is out of attempts."""
         raise NotImplementedError
 
 
-class StepWork(Work):
-    def arguments(self, view: View, job: Job) -> Arguments:
+class StepWork(Work[StepDetails]):
+    def arguments(self, view: View, job: Job[StepDetails]) -> Arguments:
         return view.step.method, view.state.to_dict(), view.step.arguments(view)
 
-    def accept(self, view: View, job: Job, value: Any) -> Advance:
+    def accept(self, view: View, job: Job[StepDetails], value: Any) -> Advance:
         outcome = view.step.finish(view, value)
         if isinstance(outcome, Advance):
             outcome = advance.vet(view, outcome)
@@ -67,72 +77,79 @@ class StepWork(Work):
             raise Refused(outcome.error)
         return outcome
 
-    def succeed(self, change: Change, job: Job, result: Advance, facts: dict[str, Any]) -> None:
+    def succeed(self, change: Change, job: Job[StepDetails], result: Advance, facts: dict[str, Any]) -> None:
         advance.settle(change, result, facts)
 
-    def give_up(self, change: Change, job: Job, error: str) -> None:
+    def give_up(self, change: Change, job: Job[StepDetails], error: str) -> None:
         failure.fail(change, error)
 
 
-class BranchWork(Work):
+class BranchWork(Work[BranchDetails]):
     shares_run = True
 
-    def is_current(self, run: Run, job: Job) -> bool:
+    def is_current(self, run: Run, job: Job[BranchDetails]) -> bool:
         return super().is_current(run, job) and run.visit.fan is not None and not run.visit.fan.has_settled()
 
-    def arguments(self, view: View, job: Job) -> Arguments:
-        item = (codec.decode(job.details["item"]), job.details["branch"]) if "item" in job.details else ()
+    def about(self, view: View, job: Job[BranchDetails]) -> dict[str, Any]:
+        return {**super().about(view, job), "branch": job.details.branch}
+
+    def arguments(self, view: View, job: Job[BranchDetails]) -> Arguments:
+        details = job.details
+        item = () if details.item is None else (codec.decode(details.item), details.branch)
         return view.step.branch_method, LazyState(view.state), item
 
-    def accept(self, view: View, job: Job, value: Any) -> str:
+    def accept(self, view: View, job: Job[BranchDetails], value: Any) -> str:
         return view.step.branch_output(value)
 
-    def succeed(self, change: Change, job: Job, result: str, facts: dict[str, Any]) -> ChordPart | None:
-        change.record("branch_completed", branch=job.details["branch"], branch_output=result, **facts)
+    def succeed(
+        self, change: Change, job: Job[BranchDetails], result: str, facts: dict[str, Any]
+    ) -> ChordPart | None:
+        change.record("branch_completed", branch=job.details.branch, branch_output=result, **facts)
         return fanout.branch_ended(change, job, output=result, error=None)
 
-    def give_up(self, change: Change, job: Job, error: str) -> ChordPart | None:
+    def give_up(self, change: Change, job: Job[BranchDetails], error: str) -> ChordPart | None:
         return fanout.branch_ended(change, job, output=None, error=error)
 
 
-class WakeWork(Work):
+class WakeWork(Work[JobDetails]):
     """It has no handler, and whatever it finds to do is right at any time."""
 
     shares_run = True
 
-    def is_current(self, run: Run, job: Job) -> bool:
+    def is_current(self, run: Run, job: Job[JobDetails]) -> bool:
         return True
 
-    def succeed(self, change: Change, job: Job, result: None, facts: dict[str, Any]) -> None:
-        waits.count_ending(change, job)
+    def succeed(self, change: Change, job: Job[JobDetails], result: None, facts: dict[str, Any]) -> None:
+        if isinstance(job.details, WakeDetails):
+            waits.count_ending(change, job.details.ended)
         advance.proceed(change)
 
 
-class UndoWork(Work):
+class UndoWork(Work[UndoDetails]):
     """A compensation or a hook."""
 
-    def is_current(self, run: Run, job: Job) -> bool:
+    def is_current(self, run: Run, job: Job[UndoDetails]) -> bool:
         return True
 
-    def arguments(self, view: View, job: Job) -> Arguments:
-        entries = view.query(lambda db: snapshots.state_of(db, job.run_id, job.details["position"]))
+    def arguments(self, view: View, job: Job[UndoDetails]) -> Arguments:
+        entries = view.query(lambda db: snapshots.state_of(db, job.run_id, job.details.position))
         return "handle", State(entries, view.fetch).to_dict(), ()
 
-    def succeed(self, change: Change, job: Job, result: None, facts: dict[str, Any]) -> None:
-        snapshots.settle(change.db, job.run_id, job.details["position"], None)
+    def succeed(self, change: Change, job: Job[UndoDetails], result: None, facts: dict[str, Any]) -> None:
+        snapshots.settle(change.db, job.run_id, job.details.position, None)
         change.record(f"{self._noun(job)}_completed", **self.about(change, job), **facts)
 
-    def give_up(self, change: Change, job: Job, error: str) -> None:
+    def give_up(self, change: Change, job: Job[UndoDetails], error: str) -> None:
         noun = self._noun(job)
-        shown = f"The {noun} for {job.details['step']!r} ({job.handler}) failed: {error}"
-        snapshots.settle(change.db, job.run_id, job.details["position"], shown)
+        shown = f"The {noun} for {job.details.step!r} ({job.handler}) failed: {error}"
+        snapshots.settle(change.db, job.run_id, job.details.position, shown)
         change.record(f"{noun}_failed", **self.about(change, job), error=error)
 
-    def _noun(self, job: Job) -> str:
-        return "hook" if job.details["position"] < 0 else "compensation"
+    def _noun(self, job: Job[UndoDetails]) -> str:
+        return "hook" if job.details.is_hook else "compensation"
 
 
-WORK: dict[JobKind, Work] = {
+WORK: dict[JobKind, Work[Any]] = {
     JobKind.STEP: StepWork(),
     JobKind.BRANCH: BranchWork(),
     JobKind.UNDO: UndoWork(),

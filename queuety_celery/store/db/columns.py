@@ -14,14 +14,13 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from ...values import codec
+from ...values.formats import Damaged
 
 MYSQL = ("mysql", "mariadb")
 BYTES = LargeBinary().with_variant(LONGBLOB(), *MYSQL)
 # SQLite numbers rows only in a column declared exactly INTEGER.
 SERIAL = BigInteger().with_variant(Integer(), "sqlite")
 _COMPRESS_FROM = 4096
-DAMAGED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, zlib.error)
-"""What reading a row raises when something else has written to it."""
 
 
 def short_bytes(length: int) -> Any:
@@ -36,7 +35,17 @@ def pack(text: str) -> bytes:
 
 def unpack(data: bytes) -> str:
     # A zlib stream starts with "x", and JSON never does.
-    return codec.from_bytes(zlib.decompress(data) if data.startswith(b"x") else data)
+    try:
+        return codec.from_bytes(zlib.decompress(data) if data.startswith(b"x") else data)
+    except (zlib.error, UnicodeDecodeError) as error:
+        raise Damaged(f"a stored value is not text: {error}") from None
+
+
+def load_document(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Damaged(f"a stored document is not JSON: {error}") from None
 
 
 class Name(TypeDecorator[str]):
@@ -87,7 +96,7 @@ class Document(TypeDecorator[Any]):
         return None if value is None else pack(codec.dump_json(value))
 
     def process_result_value(self, value: bytes | None, dialect: Any) -> Any:
-        return None if value is None else json.loads(unpack(value))
+        return None if value is None else load_document(unpack(value))
 
 
 class Now(FunctionElement[int]):

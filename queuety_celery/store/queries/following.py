@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, func, select
 
-from ..tables.records import TIME_LIMITS, Event, JobStatus, Row
+from ..tables.job_details import TIME_LIMITS
+from ..tables.records import Event, JobStatus, Row
 from ..tables.schema import chunks, events, outbox
 from .jobs import JOB_COLUMNS
 

@@ -9,7 +9,8 @@ from sqlalchemy import Connection, bindparam, func, or_, select
 from ...model import WorkflowStatus
 from ...values.clock import SECOND
 from ..db.database import read_clock
-from ..tables.records import STEP_JOBS, JobStatus
+from ..tables.job_details import STEP_JOBS
+from ..tables.records import JobStatus
 from ..tables.schema import outbox, runs
 from . import relays
 from .jobs import has_status

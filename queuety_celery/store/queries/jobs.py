@@ -1,7 +1,7 @@
 """Outbox rows as a run and a worker see them: written, claimed, leased and finished."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, literal_column, null, or_, select
@@ -9,7 +9,9 @@ from sqlalchemy import Connection, bindparam, literal_column, null, or_, select
 from ...values.clock import Clock
 from ..db.columns import CommaJoined, Now
 from ..db.prepared import Prepared
-from ..tables.records import Job, JobKind, JobStatus, Row, Run
+from ..tables import job_details
+from ..tables.job_details import JobKind
+from ..tables.records import Job, JobStatus, Run, member
 from ..tables.schema import outbox
 from ..tables.schema import runs as runs_table
 from . import runs
@@ -63,23 +65,19 @@ def _fence(job: Job) -> dict[str, Any]:
 
 def to_job(row: Sequence[Any]) -> Job:
     run_id, job_id, kind, queue, priority, number, details, due_at, attempt, status, *rest = row
+    details = job_details.parse(kind, details)
     return Job(
-        run_id,
-        job_id,
-        JobKind(kind),
-        queue,
-        priority,
-        number,
-        details,
-        due_at,
-        attempt,
-        JobStatus(status),
-        *rest,
+        run_id, job_id, queue, priority, number, details, due_at, attempt, member(JobStatus, status), *rest
     )
 
 
 def _values(job: Job) -> dict[str, Any]:
-    return {**vars(job), "kind": job.kind.value, "status": job.status.value}
+    return {
+        **vars(job),
+        "kind": job.kind.value,
+        "status": job.status.value,
+        "details": job.details.to_document(),
+    }
 
 
 def insert(db: Connection, jobs: Sequence[Job]) -> None:
@@ -131,6 +129,22 @@ def unclaim(db: Connection, run_id: int, job_id: str, token: int) -> None:
     db.execute(_UNCLAIM, {"of_run": run_id, "job_id": job_id, "token": token})
 
 
+def leave_to_newer_worker(
+    db: Connection, run_id: int, job_id: str, token: int, pause: Callable[[int], int]
+) -> bool:
+    """Give a claim back without parsing the job. ``pause`` gets how long it has been passed on.
+
+    True the first time.
+    """
+    mine = {"of_run": run_id, "job_id": job_id, "token": token}
+    for now, details in db.execute(select(Now(), _c.details).where(*_IS_MINE).with_for_update(), mine).all():
+        since = details.setdefault("missing_since", now)
+        due_at = now + pause(now - since)
+        db.execute(_UNCLAIM.values(check_at=due_at, due_at=due_at, details=details), mine)
+        return bool(since == now)
+    return False
+
+
 def until_due(db: Connection, run_id: int, job_id: str) -> int | None:
     """Microseconds until a published job is due. None if there is no such job."""
     found: int | None = db.scalar(_UNTIL_DUE, {"of_run": run_id, "job_id": job_id})
@@ -175,7 +189,7 @@ def take_parked(db: Connection, run_id: int) -> list[Job]:
     return jobs
 
 
-def sample(db: Connection, run_id: int) -> Sequence[Row]:
-    """Enough of a run's jobs to say what it is doing."""
-    columns = (_c.kind, _c.status, _c.details, _c.progress, _c.due_at, _c.attempt)
-    return db.execute(select(*columns).where(_c.run_id == run_id).limit(20)).all()
+def sample(db: Connection, run_id: int) -> list[tuple[Job, str | None]]:
+    """Enough of a run's jobs to say what it is doing, each with its progress."""
+    query = select(*JOB_COLUMNS, _c.progress).where(_c.run_id == run_id).limit(20)
+    return [(to_job(row[:-1]), row.progress) for row in db.execute(query)]

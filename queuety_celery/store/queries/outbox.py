@@ -9,10 +9,11 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, func, select
 
 from ... import log_context
-from ...errors import describe
 from ...values.clock import SECOND, Clock
-from ..db.columns import DAMAGED, Now
-from ..tables.records import TIME_LIMITS, Job, JobStatus, Row
+from ...values.formats import Damaged
+from ..db.columns import Now
+from ..tables.job_details import TIME_LIMITS
+from ..tables.records import Job, JobStatus, Row
 from ..tables.schema import outbox
 from .jobs import IS_THIS, JOB_COLUMNS, has_status, key_of, lock, to_job
 
@@ -98,39 +99,38 @@ def _readable(db: Connection, query: Any, parameters: dict[str, Any]) -> list[Jo
     """A damaged row is set aside for a while, so that it holds up no other."""
     try:
         return [publishable(to_job(row)) for row in db.execute(query, parameters).all()]
-    except DAMAGED:
+    except Damaged:
         keys = db.execute(query.with_only_columns(_c.run_id, _c.id), parameters).all()
     found = []
     for run_id, job_id in keys:
         try:
             if job := lock(db, run_id, job_id):
                 found.append(publishable(job))
-        except DAMAGED as error:
+        except Damaged as error:
             report_damage(run_id, job_id, error)
             db.execute(_MARK.values(check_at=Now() + _SET_ASIDE), {"of_run": run_id, "job_id": job_id})
     return found
 
 
 def publishable(job: Job) -> Job:
-    """Raises one of ``DAMAGED`` for a job whose message could not be made, or would reach no worker."""
+    """Raises ``Damaged`` for a job whose message could not be made, or would reach no worker."""
     sound = {
         "id": job.id.isascii(),
         "queue": "\N{REPLACEMENT CHARACTER}" not in job.queue,
         "due_at": job.due_at < _LATEST,
         "task_number": job.task_number >= 0,
-        "details": isinstance(job.details, dict) and isinstance(job.details.get("label"), str),
     }
     if not all(sound.values()):
-        raise ValueError(f"bad {', '.join(column for column in sound if not sound[column])}")
+        raise Damaged(f"bad {', '.join(column for column in sound if not sound[column])}")
     return job
 
 
-def report_damage(run_id: int, job_id: str, error: Exception) -> None:
+def report_damage(run_id: int, job_id: str, error: Damaged) -> None:
     log.error(
         "Job %r of workflow %s is damaged (%s). Mend its outbox row.",
         job_id,
         run_id,
-        describe(error),
+        error,
         extra=log_context.about(run_id),
     )
 
@@ -138,7 +138,7 @@ def report_damage(run_id: int, job_id: str, error: Exception) -> None:
 def report_unknown_statuses(db: Connection) -> None:
     """No other query finds a row whose status is unknown."""
     for run_id, job_id in db.execute(_UNKNOWN_STATUSES):
-        report_damage(run_id, job_id, ValueError("bad status"))
+        report_damage(run_id, job_id, Damaged("bad status"))
 
 
 def mark_sent(db: Connection, jobs: Sequence[Job], now: int, republish: int) -> None:

@@ -17,6 +17,10 @@ _BINARY = {"blobs": "content", "signals": "id_digest"}
 _ROWS_PER_INSERT = 1000
 
 
+def required_columns(name: str) -> list[str]:
+    return [column.name for column in _OWNED[name].c if column.name != "run_id" and not column.nullable]
+
+
 def read(db: Connection, run_id: int, name: str) -> list[dict[str, Any]]:
     """The rows as JSON values, without the run's id."""
     table = _OWNED[name]

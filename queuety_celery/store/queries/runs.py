@@ -11,10 +11,11 @@ from sqlalchemy.exc import IntegrityError
 from ...model import LIVE, WorkflowStatus
 from ...values import codec
 from ...values.clock import Clock
+from ...values.formats import Damaged
 from ...values.state import Entries
 from ..db.columns import MYSQL, CommaJoined, Now
 from ..db.prepared import Prepared
-from ..tables.records import Ledger, Row, Run
+from ..tables.records import Ledger, Row, Run, member
 from ..tables.schema import runs
 
 _IDS_PER_READ = 500
@@ -46,11 +47,14 @@ def key_digest(key: str) -> bytes:
 
 
 def to_run(run_id: int, words: Sequence[str], texts: Sequence[Any], asked_at: float) -> tuple[Run, Clock]:
+    error, entries, ledger_text = texts
+    ledger = Ledger.loads(ledger_text)  # first, since a newer format may have changed the rest
+    if len(words) != len(RUN_WORDS) or not isinstance(entries, dict):
+        raise Damaged("the run's row has a bad status, definition or state")
     now, status, compensation, revision, step, definition_hash, finished_at = words
-    error, entries, ledger = texts
     run = Run(
         run_id,
-        WorkflowStatus(status),
+        member(WorkflowStatus, status),
         compensation or None,
         int(revision),
         int(step),
@@ -58,7 +62,7 @@ def to_run(run_id: int, words: Sequence[str], texts: Sequence[Any], asked_at: fl
         error,
         int(finished_at) if finished_at else None,
         entries,
-        Ledger.loads(ledger),
+        ledger,
     )
     return run, Clock(int(now), asked_at)
 
@@ -123,7 +127,8 @@ def _by_id(db: Connection, column: Any, run_ids: Sequence[int], *, lock: bool = 
 
 def statuses(db: Connection, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, WorkflowStatus]:
     return {
-        run_id: WorkflowStatus(text) for run_id, text in _by_id(db, _c.status, run_ids, lock=lock).items()
+        run_id: member(WorkflowStatus, text)
+        for run_id, text in _by_id(db, _c.status, run_ids, lock=lock).items()
     }
 
 
@@ -137,7 +142,7 @@ def ledgers(db: Connection, run_ids: Sequence[int]) -> dict[int, Ledger]:
 
 def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:
     row = db.execute(_STATUS, {"run_id": run_id}).first()
-    return None if row is None else (WorkflowStatus(row.status), row.compensation)
+    return None if row is None else (member(WorkflowStatus, row.status), row.compensation)
 
 
 def whole(db: Connection, run_id: int) -> Row:

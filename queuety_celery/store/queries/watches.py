@@ -1,13 +1,17 @@
 """Which runs wait for which. A row holds what it takes to wake the waiter without locking it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, select, type_coerce
 
-from ..db.columns import BYTES, insert_if_absent
+from ...model import Priority
+from ...values.formats import Damaged
+from ..db.columns import BYTES, insert_if_absent, load_document, unpack
 from ..db.prepared import Prepared
-from ..tables.records import Row
+from ..tables import job_details
+from ..tables.job_details import JobKind, WakeDetails
+from ..tables.records import Row, member
 from ..tables.schema import watches
 
 _c = watches.c
@@ -15,14 +19,34 @@ _INSERT = insert_if_absent(watches)
 _ON = Prepared(select(_c.run_id, type_coerce(_c.wake, BYTES)).where(_c.target_id == bindparam("target_id")))
 
 
-def insert(db: Connection, run_id: int, target_ids: Sequence[int], wake: dict[str, Any]) -> None:
+class Wake(NamedTuple):
+    """The job that a waiter gets."""
+
+    queue: str
+    priority: str
+    details: WakeDetails
+
+
+def insert(db: Connection, run_id: int, target_ids: Sequence[int], wake: Wake) -> None:
+    document = {"lane": [wake.queue, wake.priority], **wake.details.to_document()}
     if target_ids:
-        db.execute(_INSERT, [{"run_id": run_id, "target_id": target, "wake": wake} for target in target_ids])
+        db.execute(
+            _INSERT, [{"run_id": run_id, "target_id": target, "wake": document} for target in target_ids]
+        )
 
 
 def on(db: Connection, target_id: int) -> Sequence[Row]:
     """Each waiter's id and its ``wake``, still packed."""
     return _ON.read(db, {"target_id": target_id})
+
+
+def parse_wake(packed: bytes) -> Wake:
+    document = load_document(unpack(packed))
+    details = job_details.parse(JobKind.WAKE.value, document)
+    match document.get("lane"):
+        case [str(queue), str(priority)] if isinstance(details, WakeDetails):
+            return Wake(queue, member(Priority, priority).value, details)
+    raise Damaged("bad queue or priority")
 
 
 def delete(db: Connection, run_id: int) -> None:

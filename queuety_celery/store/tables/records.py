@@ -1,16 +1,31 @@
 """Rows as the engine holds them in memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Generic
 from uuid import UUID
 
+from typing_extensions import TypeVar
+
 from ...model import LIVE, WorkflowStatus
-from ...values import codec
+from ...values import codec, formats
 from ...values.state import Entries
+from ..db.columns import load_document
+from .job_details import BranchDetails, JobDetails, JobKind
+
+E = TypeVar("E", bound=Enum)
+D = TypeVar("D", bound=JobDetails, default=JobDetails, covariant=True)
 
 Row = Any
 """A result row, read by column name. Its type is spelled differently in SQLAlchemy 2.0 and 2.1."""
+
+
+def member(kind: type[E], text: str) -> E:
+    """Of an enum, from the column that holds its value."""
+    try:
+        return kind(text)
+    except ValueError:
+        raise formats.Damaged(f"{text!r:.40} is no {kind.__name__}") from None
 
 
 @dataclass
@@ -86,6 +101,8 @@ class Ledger:
     """The engine's own data about a run, kept apart from the user's state."""
 
     uid: str
+    format: int = 1
+    """The highest that any row of the run has. A worker that cannot read it leaves the run alone."""
     activation: int = 1
     events: int = 0
     transitions: int = 0
@@ -121,14 +138,17 @@ class Ledger:
     def dumps(self) -> str:
         visit = {key: value for key, value in vars(self.visit).items() if value}
         visit.update((part, vars(visit[part])) for part in _VISIT_PARTS if part in visit)
-        return codec.dump_json({**{key: value for key, value in vars(self).items() if value}, "visit": visit})
+        rest = {key: value for key, value in vars(self).items() if value and key != "format"}
+        return codec.dump_json(formats.numbered({**rest, "visit": visit}, self.format))
 
     @classmethod
     def loads(cls, text: str) -> "Ledger":
-        document = codec.load_json(text)
-        visit = document["visit"]
-        visit.update((part, kind(**visit[part])) for part, kind in _VISIT_PARTS.items() if part in visit)
-        return cls(**{**document, "visit": Visit(**visit)})
+        number, document = formats.read_number(load_document(text), "its ledger")
+        visit = formats.build(Visit, document.get("visit"), "its ledger's visit")
+        for part, kind in _VISIT_PARTS.items():
+            if (fields := getattr(visit, part)) is not None:
+                setattr(visit, part, formats.build(kind, fields, f"its ledger's {part}"))
+        return formats.build(cls, {**document, "format": number, "visit": visit}, "its ledger")
 
 
 _VISIT_PARTS = {"fan": Fan, "wait": Wait}
@@ -161,18 +181,6 @@ class Run:
         return self.ledger.visit
 
 
-class JobKind(str, Enum):
-    STEP = "step"
-    """A handler, a delay or a join."""
-    BRANCH = "branch"
-    UNDO = "undo"
-    """A compensation or a hook."""
-    DEADLINE = "deadline"
-    TIMEOUT = "timeout"
-    WAKE = "wake"
-    """A prompt to look at the run again."""
-
-
 class JobStatus(str, Enum):
     PENDING = "pending"
     """To be published; ``check_at`` is when."""
@@ -185,15 +193,14 @@ class JobStatus(str, Enum):
 
 
 @dataclass
-class Job:
+class Job(Generic[D]):
     run_id: int
     id: str
-    kind: JobKind
     queue: str
     """Empty for the app's default queue."""
     priority: str
     task_number: int
-    details: dict[str, Any]
+    details: D
     due_at: int = 0
     """Zero for at once."""
     attempt: int = 0
@@ -204,12 +211,22 @@ class Job:
     task_id: str | None = None
 
     @property
+    def kind(self) -> JobKind:
+        return self.details.kind
+
+    @property
     def activation(self) -> int:
-        return int(self.details["activation"])
+        return self.details.activation
 
     @property
     def handler(self) -> str | None:
-        return self.details.get("handler")
+        return self.details.handler
+
+    def with_details(self, **changes: Any) -> "Job[D]":
+        return replace(self, details=replace(self.details, **changes))
+
+    def outside_chord(self) -> "Job[D]":
+        return self.with_details(chord=None) if isinstance(self.details, BranchDetails) else self
 
     @property
     def next_task_id(self) -> str:
@@ -223,8 +240,3 @@ class Event:
     kind: str
     created_at: int
     details: dict[str, Any]
-
-
-TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT)
-STEP_JOBS = (JobKind.STEP, JobKind.BRANCH)
-"""The jobs that do a step's work. Pausing holds them back, and compensation waits for them."""

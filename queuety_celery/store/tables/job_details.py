@@ -1,0 +1,143 @@
+"""What a job needs to know besides its row's columns: one type for each kind of job."""
+
+from dataclasses import dataclass, fields
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
+
+from ...values import formats
+from ...values.formats import Damaged, NewerFormat
+
+
+class JobKind(str, Enum):
+    STEP = "step"
+    BRANCH = "branch"
+    UNDO = "undo"
+    DEADLINE = "deadline"
+    TIMEOUT = "timeout"
+    WAKE = "wake"
+    NEWER = "newer"
+    """Never stored. It stands for a kind of a later release."""
+
+
+TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT)
+STEP_JOBS = (JobKind.STEP, JobKind.BRANCH)
+"""The jobs that do a step's work. Pausing holds them back, and compensation waits for them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobDetails:
+    kind: ClassVar[JobKind]
+
+    activation: int
+    label: str
+    """The task's name in Flower."""
+    step: str | None = None
+    handler: str | None = None
+    error: str | None = None
+    """Of the attempt before."""
+    missing_since: int | None = None
+    """Since when the workers that took the job have lacked the code for it."""
+    overran: float | int | None = None
+    """The ``timeout`` for which its worker gave the lease up."""
+
+    def to_document(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepDetails(JobDetails):
+    """A handler, a delay or a join."""
+
+    kind = JobKind.STEP
+
+    step: str
+    joins: str | None = None
+    """The id of the chord whose body this is."""
+
+
+class Chord(NamedTuple):
+    """The chord that a branch reports to, and where its body goes."""
+
+    id: str
+    join_id: str
+    queue: str
+    priority: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchDetails(JobDetails):
+    kind = JobKind.BRANCH
+
+    step: str
+    branch: int
+    item: str | None = None
+    """Encoded."""
+    chord: Chord | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UndoDetails(JobDetails):
+    """A compensation or a hook."""
+
+    kind = JobKind.UNDO
+
+    step: str
+    position: int
+    """Of its snapshot."""
+
+    @property
+    def is_hook(self) -> bool:
+        return self.position < 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadlineDetails(JobDetails):
+    kind = JobKind.DEADLINE
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeoutDetails(JobDetails):
+    kind = JobKind.TIMEOUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class WakeDetails(JobDetails):
+    """A prompt to look at the run again."""
+
+    kind = JobKind.WAKE
+
+    ended: str | None = None
+    """The status with which an awaited run has ended."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewerDetails(JobDetails):
+    """Enough of a later release's job for a relay to publish it."""
+
+    kind = JobKind.NEWER
+
+
+_TYPES = {kind.kind.value: kind for kind in JobDetails.__subclasses__() if kind is not NewerDetails}
+_FIELD_TYPES: dict[type[JobDetails], dict[str, Any]] = {
+    kind: {field.name: field.type for field in fields(kind)} for kind in JobDetails.__subclasses__()
+}
+
+
+def parse(kind: str, document: Any) -> JobDetails:
+    """Keys that this release does not know are left out: within one format, they are only hints."""
+    try:
+        _, values = formats.read_number(document, "the job")
+        of_kind = _TYPES.get(kind)
+    except NewerFormat:
+        values, of_kind = {key: document.get(key) for key in ("activation", "label")}, NewerDetails
+    if of_kind is None:
+        raise Damaged(f"the job has the unknown kind {kind!r:.20}")
+    chord = values.get("chord")
+    if isinstance(chord, list) and [type(part) for part in chord] == [str] * len(Chord._fields):
+        values["chord"] = Chord(*chord)
+    known = {}
+    for name, expected in _FIELD_TYPES[of_kind].items():
+        if not isinstance(value := values.get(name), expected):
+            raise Damaged(f"the job has {value!r:.40} as its {name}")
+        known[name] = value
+    return of_kind(**known)
