@@ -27,6 +27,10 @@ class JobRelay(Protocol):
     def send_near_timers(self) -> None: ...
 
 
+class Transact(Protocol):
+    def __call__(self, work: Callable[[Connection], T], *, repeatable: bool) -> T: ...
+
+
 class Engine:
     def __init__(self, database: Database, context: Context, relay: JobRelay) -> None:
         self.database = database
@@ -40,25 +44,31 @@ class Engine:
         return View(self.context, *found, self.database.run)
 
     def write(
-        self, work: Callable[[Transaction], T], *, repeatable: bool = True, connection: Any = None
+        self,
+        work: Callable[[Transaction], T],
+        *,
+        repeatable: bool = True,
+        connection: Any = None,
+        transact: Transact | None = None,
     ) -> T:
+        """``connection`` is a caller's, who commits it. ``transact`` commits in the database's place."""
         if connection is not None:
             with self.database.borrow(connection) as db:
-                return self.complete(Transaction(self.context, db, will_publish=False, borrowed=True), work)
+                return self._complete(Transaction(self.context, db, will_publish=False, borrowed=True), work)
         reached_commit: list[Transaction] = []
 
         def attempt(db: Connection) -> T:
-            tx = self.begin(db)
-            result = self.complete(tx, work)
+            tx = Transaction(self.context, db, will_publish=self.relay.ready())
+            result = self._complete(tx, work)
             reached_commit.append(tx)
             return result
 
         try:
-            return self.database.transact(attempt, repeatable=repeatable)
+            return (transact or self.database.transact)(attempt, repeatable=repeatable)
         finally:
             # A COMMIT that went unanswered may have worked, and a needless message does no harm.
             for tx in reached_commit:
-                self.publish(tx)
+                self._publish(tx)
 
     def change(self, run_id: int, work: Callable[[Change], T], **options: Any) -> T:
         return self.write(lambda tx: work(tx.lock(run_id)), **options)
@@ -67,10 +77,7 @@ class Engine:
         """Between two looks at a run that others are moving."""
         time.sleep(seconds)
 
-    def begin(self, db: Connection) -> Transaction:
-        return Transaction(self.context, db, will_publish=self.relay.ready())
-
-    def complete(self, tx: Transaction, work: Callable[[Transaction], T]) -> T:
+    def _complete(self, tx: Transaction, work: Callable[[Transaction], T]) -> T:
         """Everything short of the commit."""
         result = work(tx)
         if not tx.borrowed:
@@ -81,7 +88,7 @@ class Engine:
             change.save()
         return result
 
-    def publish(self, tx: Transaction) -> None:
+    def _publish(self, tx: Transaction) -> None:
         if tx.outgoing:
             self.relay.send(tx.outgoing, next(iter(tx.changes.values())).clock)
         if tx.has_near_timers and tx.will_publish:

@@ -50,13 +50,11 @@ class _NoBroker:
 class _KitEngine(Engine):
     drain: Callable[[], int]
 
-    def write(
-        self, work: Callable[[Transaction], T], *, repeatable: bool = True, connection: Any = None
-    ) -> T:
+    def write(self, work: Callable[[Transaction], T], *, connection: Any = None, **options: Any) -> T:
         # The code under test passes connections to its own database, which is not the kit's.
         bind = getattr(connection, "bind", connection)  # a Session's
         is_ours = getattr(getattr(bind, "engine", None), "url", None) == self.database.url
-        return super().write(work, repeatable=repeatable, connection=connection if is_ours else None)
+        return super().write(work, connection=connection if is_ours else None, **options)
 
     def wait(self, seconds: float) -> None:
         if not self.drain():

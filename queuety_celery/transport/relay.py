@@ -18,7 +18,6 @@ from ..store.db.database import Database, read_clock
 from ..store.queries import outbox
 from ..store.tables.records import Job
 from ..values.clock import Clock, micros
-from ..values.formats import Damaged
 from . import chords, messages
 from .host import Host
 from .publisher import Publisher
@@ -51,13 +50,7 @@ class Relay:
 
     def send(self, jobs: list[Job], clock: Clock) -> None:
         """Publish rows that are already marked sent."""
-        ready: list[tuple[Job, messages.Message]] = []
-        for job in jobs:
-            try:
-                headers = chords.membership(self.host, outbox.publishable(job))
-                ready.append((job, messages.for_job(job, clock, **headers)))
-            except Damaged as error:
-                outbox.report_damage(job.run_id, job.id, error)
+        ready = [(job, messages.for_job(job, clock, **chords.membership(self.host, job))) for job in jobs]
         unsent: list[tuple[Job, int]] = []
         while ready := ready[self.publisher.publish([message for _, message in ready]) :]:
             if not self.publisher.ready:

@@ -7,7 +7,6 @@ import pytest
 from sqlalchemy import text
 
 from queuety_celery import SetupError
-from queuety_celery.engine.worker.execute import Delivery
 from queuety_celery.steps import Then
 from queuety_celery.store.tables.records import Ledger
 from queuety_celery.values import formats
@@ -58,7 +57,7 @@ def test_a_worker_puts_back_the_job_of_a_newer_format(private_site):
     change_document(site, "queuety_outbox", "details", f"run_id = {run}", format=LATER, step=[])
     worker = site.start_worker()
 
-    wait_for(lambda: worker.log().count("Retry in") + worker.log().count("retry: ") >= 2)
+    wait_for(lambda: worker.log().count("retry: ") >= 2)
     assert site.finish(flow.dispatch()).status == "completed"
     assert worker.log().count("Could not run job") == 1
     assert "damaged" not in worker.log()
@@ -72,8 +71,8 @@ def test_a_worker_puts_back_the_job_of_a_newer_format(private_site):
         db.execute(text("UPDATE queuety_outbox SET kind = 'step', status = 'pending', due_at = 0"))
     change_document(site, "queuety_runs", "ledger", f"id = {run}", format=None, invented=None)
     change_document(site, "queuety_outbox", "details", f"run_id = {run}", format=None, step="0")
-    site.queuety._runtime().executor.execute(Delivery(run, "1", "task", "worker"))
-    assert site.status(run).state == {"count": 1}
+    site.start_worker()
+    assert site.finish(run).state == {"count": 1}
 
 
 @pytest.mark.parametrize("bug", [TypeError, KeyError, ValueError, AttributeError])

@@ -22,7 +22,7 @@ from ...errors import (
 from ...handlers import backoff, calling
 from ...handlers.registry import Handler
 from ...model import WorkflowStatus
-from ...store.db.database import DatabaseBusy, is_contention, is_disconnect
+from ...store.db.database import DatabaseBusy, is_contention
 from ...store.tables.job_details import STEP_JOBS
 from ...store.tables.records import Job, Run
 from ...values.checks import MAX_SECONDS
@@ -36,6 +36,7 @@ from . import record, shared_transaction
 from .context import JobContext
 from .leases import LeaseKeeper
 from .outage import OutageBacklog, through_outage
+from .shared_transaction import SharedTransaction, TransactionLost
 from .work import WORK, Arguments, Refused
 
 log = log_context.get_logger(__name__)
@@ -60,6 +61,10 @@ _DISCARDED = TaskResult("discarded: this worker no longer holds the job")
 
 Ending = Callable[[], TaskResult]
 """Records the attempt. It can be called again if the database was away."""
+
+
+class _Unwanted(Exception):
+    """The run has no use for the result, so the handler's writes must not commit."""
 
 
 def missing_handler_error(name: str) -> str:
@@ -168,37 +173,25 @@ class Attempt:
 
     def _call_in_transaction(self, view: View, handler: Handler, arguments: Arguments) -> Ending:
         """Leaving without the commit undoes the handler's writes, so it can always start again."""
-        engine, job = self._engine, self._job
         self._trust_run = False
-        with shared_transaction.connect(engine.database) as db:
+        with shared_transaction.connect(self._engine.database) as shared:
             try:
-                with shared_transaction.guarded(db):
-                    value = self._invoke(view, handler, arguments, db)
+                with shared_transaction.guarded(shared.db):
+                    value = self._invoke(view, handler, arguments, shared.db)
             except Exception as error:
                 deadlocked = isinstance(error, DBAPIError) and is_contention(error)
                 return self._put_back if deadlocked else self._failed(view, handler, error)
-            tx = engine.begin(db)
-            tx.on_worker = True
             try:
-                result = self._work.accept(view, job, value)
-                engine.database.pools.limit_stall(db, True)
-                if not self._work.is_current(tx.lock(job.run_id).run, job):
-                    return self._succeeded(view, value)  # only to be dropped
-                part = engine.complete(
-                    tx, lambda tx: record.success(tx.lock(job.run_id), job, result, self._facts)
-                )
-                db.commit()
+                result = self._commit_success(self._work.accept(view, self._job, value), shared)
+            except _Unwanted:
+                return self._succeeded(view, value)  # only to be dropped
             except (InvalidPayload, Refused) as error:
                 return self._failed(view, None, error)
             except (LeaseLost, WorkflowNotFound):
-                return lambda: _DISCARDED
-            except DBAPIError as error:
-                if not (is_contention(error) or is_disconnect(error)):
-                    raise
-                engine.publish(tx)  # if the COMMIT worked after all, the fence stops the put-back
-                return self._put_back
-        engine.publish(tx)
-        return lambda: TaskResult("done", chord_part=part)
+                result = _DISCARDED
+            except TransactionLost:
+                return self._put_back  # if the COMMIT worked after all, the fence stops this
+        return lambda: result
 
     def _succeeded(self, view: View, value: Any) -> Ending:
         accepted: list[Any] = []
@@ -209,10 +202,17 @@ class Attempt:
                     accepted.append(self._work.accept(view, self._job, value))
             except (InvalidPayload, Refused) as error:
                 return self._failed(view, None, error)()
-            part = self._commit(lambda change: record.success(change, self._job, accepted[0], self._facts))
-            return TaskResult("done", chord_part=part)
+            return self._commit_success(accepted[0])
 
         return ending
+
+    def _commit_success(self, accepted: Any, shared: SharedTransaction | None = None) -> TaskResult:
+        def write(change: Change) -> ChordPart | None:
+            if shared and not self._work.is_current(change.run, self._job):
+                raise _Unwanted
+            return record.success(change, self._job, accepted, self._facts)
+
+        return TaskResult("done", chord_part=self._commit(write, shared))
 
     def _failed(self, view: View, handler: Handler | None, error: Exception) -> Ending:
         """Without a handler to try again, the failure is final."""
@@ -261,7 +261,7 @@ class Attempt:
         patience = self._engine.context.settings.lease_seconds if self._in_handler else 0
         return through_outage(lambda: self._engine.database.run(work), patience)
 
-    def _commit(self, write: Callable[[Change], Any]) -> Any:
+    def _commit(self, write: Callable[[Change], Any], shared: SharedTransaction | None = None) -> Any:
         def in_transaction(tx: Transaction) -> Any:
             tx.on_worker = True
             if self._trust_run:
@@ -270,7 +270,7 @@ class Attempt:
             return write(tx.lock(self._job.run_id))
 
         try:
-            return self._engine.write(in_transaction)
+            return self._engine.write(in_transaction, transact=shared.commit_after if shared else None)
         except Outdated:
             return self._engine.write(in_transaction)
 

@@ -1,15 +1,18 @@
 """The transaction that a ``transactional=True`` handler shares with its checkpoint."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
 
 from ...errors import PermanentError
 from ...store.db.database import Database, is_contention, is_disconnect
+
+T = TypeVar("T")
 
 _RULE = "A transactional handler's writes commit with its step, so it must not commit, roll back or run DDL."
 _COMMENTS = re.compile(r"(?:\s|/\*M?!\d*|/\*.*?\*/|(?:--|#)[^\n]*)*", re.DOTALL)
@@ -23,12 +26,34 @@ _ENDS_TRANSACTION = re.compile(
 )
 
 
+class TransactionLost(Exception):
+    """The handler's writes are gone through no fault of its own, so it has to run again."""
+
+
+@dataclass(frozen=True)
+class SharedTransaction:
+    database: Database
+    db: Connection
+
+    def commit_after(self, work: Callable[[Connection], T], *, repeatable: bool) -> T:
+        """As ``Database.transact``, but there is no second try: that would lack the handler's writes."""
+        try:
+            self.database.pools.limit_stall(self.db, True)
+            result = work(self.db)
+            self.db.commit()
+        except DBAPIError as error:
+            if is_contention(error) or is_disconnect(error):
+                raise TransactionLost from error
+            raise
+        return result
+
+
 @contextmanager
-def connect(database: Database) -> Iterator[Connection]:
+def connect(database: Database) -> Iterator[SharedTransaction]:
     """Whatever the block has not committed is undone before the connection is used again."""
     with database.connect(database.pools.long_work) as db:
         try:
-            yield db
+            yield SharedTransaction(database, db)
         finally:
             # After a COMMIT that raised, SQLAlchemy takes the transaction for ended and sends no ROLLBACK.
             transaction = db.get_transaction()

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, literal_column, null, or_, select
 
 from ...values.clock import Clock
+from ...values.formats import Damaged
 from ..db.columns import CommaJoined, Now
 from ..db.prepared import Prepared
 from ..tables import job_details
@@ -16,6 +17,7 @@ from ..tables.schema import outbox
 from ..tables.schema import runs as runs_table
 from . import runs
 
+LARGEST = 2**62  # leaves room to add to a BIGINT
 _c = outbox.c
 
 
@@ -65,10 +67,20 @@ def _fence(job: Job) -> dict[str, Any]:
 
 def to_job(row: Sequence[Any]) -> Job:
     run_id, job_id, kind, queue, priority, number, details, due_at, attempt, status, *rest = row
-    details = job_details.parse(kind, details)
-    return Job(
-        run_id, job_id, queue, priority, number, details, due_at, attempt, member(JobStatus, status), *rest
-    )
+    details, status = job_details.parse(kind, details), member(JobStatus, status)
+    job = Job(run_id, job_id, queue, priority, number, details, due_at, attempt, status, *rest)
+    # With any of these wrong, its message would reach no worker, or its row could not be written again.
+    sound = {
+        "id": job_id.isascii(),
+        "queue": "\N{REPLACEMENT CHARACTER}" not in queue,
+        "due_at": due_at < LARGEST,
+        "attempt": attempt < 2**31 - 1,
+        "task_number": 0 <= number < 2**63 - 1,
+        "claim": job.claim is not None or status is not JobStatus.RUNNING,
+    }
+    if not all(sound.values()):
+        raise Damaged(f"bad {', '.join(column for column in sound if not sound[column])}")
+    return job
 
 
 def _values(job: Job) -> dict[str, Any]:

@@ -15,12 +15,11 @@ from ..db.columns import Now
 from ..tables.job_details import TIME_LIMITS
 from ..tables.records import Job, JobStatus, Row
 from ..tables.schema import outbox
-from .jobs import IS_THIS, JOB_COLUMNS, has_status, key_of, lock, to_job
+from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_job
 
 log = log_context.get_logger(__name__)
 
 _SET_ASIDE = 300 * SECOND
-_LATEST = 2**62  # leaves room to add to a BIGINT
 _c = outbox.c
 _PENDING, _SENT, _RUNNING = (has_status(s) for s in (JobStatus.PENDING, JobStatus.SENT, JobStatus.RUNNING))
 
@@ -65,7 +64,7 @@ _OVERDUE_IN_LANE = (
     .with_for_update(skip_locked=True)
 )
 # A new task id, because a worker discards a revoked one for hours.
-_RESEND = _MARK.values(status="pending", task_number=_c.task_number % _LATEST + 1)
+_RESEND = _MARK.values(status="pending", task_number=_c.task_number % LARGEST + 1)
 _UNKNOWN_STATUSES = (
     select(_c.run_id, _c.id).where(_c.status.not_in([status.value for status in JobStatus])).limit(20)
 )
@@ -98,31 +97,18 @@ def lock_timers(db: Connection, now: int, until: int, most: int) -> list[Job]:
 def _readable(db: Connection, query: Any, parameters: dict[str, Any]) -> list[Job]:
     """A damaged row is set aside for a while, so that it holds up no other."""
     try:
-        return [publishable(to_job(row)) for row in db.execute(query, parameters).all()]
+        return [to_job(row) for row in db.execute(query, parameters).all()]
     except Damaged:
         keys = db.execute(query.with_only_columns(_c.run_id, _c.id), parameters).all()
     found = []
     for run_id, job_id in keys:
         try:
             if job := lock(db, run_id, job_id):
-                found.append(publishable(job))
+                found.append(job)
         except Damaged as error:
             report_damage(run_id, job_id, error)
             db.execute(_MARK.values(check_at=Now() + _SET_ASIDE), {"of_run": run_id, "job_id": job_id})
     return found
-
-
-def publishable(job: Job) -> Job:
-    """Raises ``Damaged`` for a job whose message could not be made, or would reach no worker."""
-    sound = {
-        "id": job.id.isascii(),
-        "queue": "\N{REPLACEMENT CHARACTER}" not in job.queue,
-        "due_at": job.due_at < _LATEST,
-        "task_number": job.task_number >= 0,
-    }
-    if not all(sound.values()):
-        raise Damaged(f"bad {', '.join(column for column in sound if not sound[column])}")
-    return job
 
 
 def report_damage(run_id: int, job_id: str, error: Damaged) -> None:
