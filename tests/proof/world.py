@@ -6,6 +6,7 @@ A handler is a greenlet that stops at its side effect, so anything can happen wh
 
 import itertools
 import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,15 +39,23 @@ class Crash(BaseException):
     pass
 
 
-class MortalDatabase(Database):
-    """Its process can be made to die just before or just after any commit. A dead one does nothing more."""
+class Life(threading.local):
+    """Each thread stands for a process of its own."""
 
     points_left = None
     dead = False
 
+
+class MortalDatabase(Database):
+    """Its process can be made to die just before or just after any commit. A dead one does nothing more."""
+
     def __init__(self, url, clock):
         super().__init__(url, 60, clock)
-        dialect = self.pools.transactions.dialect
+        self.life = Life()
+        for pool in {self.pools.transactions, self.pools.long_work}:
+            self._add_crash_points(pool.dialect)
+
+    def _add_crash_points(self, dialect):
         commit = dialect.do_commit
 
         def mortal_commit(connection):
@@ -57,13 +66,13 @@ class MortalDatabase(Database):
         dialect.do_commit = mortal_commit
 
     def crash_point(self):
-        if self.points_left is not None:
-            self.dead |= self.points_left == 0
-            self.points_left -= 1
+        if self.life.points_left is not None:
+            self.life.dead |= self.life.points_left == 0
+            self.life.points_left -= 1
         self.require_life()
 
     def require_life(self):
-        if self.dead:
+        if self.life.dead:
             raise Crash
 
     def run(self, work, **options):
@@ -87,7 +96,7 @@ class Message:
 
 
 class World(workload.Outside):
-    def __init__(self):
+    def __init__(self, url=None, settings=SETTINGS):
         self._folder = tempfile.TemporaryDirectory(prefix="queuety-world-")
         self._skipped = 0
         self.messages, self.in_flight, self.effects, self.mended = [], [], [], set()
@@ -95,12 +104,12 @@ class World(workload.Outside):
         app.conf.task_default_queue = f"world{next(_queue_numbers)}"
         self.queuety = Queuety(app)
         workload.register(self.queuety, self)
-        self.database = MortalDatabase(f"sqlite:///{Path(self._folder.name) / 'world.db'}", self._now)
+        self.database = MortalDatabase(url or f"sqlite:///{Path(self._folder.name) / 'world.db'}", self._now)
         with self.database.pools.transactions.begin() as db:
             schema.create_all(db)
             workload.payments.create(db)
-        self._relay = MortalRelay(app, self.database, SETTINGS)
-        engine = Engine(self.database, Context(SETTINGS, self.queuety._registry), self._relay)
+        self._relay = MortalRelay(app, self.database, settings)
+        engine = Engine(self.database, Context(settings, self.queuety._registry), self._relay)
         self.queuety._test_engine = engine
         self._executor = Executor(engine)
         self._connection = app.connection_for_read()
@@ -137,16 +146,17 @@ class World(workload.Outside):
     @contextmanager
     def process(self, crash_at=None):
         """Whatever runs inside dies at its crash point with this number."""
-        self.database.points_left = crash_at
+        self.database.life.points_left = crash_at
         try:
             with suppress(Crash):
                 yield
         finally:
-            self.database.points_left, self.database.dead = None, False
-            while message := self._queue.get(no_ack=True):
-                self.messages.append(
-                    Message(message.headers["task"], message.payload[0], message.headers["id"])
-                )
+            self.database.life.points_left, self.database.life.dead = None, False
+            self._collect_messages()
+
+    def _collect_messages(self):
+        while message := self._queue.get(no_ack=True):
+            self.messages.append(Message(message.headers["task"], message.payload[0], message.headers["id"]))
 
     def relay_pass(self, crash_at=None):
         engine = self.queuety._engine
@@ -168,7 +178,7 @@ class World(workload.Outside):
     def kill(self, worker):
         self.in_flight.remove(worker)
         with self.process():
-            self.database.dead = True
+            self.database.life.dead = True
             worker.throw(Crash)
 
     def _task(self, message):
