@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from sqlalchemy import text
 
@@ -8,12 +10,12 @@ FEW, MANY = 5, 105
 
 
 @pytest.mark.databases("mariadb")
-def test_a_sequential_step_costs_at_most_seven_round_trips_and_two_commits(lab, database):
+def test_a_sequential_step_costs_six_round_trips_and_two_commits(lab, database):
     # A server of its own and no relay, so that the server's counters count nothing else.
     site = lab.site(
         lab.server(database), settings={"queuety_embedded_relay": False, "queuety_lease_seconds": 600}
     )
-    site.start_worker("--concurrency=1")
+    site.start_worker("--concurrency=1", "--include=tests.support.round_trips")
 
     with site.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
         db.execute(text("SET GLOBAL innodb_monitor_enable = 'trx_rw_commits'"))
@@ -27,15 +29,18 @@ def test_a_sequential_step_costs_at_most_seven_round_trips_and_two_commits(lab, 
             flow = site.queuety.workflow("counted")
             for _ in range(steps):
                 flow = flow.then(basic.do_nothing)
-            done, before = site.processes[0].log().count("succeeded"), counters()
+            done, before = site.processes[0].log().count("round trips"), counters()
             flow.dispatch()
-            wait_for(lambda: site.processes[0].log().count("succeeded") == done + steps)
+            wait_for(lambda: site.processes[0].log().count("round trips") == done + steps)
             return [after - start for after, start in zip(counters(), before, strict=True)]
 
         cost(FEW)  # opens the connections
         round_trips, commits = (
-            round((many - few) / (MANY - FEW), 1) for few, many in zip(cost(FEW), cost(MANY), strict=True)
+            (many - few) / (MANY - FEW) for few, many in zip(cost(FEW), cost(MANY), strict=True)
         )
 
-    assert 0 < round_trips <= 7
-    assert 0 < commits <= 2
+    # The first step also reads the definition. The last starts no other, so it is left out.
+    by_task = [int(count) for count in re.findall(r"made (\d+) round trips", site.processes[0].log())]
+    assert by_task[-MANY:-1] == [7] + [6] * (MANY - 2)
+    # The server also counts what other threads do by the clock, which is far less than one for each step.
+    assert (round(round_trips), round(commits)) == (6, 2)
