@@ -3,7 +3,6 @@ import pytest
 from queuety_celery import DefinitionError, InvalidTransition
 from tests.app import basic, order
 from tests.app.order import CHARGED, RESERVED, SHIPPED
-from tests.support.waiting import assert_holds
 
 
 def payment(queuety):
@@ -176,7 +175,8 @@ def test_cancelling_undoes_the_innermost_run_first(site):
     site.gates.hold("recall")
     site.queuety.cancel_workflow(run)
     site.effects.wait_for(grandchild, "recall")
-    assert_holds(lambda: history(site, run, child) == ["reserve", "charge"], 0.15)
+    site.wait_until_idle(run, child, grandchild, held=1)
+    assert history(site, run, child) == ["reserve", "charge"]
     site.gates.release("recall")
 
     assert site.finish(run).compensation == "completed"
@@ -234,7 +234,9 @@ def test_a_child_that_completes_under_a_paused_parent_runs_once(site):
     site.queuety.signal(child, "go")
 
     assert site.finish(child).status == "completed"
-    assert_holds(lambda: site.status(run).status == "paused" and not site.effects.of(run, "ship"), 0.15)
+    site.wait_until_idle(run, child)
+    assert site.status(run).status == "paused"
+    assert not site.effects.of(run, "ship")
     site.queuety.resume_workflow(run)
     assert site.finish(run).state == SHIPPED
     assert history(site, run, *children_of(site, run)) == ["reserve", "charge", "ship"]

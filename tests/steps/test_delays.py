@@ -1,11 +1,12 @@
 import time
 from datetime import date, datetime, timedelta, timezone
+from functools import partial
 
 import pytest
 
 from queuety_celery import DefinitionError
 from tests.app import basic, order
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 KATHMANDU = timezone(timedelta(hours=5, minutes=45))
 
@@ -101,7 +102,8 @@ def test_a_delay_that_ends_during_a_pause_or_after_a_cancel_starts_nothing(priva
     site.start_worker("--concurrency=1")
     site.finish(untouched)
 
-    assert_holds(lambda: not site.effects.of(paused), seconds=0.3)
+    site.wait_until_idle(paused, cancelled)
+    assert not site.effects.of(paused)
     assert site.status(paused).status == "paused"
     site.queuety.resume_workflow(paused)
     assert site.finish(paused).status == "completed"
@@ -164,11 +166,14 @@ def test_delays_beyond_the_horizon_hold_no_message(private_site):
     site = private_site
     for _ in range(5):
         sleeper(site.queuety, hours=1).dispatch()
-    sleeper(site.queuety, 50).on_queue("near").dispatch()
     site.start_relay()
-    wait_for(lambda: site.queue_length("near"))
+    # Only the relay's loop publishes these, so the second shows that a whole pass is over.
+    for queue in ("near", "next"):
+        with site.engine.begin() as connection:
+            sleeper(site.queuety, 50).on_queue(queue).dispatch(connection=connection)
+        wait_for(partial(site.queue_length, queue))
 
-    assert_holds(lambda: site.queue_length() == 0, seconds=0.3)
+    assert site.queue_length() == 0
 
 
 @pytest.mark.databases("mariadb")
@@ -207,8 +212,13 @@ def test_a_delay_of_ten_visibility_timeouts_wakes_once_among_three_workers(lab, 
 
         wait_for(redeliver_until_woken, interval=0.1)
 
+    def every_copy_is_answered():
+        queued, logs = site.queue_length(), "".join(worker.log() for worker in workers)
+        return not queued and logs.count("] received") == logs.count("] succeeded")
+
     assert_woke_once(site, run, earliest)
-    assert_holds(lambda: site.effects.names(run) == ["look"], seconds=0.5)
+    wait_for(every_copy_is_answered)
+    assert site.effects.names(run) == ["look"]
 
 
 @pytest.mark.databases("mariadb")

@@ -2,7 +2,6 @@ import pytest
 
 from queuety_celery import DefinitionError
 from tests.app import basic, looping, order
-from tests.support.waiting import assert_holds
 
 THREE_POLLS = ["poll1", "poll2", "poll3"]
 
@@ -132,7 +131,8 @@ def test_a_paused_loop_starts_no_new_pass_until_resumed(site):
     site.gates.release("poll2")
     site.wait_for_status(run, state={"needed": 3, "polls": 2, "ready": False})
 
-    assert_holds(lambda: not site.effects.of(run, "poll3"), seconds=0.2)
+    site.wait_until_idle(run)
+    assert not site.effects.of(run, "poll3")
     site.queuety.resume_workflow(run)
     assert site.finish(run).status == "completed"
     assert site.effects.names(run) == THREE_POLLS

@@ -4,7 +4,7 @@ from sqlalchemy import func, select, text
 from queuety_celery import DefinitionError
 from queuety_celery.store.tables import schema
 from tests.app import basic, order
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 
 def idle(queuety):
@@ -102,7 +102,9 @@ def test_a_started_run_outlives_its_cancelled_parent_which_stays_cancelled(site)
     site.queuety.signal(child, "go")
 
     assert site.finish(child).status == "completed"
-    assert_holds(lambda: site.status(run).status == "cancelled" and not site.effects.of(run), 0.15)
+    site.wait_until_idle(run, child)
+    assert site.status(run).status == "cancelled"
+    assert not site.effects.of(run)
 
 
 def test_a_group_grows_until_it_is_awaited_and_each_pass_begins_it_afresh(site):

@@ -10,7 +10,7 @@ from queuety_celery import InvalidTransition
 from queuety_celery.steps import Step
 from tests.app import basic, fanning, nesting, order
 from tests.engine.flow.test_deadlines import expire_when, retry_until_completed
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
 
@@ -167,7 +167,9 @@ def test_a_pause_holds_back_the_next_step_and_resuming_repeats_nothing(site, kin
     site.queuety.resume_workflow(run)
     site.queuety.pause_workflow(run)
     kind.let_go(site, run)
-    assert_holds(lambda: site.status(run).status == "paused" and not site.effects.of(run, "ship"), 0.1)
+    site.wait_until_idle(run)
+    assert site.status(run).status == "paused"
+    assert not site.effects.of(run, "ship")
     site.queuety.resume_workflow(run)
     status = site.finish(run)
 

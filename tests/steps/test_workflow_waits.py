@@ -6,7 +6,6 @@ import pytest
 
 from queuety_celery import DefinitionError, WaitMode
 from tests.app import basic, nesting
-from tests.support.waiting import assert_holds
 
 RACES = 30
 
@@ -21,8 +20,9 @@ def waiter(site):
     return site.queuety.workflow("waiter")
 
 
-def assert_keeps_waiting(site, run):
-    assert_holds(lambda: site.status(run).status == "waiting_for_workflows", 0.1)
+def assert_keeps_waiting(site, run, awaited):
+    site.wait_until_idle(run, *awaited)
+    assert site.status(run).status == "waiting_for_workflows"
 
 
 def test_one_run_is_awaited_by_its_id_or_by_a_state_key(site):
@@ -49,7 +49,7 @@ def test_all_shows_what_remains_and_merges_in_the_order_given(site):
     run = waiter(site).wait_for_workflows([newer, older]).dispatch()
     site.queuety.approve_workflow(older, {"winner": "older", "a": 1})
     site.finish(older)
-    assert_keeps_waiting(site, run)
+    assert_keeps_waiting(site, run, [older, newer])
     status = site.status(run)
     site.queuety.approve_workflow(newer, {"winner": "newer", "b": 2})
 
@@ -65,7 +65,7 @@ def test_any_and_quorum_outlast_a_failure_and_leave_the_rest_running(site, mode,
     run = waiter(site).wait_for_workflows("ids", mode, "results", quorum=quorum).dispatch({"ids": ids})
     site.queuety.reject_workflow(failing)
     for winner in winners:
-        assert_keeps_waiting(site, run)
+        assert_keeps_waiting(site, run, ids)
         site.queuety.approve_workflow(winner, {"id": winner})
 
     assert site.finish(run).state["results"] == {str(winner): {"id": winner} for winner in winners}

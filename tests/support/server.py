@@ -1,5 +1,6 @@
 import secrets
 import socket
+from pathlib import Path
 
 from tests.support.process import Process
 
@@ -64,6 +65,14 @@ class Server:
 
     def thaw(self):
         self.process.thaw()
+
+    def has_unread_requests(self):
+        """Whether a client is waiting for this server, which is frozen. Needs Linux."""
+        sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        return any(
+            address.endswith(f":{self.port:04X}") and int(queues.partition(":")[2], 16)
+            for _, address, _, _, queues, *_ in sockets
+        )
 
     def __enter__(self):
         return self.start()

@@ -7,6 +7,8 @@ from pathlib import Path
 import redis
 import sqlalchemy
 
+from queuety_celery.store.tables.records import TIME_LIMITS
+from queuety_celery.store.tables.schema import outbox, runs
 from tests.support.config import SHORT_SETTINGS, SiteConfig
 from tests.support.effects import EffectLog
 from tests.support.events import EventRecorder
@@ -109,6 +111,26 @@ class Site:
             return all(getattr(status, name) == value for name, value in expected.items()) and status
 
         return wait_for(matching_status, timeout, f"run {workflow_id} to show {expected}")
+
+    def jobs(self, *workflow_ids):
+        """The rows in the outbox of these runs and of their children."""
+        children = sqlalchemy.select(runs.c.id).where(runs.c.parent_id.in_(workflow_ids))
+        theirs = outbox.c.run_id.in_(workflow_ids) | outbox.c.run_id.in_(children)
+        with self.engine.connect() as connection:
+            return connection.execute(outbox.select().where(theirs)).all()
+
+    def wait_until_idle(self, *workflow_ids, held=0):
+        """Wait until the runs have no work left but ``held`` jobs, which stand at a gate, and parked ones.
+
+        The commit that ends a job also writes the next ones. So whatever these runs were going to do by
+        themselves has been done, and the caller can check that something did not happen.
+        """
+
+        def is_idle():
+            work = [job.status for job in self.jobs(*workflow_ids) if job.kind not in TIME_LIMITS]
+            return [status for status in work if status != "parked"] == ["running"] * held
+
+        wait_for(is_idle, what=f"runs {workflow_ids} to have only {held} job(s)")
 
     def record_events(self):
         return EventRecorder(self.app)

@@ -9,12 +9,3 @@ def wait_for(condition, timeout=30, what=None, interval=0.02):
             raise TimeoutError(f"waited {timeout} s for {what or condition}")
         time.sleep(interval)
     return value
-
-
-def assert_holds(condition, seconds, interval=0.05):
-    """Check ``condition`` throughout a period, for promises that something does not happen."""
-    started = time.monotonic()
-    while (elapsed := time.monotonic() - started) < seconds:
-        assert condition(), f"stopped holding after {elapsed:.2f} s"
-        time.sleep(interval)
-    assert condition(), f"stopped holding after {seconds} s"

@@ -1,13 +1,15 @@
 import json
+import time
 from base64 import b64decode
 
 import pytest
 
+from queuety_celery.values.clock import micros
 from tests.app import basic
 from tests.app.order import SHIPPED, order_saga
-from tests.support.config import REPUBLISH_SECONDS
+from tests.support.fans import let_queue_drain
 from tests.support.site import CELERY_QUEUETY, QUEUETY
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 
 def test_a_purged_message_is_published_again(private_site):
@@ -70,8 +72,12 @@ def test_relays_do_not_multiply_a_backlog_that_nobody_consumes(lab, database):
     relays = [site.start_relay(), site.start_relay()]
     flow = site.queuety.workflow("backlog").then(basic.look)
     runs = [flow.dispatch() for _ in range(3)]
+    wait_for(lambda: site.queue_length() >= len(runs) + 2)
+    # A longer backlog may have a fourth probe. It starts later, so a fourth for the first would precede it.
+    longer = [flow.on_queue("longer").dispatch() for _ in range(4)]
+    wait_for(lambda: site.queue_length("longer") >= 2 * len(longer))
 
-    assert_holds(lambda: site.queue_length() <= 2 * len(runs), seconds=4)
+    assert site.queue_length() <= 2 * len(runs)
     assert all(relay.alive for relay in relays)
 
 
@@ -91,8 +97,12 @@ def test_a_standalone_relay_stands_in_for_the_embedded_one(lab, database, comman
     wait_for(site.queue_length)
     site.purge_queue()
     site.start_worker()
+    [lost] = site.jobs(run)
+    wait_for(lambda: micros(time.time()) > lost.check_at, what="the message to be overdue")
+    let_queue_drain(site)
 
-    assert_holds(lambda: not site.effects.all(), seconds=REPUBLISH_SECONDS + 0.5)
+    assert not site.effects.of(run)
+    assert site.count_rows("queuety_relays") == 0  # a relay signs in on its first pass
     relay = site.start_relay(command=command)
     assert site.finish(run).state == SHIPPED
     assert relay.stop() == 0

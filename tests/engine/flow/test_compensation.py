@@ -3,7 +3,6 @@ import pytest
 from queuety_celery import InvalidTransition
 from tests.app import basic, failing, order
 from tests.app.order import CHARGED, RESERVED, order_saga
-from tests.support.waiting import assert_holds
 
 
 def fail_at_shipping(site, flow=None):
@@ -76,7 +75,8 @@ def test_cancelling_waits_for_the_step_in_flight_and_undoes_it_first(site):
     site.queuety.cancel_workflow(run)
 
     assert site.status(run).status == "cancelled"
-    assert_holds(lambda: undone(site, run) == [], seconds=0.4)
+    site.wait_until_idle(run, held=1)
+    assert undone(site, run) == []
     site.gates.release("charge")
     assert site.finish(run).current_step == 1
     assert site.effects.names(run) == ["reserve", "charge", "refund", "release", "apologise"]

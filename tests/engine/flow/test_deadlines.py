@@ -5,7 +5,7 @@ import pytest
 
 from queuety_celery import DefinitionError, InvalidTransition
 from tests.app import basic, looping, order
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 
 def expire_when(site, flow, is_in_position, payload=None):
@@ -98,7 +98,8 @@ def test_compensation_waits_for_the_step_in_flight_but_on_deadline_does_not(site
     flow = order.order_saga(site.queuety).compensate_on_failure().on_deadline(basic.look)
     run = expire_during_charge(site, flow)
     site.effects.wait_for(run, "look", phase="finished")
-    assert_holds(lambda: not site.effects.of(run, "release"), seconds=0.1)
+    site.wait_until_idle(run, held=1)
+    assert not site.effects.of(run, "release")
     site.gates.release("charge")
     status = site.finish(run)
 

@@ -5,7 +5,7 @@ import pytest
 from queuety_celery import InvalidTransition, WorkflowNotFound
 from tests.app import basic, failing
 from tests.app.order import CHARGED, SHIPPED, order_saga
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 
 def held_at_charge(site):
@@ -21,7 +21,8 @@ def test_pausing_records_the_step_in_flight_and_starts_no_other(site):
     site.gates.release("charge")
 
     assert site.wait_for_status(run, state=CHARGED).status == "paused"
-    assert_holds(lambda: not site.effects.of(run, "ship"), seconds=0.4)
+    site.wait_until_idle(run)
+    assert not site.effects.of(run, "ship")
     site.queuety.resume_workflow(run)
     assert site.finish(run).state == SHIPPED
     assert site.effects.names(run) == ["reserve", "charge", "ship"]
@@ -48,7 +49,8 @@ def test_a_retry_that_falls_due_during_a_pause_waits_for_the_resume(site):
     wait_for(lambda: any(event.error for event in site.queuety.workflow_timeline(run)))
     site.faults.mend()
 
-    assert_holds(lambda: len(site.effects.of(run, "charge")) == 1, seconds=0.5)
+    site.wait_until_idle(run)
+    assert len(site.effects.of(run, "charge")) == 1
     site.queuety.resume_workflow(run)
     assert site.finish(run).status == "completed"
     assert [effect.attempt for effect in site.effects.of(run, "charge")] == [1, 2]

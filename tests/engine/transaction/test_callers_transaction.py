@@ -7,7 +7,6 @@ from sqlalchemy.orm import Session
 
 from queuety_celery import QueuetyError, WorkflowNotFound
 from tests.app import basic
-from tests.support.waiting import assert_holds
 
 DISPATCH_COMMIT_AND_DIE = """
 import os, signal, sqlalchemy
@@ -29,10 +28,16 @@ def row_counts(site):
 
 
 @openers
-def test_nothing_runs_before_the_caller_commits(site, opener):
+def test_nothing_runs_before_the_caller_commits(site, database, opener):
     with opener(site.engine) as transaction:
         run = site.queuety.workflow("joined").then(basic.increment).dispatch(connection=transaction)
-        assert_holds(lambda: not site.effects.of(run), seconds=0.3)
+        # A later task has been through the queue, and a later run through the relay's loop.
+        assert site.task(basic.add).delay(2, 3).get(timeout=20) == 5
+        if database != "sqlite":  # there, the open transaction is the only one that can write
+            with site.engine.begin() as other:
+                later = site.queuety.workflow("later").then(basic.increment).dispatch(connection=other)
+            site.finish(later)
+        assert not site.effects.of(run)
         transaction.commit()
 
     assert site.finish(run).state == {"count": 1}

@@ -2,10 +2,11 @@ import time
 
 import pytest
 
+from queuety_celery.values.clock import micros
 from tests.app import basic, failing, order
 from tests.app.order import RESERVED, SHIPPED, order_saga
 from tests.support.config import LEASE_SECONDS
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 
 def test_another_worker_resumes_the_step_of_a_killed_worker(private_site):
@@ -76,8 +77,10 @@ def test_a_step_that_outlives_its_lease_several_times_runs_once(site):
     site.gates.hold("charge")
     run = order_saga(site.queuety).dispatch()
     site.effects.wait_for(run, "charge")
+    [first] = site.jobs(run)
 
-    assert_holds(lambda: len(site.effects.of(run, "charge")) == 1, seconds=3 * LEASE_SECONDS)
+    wait_for(lambda: site.jobs(run)[0].check_at >= first.check_at + micros(3 * LEASE_SECONDS), interval=0.2)
+    assert len(site.effects.of(run, "charge")) == 1
     site.gates.release("charge")
     assert site.finish(run).status == "completed"
     assert site.effects.names(run) == ["reserve", "charge", "ship"]

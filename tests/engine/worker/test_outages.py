@@ -6,7 +6,7 @@ from queuety_celery import QueuetyError
 from tests.app import basic
 from tests.app.order import SHIPPED, order_saga
 from tests.support.config import LEASE_SECONDS
-from tests.support.waiting import assert_holds, wait_for
+from tests.support.waiting import wait_for
 
 
 def seconds_to_dispatch(flow, runs):
@@ -60,12 +60,16 @@ def test_a_database_crash_stops_neither_the_worker_nor_the_hosts_tasks(lab, data
     site.effects.wait_for(run, "charge")
     queued = site.queuety.workflow("queued").then(basic.look).max_attempts(1).dispatch()
     server.kill()
+    lease_ends = time.time() + LEASE_SECONDS
     site.gates.release("charge")
 
-    def host_task_runs():
-        return site.task(basic.add).delay(2, 3).get(timeout=20) == 5
+    def outage_has_taken_full_effect():
+        happened = "relay is waiting" in worker.log() and time.time() > lease_ends
+        # The worker has one process, so this task is answered after both workflows' messages.
+        assert site.task(basic.add).delay(2, 3).get(timeout=20) == 5
+        return happened
 
-    assert_holds(host_task_runs, seconds=2 * LEASE_SECONDS, interval=0.2)
+    wait_for(outage_has_taken_full_effect, interval=0.2)
     with pytest.raises(QueuetyError, match=str(server.port)):
         site.status(run)
 
@@ -97,7 +101,8 @@ def test_a_frozen_database_does_not_hold_up_the_hosts_tasks(lab, database):
     site = lab.site(server)
     site.start_worker("--concurrency=1")
     server.freeze()
+    wait_for(server.has_unread_requests, what="the worker's relay to hang on the database")
 
-    assert_holds(lambda: site.task(basic.add).delay(2, 3).get(timeout=20) == 5, seconds=1)
+    assert site.task(basic.add).delay(2, 3).get(timeout=20) == 5
     server.thaw()
     assert site.finish(order_saga(site.queuety).dispatch()).state == SHIPPED

@@ -14,7 +14,6 @@ from orders.workflows import fulfil
 from shop.celery import queuety
 
 from queuety_celery import QueuetyError
-from tests.support.waiting import assert_holds
 
 counting = queuety.workflow("counting").then("count")
 
@@ -64,7 +63,9 @@ def dispatch_and_roll_back(item):
 def dispatch_and_commit_late(item):
     with transaction.atomic():
         run = counting.dispatch({"item": item}, connection=connection)
-        assert_holds(lambda: run not in [seen.workflow_id for seen in queuety.list_workflows()], seconds=0.2)
+        later = counting.dispatch({"item": f"after {item}"})
+        assert queuety.wait_until_finished(later, timeout=30).status == "completed"
+        assert run not in [seen.workflow_id for seen in queuety.list_workflows()]
         Order.objects.create(item=item)
     return run
 
