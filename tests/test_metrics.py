@@ -51,6 +51,7 @@ def relay_pass(site):
     RelayLoop(runtime.engine, runtime.relay).one_pass()
 
 
+@pytest.mark.all_databases
 def test_runs_and_failed_compensations_rise_and_fall(site):
     scrape, twin = Scraper(site.queuety), ODD_NAME.upper()
     site.gates.hold("ship")
@@ -79,6 +80,7 @@ def test_runs_and_failed_compensations_rise_and_fall(site):
     assert counts(ODD_NAME) == ({"cancelled": 1}, 0)
 
 
+@pytest.mark.all_databases
 def test_due_jobs_and_timers_age_until_they_are_taken_or_paused(lab, database):
     site = lab.site(
         database, settings={"queuety_republish_seconds": 0.2, "queuety_countdown_horizon_seconds": 0}

@@ -65,6 +65,7 @@ def test_a_wrong_setting_is_named(lab):
         dispatch(site.queuety)
 
 
+@pytest.mark.all_databases
 def test_missing_tables_say_to_migrate(lab, database):
     queuety = lab.site(database, migrate=False).queuety
 
@@ -74,6 +75,7 @@ def test_missing_tables_say_to_migrate(lab, database):
     assert queuety.workflow_status(dispatch(queuety)).status == "running"
 
 
+@pytest.mark.all_databases
 def test_outdated_tables_say_to_migrate(private_site):
     with private_site.engine.begin() as connection:
         connection.exec_driver_sql("UPDATE queuety_version SET version_num = '0000'")

@@ -37,6 +37,7 @@ def listed(response):
     return [int(run_id) for run_id in re.findall(r'class="id" href="/runs/(\d+)"', response.text)]
 
 
+@pytest.mark.all_databases
 def test_filters_counts_and_pages(private_site, monkeypatch):
     monkeypatch.setattr(run_list, "PAGE", 2)
     monkeypatch.setattr(run_list, "MOST_COUNTED", 3)
@@ -64,6 +65,7 @@ def test_filters_counts_and_pages(private_site, monkeypatch):
     assert "Children 3+ in all 3+ waiting for signal" in text_of(get(f"/runs/{parent}"))
 
 
+@pytest.mark.all_databases
 def test_a_fan_out_is_paged_and_long_values_are_cut_short(site, monkeypatch):
     monkeypatch.setattr(timeline, "PAGE", 4)
     monkeypatch.setattr(timeline, "_SHORT", 4)
@@ -177,6 +179,7 @@ def test_work_that_nobody_publishes_is_pointed_out(flow, client, monkeypatch):
 
 
 @pytest.mark.databases("sqlite")
+@pytest.mark.all_databases
 def test_a_queue_without_a_worker_and_a_lost_worker_are_pointed_out(private_site, monkeypatch):
     monkeypatch.setattr(diagnosis, "_PATIENCE", 0)
     run_id = private_site.queuety.workflow("flow").on_queue("reports").then(copy_value, "pay").dispatch()

@@ -59,6 +59,7 @@ def test_a_stream_gives_its_output_and_stays_readable(site, flow, form, output):
     [[], ["", "\0", "🙂 é", '"\\', "same", "same", "x" * 100_000], [str(n) for n in range(201)]],
     ids=["none", "odd", "many"],
 )
+@pytest.mark.all_databases
 def test_chunks_come_back_exactly(site, flow, words):
     run = flow.then(streaming.PlainDictation, "story").dispatch({"words": words})
 
@@ -66,6 +67,7 @@ def test_chunks_come_back_exactly(site, flow, words):
     assert Reader(site, run).to_end() == words
 
 
+@pytest.mark.all_databases
 def test_a_reader_that_comes_early_follows_live_and_stops_with_the_step(site, flow):
     site.gates.hold("word2")
     flow = flow.wait_for_signal("start").then(streaming.dictate, "story").wait_for_signal("never")
@@ -132,6 +134,7 @@ def test_a_failing_on_complete_streams_nothing_again(site, flow):
     assert site.effects.names(run) == ["word0", "word1", "word2", "word3", "on_complete", "on_complete"]
 
 
+@pytest.mark.all_databases
 def test_each_pass_of_a_loop_starts_a_new_stream(site, flow):
     run = flow.then(streaming.draft, "story").repeat_until("story", "drafts", 2).dispatch()
 

@@ -10,6 +10,7 @@ def ids(summaries):
     return [summary.workflow_id for summary in summaries]
 
 
+@pytest.mark.all_databases
 def test_runs_are_listed_newest_first_in_pages_and_without_state(private_site):
     queuety = private_site.queuety
     newest_first = [queuety.workflow("listed").then(basic.look).dispatch({"n": n}) for n in range(53)][::-1]
@@ -19,6 +20,7 @@ def test_runs_are_listed_newest_first_in_pages_and_without_state(private_site):
     assert not hasattr(queuety.list_workflows()[0], "state")
 
 
+@pytest.mark.all_databases
 def test_list_filters_combine(private_site):
     queuety = private_site.queuety
     runs = [queuety.workflow(name).then(basic.look).dispatch() for name in ("red", "red", "blue")]
@@ -31,6 +33,7 @@ def test_list_filters_combine(private_site):
     assert queuety.list_workflows(status="completed") == []
 
 
+@pytest.mark.all_databases
 def test_the_timeline_tells_every_attempt(site):
     run = site.queuety.workflow("told").then(basic.look).then(failing.succeed_third_time, "flaky").dispatch()
     site.finish(run)

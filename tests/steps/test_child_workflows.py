@@ -81,6 +81,7 @@ def test_a_child_must_be_a_builder_without_an_idempotency_key(offline_queuety):
         parent_of(offline_queuety, "payment")
 
 
+@pytest.mark.all_databases
 def test_a_failure_rises_to_the_top_and_a_retry_goes_down_to_the_failed_step(site):
     site.faults.inject("ship", permanent=True)
     middle = site.queuety.workflow("middle").run_workflow("inner", payment(site.queuety).then(order.ship))
@@ -166,6 +167,7 @@ def test_the_child_that_replaces_an_undone_one_counts_against_the_budget(site):
     assert "max_started_workflows is 1" in site.finish(run).error
 
 
+@pytest.mark.all_databases
 def test_cancelling_undoes_the_innermost_run_first(site):
     inner = site.queuety.workflow("inner").then(order.ship).compensate_with(order.recall)
     middle = payment(site.queuety).run_workflow("inner", inner.wait_for_signal("never").on_cancel(basic.look))

@@ -38,6 +38,7 @@ def test_no_one_and_two_items_give_the_same_shape(site, mode):
         }
 
 
+@pytest.mark.all_databases
 def test_items_and_outputs_of_any_type_come_back_exactly(site):
     items = [None, 0, False, "", [], {"_kept": 1}, Decimal("1.10"), b"\xff", "null"]
     flow = site.queuety.workflow("values").for_each("items", fanning.echo)
@@ -46,6 +47,7 @@ def test_items_and_outputs_of_any_type_come_back_exactly(site):
     assert repr([(entry["item"], entry["output"]) for entry in results]) == repr([(i, i) for i in items])
 
 
+@pytest.mark.all_databases
 def test_all_settled_lists_results_and_failures_in_index_order(site):
     site.gates.hold("a")
     site.faults.inject("b")
@@ -140,6 +142,7 @@ def test_each_item_has_its_own_attempts_and_idempotency_key(site):
     assert len({key for _, key in starts}) == 4
 
 
+@pytest.mark.all_databases
 def test_the_window_slides_past_a_slow_item(site):
     site.gates.hold("a")
     site.gates.hold("b")

@@ -60,6 +60,7 @@ def test_data_that_cannot_be_merged_fails_the_run_until_it_is_sent_again(site, f
     assert site.finish(run).state == {"amount": 1}
 
 
+@pytest.mark.all_databases
 def test_early_signals_are_consumed_once_and_oldest_first(site, flow):
     flow = flow.wait_for_signal("start").wait_for_signal("bid", "first").wait_for_signal("bid", "second")
     run = flow.wait_for_signal("bid", "third").dispatch()
@@ -72,6 +73,7 @@ def test_early_signals_are_consumed_once_and_oldest_first(site, flow):
     assert site.finish(run).state == {"first": 1, "second": 2, "third": 3}
 
 
+@pytest.mark.all_databases
 def test_a_signal_reaches_only_its_own_run_under_its_exact_name(site, flow):
     flow = flow.wait_for_signal("paid", "payment")
     run, other = flow.dispatch(), flow.dispatch()
@@ -134,6 +136,7 @@ def test_match_payload_is_a_subset_and_other_signals_stay_for_later(site, flow):
     assert site.finish(run).state == {"matched": matching, "next": {"ok": True}}
 
 
+@pytest.mark.all_databases
 def test_a_correlated_signal_is_found_behind_many_others(site, flow):
     flow = flow.wait_for_signal("start").wait_for_signal("paid", "payment", correlation_key="order")
     run = flow.dispatch({"order": 24})
@@ -151,6 +154,7 @@ def test_a_correlation_key_that_the_state_lacks_fails_the_run(site, flow):
     assert "order_id" in status.error
 
 
+@pytest.mark.all_databases
 def test_a_repeated_signal_id_is_ignored_even_after_the_run_completes(site, flow):
     flow = flow.wait_for_signal("bid", "first").wait_for_signal("bid", "second")
     for run in [flow.dispatch(), flow.dispatch()]:
@@ -172,6 +176,7 @@ def test_a_paused_run_keeps_its_signal(site, flow):
 
 
 @openers
+@pytest.mark.all_databases
 def test_a_signal_in_the_callers_transaction_counts_from_its_commit(site, flow, opener):
     run = flow.wait_for_signal("paid", "payment").then(basic.increment).dispatch()
     with opener(site.engine) as transaction:
@@ -183,6 +188,7 @@ def test_a_signal_in_the_callers_transaction_counts_from_its_commit(site, flow, 
 
 
 @openers
+@pytest.mark.all_databases
 def test_a_signal_that_is_rolled_back_leaves_no_trace(site, flow, opener):
     run = flow.wait_for_signal("paid", "payment").dispatch()
     before = site.queuety.workflow_timeline(run)
@@ -195,6 +201,7 @@ def test_a_signal_that_is_rolled_back_leaves_no_trace(site, flow, opener):
     assert site.finish(run).state == {"payment": 2}
 
 
+@pytest.mark.all_databases
 def test_one_transaction_can_dispatch_and_send_several_signals(site, flow):
     with site.engine.begin() as connection:
         run = flow.wait_for_signals(["a", "b"], result_key="got").dispatch(connection=connection)
@@ -216,6 +223,7 @@ def test_a_callers_old_snapshot_hides_no_signal(site, flow):
     assert site.finish(run).state == {"got": {"a": 1, "b": 2}}
 
 
+@pytest.mark.all_databases
 def test_a_refused_signal_leaves_nothing_in_the_callers_transaction(site, flow):
     run = flow.wait_for_signal("paid").dispatch()
     site.queuety.cancel_workflow(run)

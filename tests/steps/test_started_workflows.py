@@ -140,6 +140,7 @@ def test_a_group_that_no_step_starts_is_refused_at_dispatch(offline_queuety):
         flow.dispatch()
 
 
+@pytest.mark.all_databases
 def test_children_of_a_dispatch_in_the_callers_transaction_start_after_its_commit(site):
     agent = site.queuety.workflow("agent").then(basic.increment)
     flow = site.queuety.workflow("planner").start_agents("tasks", agent).wait_for_agents()

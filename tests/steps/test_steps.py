@@ -68,6 +68,7 @@ def test_idempotency_keys_differ_between_runs_and_steps(site):
     assert len({effect.idempotency_key for run in runs for effect in site.effects.of(run)}) == 4
 
 
+@pytest.mark.all_databases
 def test_heartbeat_shows_progress_in_the_status(site):
     site.gates.hold("report_progress")
     run = site.queuety.workflow("progress").then(basic.report_progress).dispatch()
@@ -93,6 +94,7 @@ def test_a_jump_to_an_unknown_step_fails_at_once(site):
     assert site.effects.names(status.workflow_id) == ["jump"]
 
 
+@pytest.mark.all_databases
 def test_concurrent_runs_keep_their_own_state_and_run_each_step_once(site):
     flow = site.queuety.workflow("many").then(basic.increment).then(basic.increment).then(basic.increment)
     runs = {flow.dispatch({"count": start}): start for start in range(0, 200, 10)}

@@ -44,6 +44,7 @@ def test_a_completed_run_counts_and_the_plural_form_always_stores_by_id(site):
     assert site.finish(run).state == {"results": {str(target): {"answer": 42}}}
 
 
+@pytest.mark.all_databases
 def test_all_shows_what_remains_and_merges_in_the_order_given(site):
     older, newer = targets(site, 2)
     run = waiter(site).wait_for_workflows([newer, older]).dispatch()
@@ -102,6 +103,7 @@ def test_a_run_that_failed_and_was_retried_still_counts(site):
     assert site.finish(run).state == {"item": "flaky", "last": "flaky", "flaky": "done"}
 
 
+@pytest.mark.all_databases
 def test_an_unknown_id_fails_the_wait_even_if_another_would_do(site):
     run = waiter(site).wait_for_workflows([*targets(site, 1), 987_654_321], "any").dispatch()
 

@@ -12,6 +12,7 @@ from tests.support.site import CELERY_QUEUETY, QUEUETY
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.all_databases
 def test_a_purged_message_is_published_again(private_site):
     site = private_site
     run = order_saga(site.queuety).dispatch()
@@ -24,6 +25,7 @@ def test_a_purged_message_is_published_again(private_site):
     assert site.count_rows("queuety_outbox") == 0
 
 
+@pytest.mark.all_databases
 def test_a_message_delivered_many_times_runs_its_step_once(private_site):
     site = private_site
     run = order_saga(site.queuety).dispatch()

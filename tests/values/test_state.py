@@ -4,6 +4,8 @@ from queuety_celery import InvalidPayload
 from tests.app import basic, values
 from tests.app.values import MEBIBYTE, STORABLE, UNSTORABLE
 
+pytestmark = pytest.mark.all_databases
+
 
 def test_a_steps_output_reaches_the_next_step_and_the_caller_exactly(site):
     flow = site.queuety.workflow("values").then(values.return_storable).then(values.check_storable)

@@ -12,6 +12,7 @@ def run(site):
     return site.queuety.workflow("archive").wait_for_signal("done").dispatch()
 
 
+@pytest.mark.all_databases
 def test_an_artifact_comes_back_exactly_and_stays_outside_the_state(site, run):
     content = {"total": Decimal("1.10"), "pdf": b"\0\xff", "_kept": "🙂" * 100_000}
     site.queuety.put_artifact(run, "invoice", content)
@@ -25,6 +26,7 @@ def test_an_artifact_comes_back_exactly_and_stays_outside_the_state(site, run):
         artifact.content = None
 
 
+@pytest.mark.all_databases
 def test_keys_are_exact_and_a_second_put_replaces_the_first(site, run):
     for number, key in enumerate(["a", "A", "á", "a ", "a"]):
         site.queuety.put_artifact(run, key, number)
@@ -43,6 +45,7 @@ def test_a_finished_run_takes_artifacts_and_shares_them_with_no_other(site, run)
     assert site.queuety.workflow_artifacts(other) == []
 
 
+@pytest.mark.all_databases
 def test_a_steps_artifact_is_readable_at_once_and_does_not_disturb_the_step(site):
     site.gates.hold("after_report")
     run = site.queuety.workflow("reporting").then(streaming.file_report, "write").dispatch()
@@ -81,6 +84,7 @@ def test_a_wrong_artifact_is_refused(site, run):
     assert queuety.workflow_artifacts(run) == []
 
 
+@pytest.mark.all_databases
 def test_progress_is_the_latest_reported_and_ends_with_its_step(site):
     for index in range(3):
         site.gates.hold(f"beat{index}")

@@ -18,6 +18,7 @@ def state_seen_by(site, run, name):
     return site.effects.of(run, name)[-1].details["state"]
 
 
+@pytest.mark.all_databases
 def test_failure_undoes_completed_steps_newest_first_each_with_its_snapshot(site):
     run = fail_at_shipping(site, order_saga(site.queuety).compensate_on_failure())
     status = site.finish(run)
@@ -68,6 +69,7 @@ def test_failure_alone_undoes_nothing_until_the_run_is_cancelled(site):
     assert state_seen_by(site, run, "apologise") == CHARGED
 
 
+@pytest.mark.all_databases
 def test_cancelling_waits_for_the_step_in_flight_and_undoes_it_first(site):
     site.gates.hold("charge")
     run = order_saga(site.queuety).dispatch()
@@ -95,6 +97,7 @@ def test_a_step_in_flight_that_fails_after_a_cancel_is_neither_retried_nor_undon
     assert site.effects.names(run) == ["reserve", "charge", "release", "apologise"]
 
 
+@pytest.mark.all_databases
 def test_a_failed_compensation_stops_nothing_and_is_the_only_one_retried(site):
     site.faults.inject("refund")
     run = site.finish(fail_at_shipping(site)).workflow_id

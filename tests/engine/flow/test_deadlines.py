@@ -57,6 +57,7 @@ def test_a_run_that_ends_in_time_does_not_call_on_deadline(site):
     assert site.effects.names(status.workflow_id) == ["look"]
 
 
+@pytest.mark.all_databases
 def test_a_sleeping_run_fails_at_its_deadline_and_calls_on_deadline_with_its_state(site):
     flow = site.queuety.workflow("asleep").delay(days=1).then(basic.look).on_deadline(order.apologise)
     earliest = time.time() + 0.2
@@ -135,6 +136,7 @@ def test_a_retry_does_not_rerun_a_step_that_is_still_in_flight(site):
     assert site.effects.names(run) == ["reserve", "charge"]
 
 
+@pytest.mark.all_databases
 def test_a_retry_starts_the_deadline_afresh(site):
     flow = site.queuety.workflow("asleep").delay(days=1).on_deadline(order.apologise)
     run = site.finish(flow.must_complete_within(0.2).dispatch()).workflow_id

@@ -75,6 +75,7 @@ def test_each_pass_aggregates_only_its_own_branches(site):
 
 @both_kinds
 @on_first_and_second_pass
+@pytest.mark.all_databases
 def test_a_pause_records_the_branch_in_flight_and_resuming_repeats_nothing(site, kind, lap):
     run = dispatch_until_only_ship_is_left(site, looping(site, kind, lap), lap)
     site.queuety.pause_workflow(run)
@@ -111,6 +112,7 @@ def test_a_stopped_run_starts_no_further_item(site, action, started):
 
 @both_kinds
 @on_first_and_second_pass
+@pytest.mark.all_databases
 def test_a_retry_reruns_only_the_failed_branch(site, kind, lap):
     run = dispatch_until_only_ship_is_left(site, looping(site, kind, lap), lap)
     fail_ship(site)

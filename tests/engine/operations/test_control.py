@@ -39,6 +39,7 @@ def test_pausing_and_resuming_during_a_step_duplicates_nothing(site):
     assert site.effects.names(run) == ["reserve", "charge", "ship"]
 
 
+@pytest.mark.all_databases
 def test_a_retry_that_falls_due_during_a_pause_waits_for_the_resume(site):
     site.gates.hold("charge")
     site.faults.inject("charge")
@@ -67,6 +68,7 @@ def test_a_paused_run_can_be_cancelled(site):
     assert site.effects.names(run) == ["reserve", "charge", "refund", "release", "apologise"]
 
 
+@pytest.mark.all_databases
 def test_retry_goes_on_from_the_failed_step_with_fresh_attempts_and_the_same_key(site):
     site.faults.inject("charge")
     run = site.finish(order_saga(site.queuety).dispatch()).workflow_id
@@ -82,6 +84,7 @@ def test_retry_goes_on_from_the_failed_step_with_fresh_attempts_and_the_same_key
     assert len({effect.idempotency_key for effect in site.effects.of(run, "charge")}) == 1
 
 
+@pytest.mark.all_databases
 def test_a_running_handler_learns_that_it_was_cancelled(site):
     run = site.queuety.workflow("long").then(basic.run_until_cancelled).then(basic.look).dispatch()
     site.effects.wait_for(run, "run_until_cancelled")
@@ -92,6 +95,7 @@ def test_a_running_handler_learns_that_it_was_cancelled(site):
     assert site.effects.names(run) == ["run_until_cancelled"]
 
 
+@pytest.mark.all_databases
 def test_cancelling_does_not_wait_out_a_backoff(site):
     run = site.queuety.workflow("wait").then(failing.ask_to_wait).dispatch({"refusals": 1, "seconds": 3600})
     wait_for(lambda: any(event.error for event in site.queuety.workflow_timeline(run)))
@@ -121,6 +125,7 @@ def test_queued_work_starts_neither_when_cancelled_nor_while_paused(private_site
     assert [effect.attempt for effect in site.effects.of(paused)] == [1]
 
 
+@pytest.mark.all_databases
 def test_of_racing_cancels_one_wins(site):
     site.faults.inject("ship", permanent=True)
     run = site.finish(order_saga(site.queuety).dispatch()).workflow_id

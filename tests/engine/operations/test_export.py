@@ -42,6 +42,7 @@ def move(run, source, target):
     return target.queuety.replay_workflow(json.dumps(source.queuety.export_workflow(run)))
 
 
+@pytest.mark.all_databases
 def test_a_running_run_goes_on_with_the_key_of_the_step_in_flight(site, target):
     payload = {"price": Decimal("9.90"), "odd": "\ud800\0é", "text": "long " * 5000, "big": 2**70}
     site.gates.hold("charge")
@@ -58,6 +59,7 @@ def test_a_running_run_goes_on_with_the_key_of_the_step_in_flight(site, target):
     assert site.effects.wait_for(run, "ship").idempotency_key != ship.idempotency_key
 
 
+@pytest.mark.all_databases
 def test_a_sleeping_run_wakes_at_its_time(site, target):
     until = datetime.now(timezone.utc) + timedelta(seconds=0.7)
     run = site.queuety.workflow("nap").delay(until_key="until").then(order.ship).dispatch({"until": until})
@@ -68,6 +70,7 @@ def test_a_sleeping_run_wakes_at_its_time(site, target):
     assert target.effects.wait_for(moved, "ship").time >= until.timestamp()
 
 
+@pytest.mark.all_databases
 def test_a_waiting_run_keeps_the_signals_that_it_has(site, target):
     flow = site.queuety.workflow("gate").wait_for_signals(["paid", "packed"], result_key="got", timeout=600)
     run = flow.then(order.ship).dispatch()
@@ -90,6 +93,7 @@ def half_joined(site, kind):
 
 
 @both_kinds
+@pytest.mark.all_databases
 def test_a_half_joined_run_reruns_no_finished_branch(site, target, kind):
     moved = move(half_joined(site, kind), site, target)
 
@@ -98,6 +102,7 @@ def test_a_half_joined_run_reruns_no_finished_branch(site, target, kind):
 
 
 @pytest.mark.databases("mysql")
+@pytest.mark.all_databases
 def test_a_half_joined_run_moves_to_an_empty_database_of_the_same_kind(site, private_site):
     moved = move(half_joined(site, "for_each"), site, private_site)
     private_site.start_worker("--pool=solo")
@@ -106,6 +111,7 @@ def test_a_half_joined_run_moves_to_an_empty_database_of_the_same_kind(site, pri
     assert private_site.effects.names(moved) == ["ship"]
 
 
+@pytest.mark.all_databases
 def test_a_child_moves_with_its_parent(site, target):
     site.gates.hold("charge")
     run = site.queuety.workflow("parent").run_workflow("child", order.order_saga(site.queuety)).dispatch()
@@ -120,6 +126,7 @@ def test_a_child_moves_with_its_parent(site, target):
 
 
 @pytest.mark.parametrize("in_flight", ["refund", "apologise"])
+@pytest.mark.all_databases
 def test_compensation_goes_on_with_the_same_snapshots_and_keys(site, target, in_flight):
     site.gates.hold(in_flight)
     run = order.order_saga(site.queuety).wait_for_signal("never").dispatch()

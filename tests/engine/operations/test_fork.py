@@ -94,6 +94,7 @@ def test_a_fork_waits_for_the_same_group_but_runs_a_child_of_its_own(desk):
     ]
 
 
+@pytest.mark.all_databases
 def test_a_fork_of_a_fanned_out_run_runs_every_branch_itself(site):
     site.gates.hold("ship")
     flow = add_fan(site.queuety.workflow("fanned").then(order.apologise), "for_each")

@@ -1,7 +1,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.app import basic
+
+pytestmark = pytest.mark.all_databases
 
 
 def test_a_repeated_key_returns_the_first_run_and_starts_nothing(site):

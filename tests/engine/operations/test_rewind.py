@@ -261,6 +261,7 @@ def test_an_attempt_that_was_left_behind_overwrites_no_artifact(desk):
 
 
 @pytest.mark.parametrize("fans_out", [False, True])
+@pytest.mark.all_databases
 def test_attempts_in_flight_at_a_rewind_commit_nothing(site, fans_out):
     flow = site.queuety.workflow("order").then(order.reserve, "reserve")
     site.gates.hold("charge")
@@ -277,6 +278,7 @@ def test_attempts_in_flight_at_a_rewind_commit_nothing(site, fans_out):
     assert (site.finish(run).state, site.effects.names(run)) == (order.CHARGED, ["reserve", *["charge"] * 2])
 
 
+@pytest.mark.all_databases
 def test_a_step_with_a_compensation_must_finish_first(site):
     site.gates.hold("charge")
     run = order.order_saga(site.queuety).dispatch()

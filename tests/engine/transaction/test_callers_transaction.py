@@ -12,6 +12,8 @@ DISPATCH_COMMIT_AND_DIE = """
 import os, signal, sqlalchemy
 from tests.support.site_app import app, queuety
 
+pytestmark = pytest.mark.all_databases
+
 connection = sqlalchemy.create_engine(app.conf.queuety_url).connect()
 print(queuety.workflow("orphan").then("tests.app.basic.increment").dispatch(connection=connection))
 connection.commit()

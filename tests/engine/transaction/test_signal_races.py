@@ -50,6 +50,7 @@ def test_a_signal_the_start_of_its_wait_and_the_time_out_race_to_one_outcome(sit
     assert set(outcomes) == {"early", "woken", "timed out"}, outcomes
 
 
+@pytest.mark.all_databases
 def test_concurrent_deliveries_of_one_signal_id_count_once(site):
     run = site.queuety.workflow("webhook").wait_for_signal("paid").wait_for_signal("paid").dispatch()
     with ThreadPoolExecutor(8) as pool:
@@ -59,6 +60,7 @@ def test_concurrent_deliveries_of_one_signal_id_count_once(site):
     assert (status.status, status.current_step) == ("waiting_for_signal", 1)
 
 
+@pytest.mark.all_databases
 def test_concurrent_signals_are_each_consumed_once(site):
     flow = site.queuety.workflow("bids")
     for number in range(16):
@@ -70,6 +72,7 @@ def test_concurrent_signals_are_each_consumed_once(site):
     assert sorted(site.finish(run).state.values()) == list(range(16))
 
 
+@pytest.mark.all_databases
 def test_of_an_approval_and_a_rejection_at_once_one_decides_and_the_other_is_refused(site):
     def answer(run, outcome):
         try:

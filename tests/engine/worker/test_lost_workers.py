@@ -86,6 +86,7 @@ def test_a_step_that_outlives_its_lease_several_times_runs_once(site):
     assert site.effects.names(run) == ["reserve", "charge", "ship"]
 
 
+@pytest.mark.all_databases
 def test_a_worker_that_lost_its_lease_commits_nothing(private_site):
     site = private_site
     # Without a relay, the frozen worker holds no database lock, which on SQLite would stop everyone.

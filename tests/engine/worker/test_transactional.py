@@ -10,6 +10,8 @@ from tests.app.bookkeeping import credit, debit
 from tests.support.lab import Lab
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.all_databases
+
 # While a handler holds SQLite's one write lock, nothing else can happen to its run.
 servers_only = pytest.mark.databases("mariadb", "mysql")
 
