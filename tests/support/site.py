@@ -7,7 +7,7 @@ from pathlib import Path
 import redis
 import sqlalchemy
 
-from queuety_celery.store.tables.records import TIME_LIMITS
+from queuety_celery.store.tables.job_details import TIME_LIMITS
 from queuety_celery.store.tables.schema import outbox, runs
 from tests.support.config import SHORT_SETTINGS, SiteConfig
 from tests.support.effects import EffectLog
