@@ -1,8 +1,9 @@
 PYTHON ?= python3
+# More processes than cores, because many tests wait for a lease or a server.
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
-PYTEST_ARGS ?= -n 4 --dist worksteal
+PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-all-databases test-oldest lint chaos soak bench demo clean
+.PHONY: test test-all-databases test-oldest lint proof chaos soak bench demo clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS)
@@ -14,6 +15,7 @@ test-all-databases: .venv/installed
 # The core of the suite, on the oldest releases that setup.cfg allows.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \
 	child_workflows signals transactional task_step kit
+test-oldest: PYTEST_ARGS = -n 2 --dist worksteal
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest $(PYTEST_ARGS) -k 'not mysql' $(foreach name,$(CORE),$(shell find tests -name test_$(name).py))
 
@@ -22,6 +24,12 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The long form of the generated tests. Another seed: make proof SEED=7
+SEED ?= 1
+proof: .venv/installed
+	QUEUETY_SEED=$(SEED) QUEUETY_EXAMPLES=300 QUEUETY_STORMS=24 QUEUETY_RACES=10 QUEUETY_SIGNAL_RACES=1000 \
+		.venv/bin/pytest $(PYTEST_ARGS) tests/proof tests/engine/transaction/test_signal_races.py
 
 # Options: make chaos CHAOS_ARGS='--seed 7 --runs 1000 --faults 30 --database mariadb --broker rabbitmq'
 chaos: .venv/installed
@@ -48,6 +56,11 @@ clean:
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable '.[test]'
+	touch $@
+
+# It needs a compiler, so `make test` skips its tests unless it is there.
+.venv/mysqlclient-installed: .venv/installed
+	.venv/bin/python -m pip install --quiet mysqlclient
 	touch $@
 
 .venv-demo/installed: setup.cfg pyproject.toml

@@ -92,11 +92,13 @@ def pytest_generate_tests(metafunc):
 
 
 def databases_of(test):
-    if marker := test.get_closest_marker("databases"):
-        return marker.args
-    if test.get_closest_marker("all_databases") or test.config.getoption("all_databases"):
-        return DATABASES
-    return [DEFAULT_DATABASE]
+    # A test's own marker comes before its file's.
+    for marker in test.iter_markers():
+        if marker.name == "databases":
+            return marker.args
+        if marker.name == "all_databases":
+            return DATABASES
+    return DATABASES if test.config.getoption("all_databases") else [DEFAULT_DATABASE]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -207,7 +207,7 @@ def test_no_interleaving_of_faults_breaks_an_invariant():
     run_state_machine_as_test(
         seed(SEED)(Deployment),
         settings=settings(
-            max_examples=int(os.environ.get("QUEUETY_EXAMPLES", "60")),
+            max_examples=int(os.environ.get("QUEUETY_EXAMPLES", "30")),
             stateful_step_count=30,
             deadline=None,
             database=None,
@@ -217,7 +217,7 @@ def test_no_interleaving_of_faults_breaks_an_invariant():
     )
 
 
-@pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "8"))))
+@pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "4"))))
 def test_no_storm_of_faults_breaks_an_invariant(storm):
     deployment = Deployment()
     deployment.storm(f"{SEED}.{storm}", may_abandon=storm % 2)

@@ -102,7 +102,6 @@ def test_a_half_joined_run_reruns_no_finished_branch(site, target, kind):
 
 
 @pytest.mark.databases("mysql")
-@pytest.mark.all_databases
 def test_a_half_joined_run_moves_to_an_empty_database_of_the_same_kind(site, private_site):
     moved = move(half_joined(site, "for_each"), site, private_site)
     private_site.start_worker("--pool=solo")

@@ -1,3 +1,4 @@
+import os
 import random
 import time
 from collections import Counter
@@ -8,7 +9,8 @@ import pytest
 from queuety_celery import InvalidTransition
 from tests.support.fans import let_queue_drain
 
-RACES = 1000
+RACES = int(os.environ.get("QUEUETY_SIGNAL_RACES", "200"))
+MOST_ROUNDS = 5
 TIMEOUT = 0.02
 
 
@@ -42,10 +44,14 @@ def test_a_signal_the_start_of_its_wait_and_the_time_out_race_to_one_outcome(sit
         assert (status.status, status.state) == ("waiting_for_signal", {"in_time": number})
         return "woken" if "waiting" in kinds else "early"
 
+    outcomes = Counter()
     with ThreadPoolExecutor(4) as starters, ThreadPoolExecutor(6) as racers:
-        runs = list(racers.map(race, range(RACES)))
-    let_queue_drain(site)
-    outcomes = Counter(map(outcome, range(RACES), runs))
+        # On a busy machine, one of the outcomes can be rare.
+        while len(outcomes) < 3 and outcomes.total() < MOST_ROUNDS * RACES:
+            runs = list(racers.map(race, range(RACES)))
+            let_queue_drain(site)
+            site.wait_until_idle(*runs)
+            outcomes.update(map(outcome, range(RACES), runs))
 
     assert set(outcomes) == {"early", "woken", "timed out"}, outcomes
 
