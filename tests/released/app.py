@@ -1,0 +1,21 @@
+"""What the workers and the client of either release load."""
+
+import json
+import os
+from pathlib import Path
+
+from celery.signals import worker_ready
+
+from tests.released import conditions, tours, workflows
+
+config = json.loads(os.environ["QUEUETY_TEST_SITE"])
+app, queuety = workflows.build(config["directory"], config["settings"], os.environ.get("WITHOUT", "").split())
+
+
+def templates():
+    return {**conditions.workflows(queuety), **tours.workflows(queuety)}
+
+
+@worker_ready.connect
+def announce_ready(**_):
+    (Path(config["directory"]) / f"{os.getpid()}.ready").touch()
