@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-all-databases test-oldest lint proof chaos soak bench demo clean
+.PHONY: test test-upgrade test-all-databases test-oldest lint proof chaos soak bench demo clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS)
@@ -11,6 +11,12 @@ test: .venv/installed
 # `make test` runs a test on MariaDB alone, unless the test checks SQL, locking or migrations.
 test-all-databases: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) --all-databases
+
+# What the released commits stored, and then a released worker beside one of today's, which needs git's history.
+# The second part alone: make test-upgrade UPGRADE_TESTS=tests/released/mixed_workers.py
+UPGRADE_TESTS ?= $(wildcard tests/released/test_*.py) tests/released/mixed_workers.py
+test-upgrade: .venv/installed
+	.venv/bin/pytest $(UPGRADE_TESTS)
 
 # The core of the suite, on the oldest releases that setup.cfg allows.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \
