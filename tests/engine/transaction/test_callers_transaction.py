@@ -8,11 +8,11 @@ from sqlalchemy.orm import Session
 from queuety_celery import QueuetyError, WorkflowNotFound
 from tests.app import basic
 
+pytestmark = pytest.mark.all_databases
+
 DISPATCH_COMMIT_AND_DIE = """
 import os, signal, sqlalchemy
 from tests.support.site_app import app, queuety
-
-pytestmark = pytest.mark.all_databases
 
 connection = sqlalchemy.create_engine(app.conf.queuety_url).connect()
 print(queuety.workflow("orphan").then("tests.app.basic.increment").dispatch(connection=connection))
