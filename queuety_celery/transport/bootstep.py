@@ -1,13 +1,18 @@
-"""Runs the relay's loop in a thread of every ``celery worker``."""
+"""Runs the heartbeat and the relay's loop in threads of every ``celery worker``."""
 
 import os
 import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from celery import Celery, bootsteps, signals
 
 from .. import log_context
 from ..errors import SetupError
+from ..store.queries.workers import Worker
+from ..values.formats import FORMAT
+from .heartbeat import Heartbeat
 from .loop import RelayLoop
 from .messages import JOB_TASK
 from .services import GetServices, Services
@@ -36,6 +41,7 @@ class _RelayStep(bootsteps.StartStopStep):
     _services: Services | None = None
     _loop: RelayLoop | None = None
     _thread: threading.Thread | None = None
+    _while_stopping: Worker | None = None
 
     def services(self) -> Services:
         raise NotImplementedError
@@ -53,12 +59,19 @@ class _RelayStep(bootsteps.StartStopStep):
 
     def start(self, worker: Any) -> None:
         services = self._services
-        if services is None or not services.settings.embedded_relay:
+        if services is None:
             return
-        self._loop = RelayLoop(services.engine, services.relay)
-        _fork_between_passes(self._loop, services)
-        self._thread = threading.Thread(target=self._loop.run, name="queuety-relay", daemon=True)
-        self._thread.start()
+        self._heartbeat = Heartbeat(services.database, lambda: self._while_stopping or _describe(worker))
+        locks = [self._heartbeat.in_pass]
+        if services.settings.embedded_relay:
+            self._loop = RelayLoop(services.engine, services.relay)
+            locks.append(self._loop.in_pass)
+        _fork_between_passes(locks, services)
+        self._heartbeat_thread = _in_thread("queuety-heartbeat", self._heartbeat.run)
+        # Sent once the pool has finished its tasks, which is after this step has been stopped.
+        signals.worker_shutdown.connect(self._stop_heartbeat, sender=worker)
+        if self._loop is not None:
+            self._thread = _in_thread("queuety-relay", self._loop.run)
 
     def stop(self, worker: Any) -> None:
         self.terminate(worker)
@@ -68,10 +81,34 @@ class _RelayStep(bootsteps.StartStopStep):
     def terminate(self, worker: Any) -> None:
         if self._loop is not None:
             self._loop.stop()
+        self._while_stopping = replace(_describe(worker), queues=[])
+
+    def _stop_heartbeat(self, **_: Any) -> None:
+        self._heartbeat.stop()
+        self._heartbeat_thread.join(_STOP_WAIT_SECONDS)
 
     def _finish_backlog(self, **_: Any) -> None:
         if self._services is not None:
             self._services.executor.finish_backlog()
+
+
+def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _describe(worker: Any) -> Worker:
+    # Until it has connected to the broker, it has only the queues that it was started with.
+    consumer = worker.consumer.task_consumer
+    queues = [queue.name for queue in consumer.queues] if consumer else worker.app.amqp.queues.consume_from
+    return Worker(
+        name=worker.hostname,
+        queues=sorted(queues),
+        format=FORMAT,
+        pool=worker.pool_cls.__module__.rpartition(".")[2],
+        concurrency=getattr(worker, "max_concurrency", None) or worker.pool.num_processes,
+    )
 
 
 def _outlast_global_time_limits(worker: Any, services: Services) -> None:
@@ -86,8 +123,8 @@ def _outlast_global_time_limits(worker: Any, services: Services) -> None:
         task.time_limit = task.soft_time_limit + 60
 
 
-def _fork_between_passes(loop: RelayLoop, services: Services) -> None:
-    """Replacement pool processes fork while the loop runs, and would inherit any lock that it holds.
+def _fork_between_passes(locks: Sequence[threading.Lock], services: Services) -> None:
+    """Replacement pool processes fork while our threads run, and would inherit any lock that they hold.
 
     A pass that takes longer than the wait is blocked on a server, holding nothing that a child uses.
     """
@@ -95,12 +132,13 @@ def _fork_between_passes(loop: RelayLoop, services: Services) -> None:
     forking = threading.local()
 
     def before() -> None:
-        forking.held = os.getpid() == worker_pid and loop.in_pass.acquire(timeout=_FORK_WAIT_SECONDS)
-        if forking.held and services.database.is_sqlite:
+        ours = locks if os.getpid() == worker_pid else ()
+        forking.held = [lock for lock in ours if lock.acquire(timeout=_FORK_WAIT_SECONDS)]
+        if len(forking.held) == len(locks) and services.database.is_sqlite:
             services.database.close()  # SQLite's record of its file locks must not cross a fork
 
     def after() -> None:
-        if forking.held:
-            loop.in_pass.release()
+        for lock in forking.held:
+            lock.release()
 
     os.register_at_fork(before=before, after_in_parent=after)

@@ -10,7 +10,6 @@ from sqlalchemy.exc import DBAPIError
 from ..errors import QueuetyError
 from ..store.db.database import read_clock
 from ..store.queries import outbox, relays, runs
-from .loop import BEAT_SECONDS
 from .publisher import BrokerDown
 from .services import GetServices, Services
 
@@ -146,7 +145,7 @@ def _horizon(services: Services) -> Result:
 
 def _relay(services: Services) -> Result:
     age = services.database.run(relays.seconds_since_last_beat)
-    if age is None or age > 3 * max(BEAT_SECONDS, services.settings.poll_seconds):
+    if not relays.is_alive(age, services.settings.poll_seconds):
         seen = "" if age is None else f" (the last was seen {age:.0f} s ago)"
         return (
             PROBLEM,

@@ -11,12 +11,12 @@ from ..engine.worker.recover import LeaseRecovery
 from ..errors import QueuetyError
 from ..store.queries import outbox, relays
 from ..values.clock import SECOND
+from ..values.formats import FORMAT
 from . import probes
 from .relay import BATCH, Relay
 
 log = log_context.get_logger(__name__)
 
-BEAT_SECONDS = 5
 _REMIND_SECONDS = 60
 
 
@@ -30,7 +30,8 @@ class RelayLoop:
         self._probed_at = 0.0
         self._beat_at: float | None = None
         self._statuses_checked_at: float | None = None
-        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        # A container keeps its host name and pid when its release changes, and must not keep its row.
+        self._name = f"{socket.gethostname()}:{os.getpid()}:{FORMAT}"
         self._complained_at: float | None = None
         self.in_pass = threading.Lock()
 
@@ -57,7 +58,7 @@ class RelayLoop:
         database, pause = self._engine.database, self._settings.poll_seconds
         checks = database.run(outbox.next_checks)
         now = checks.clock.reading
-        if self._beat_at is None or time.monotonic() - self._beat_at >= BEAT_SECONDS:
+        if self._beat_at is None or time.monotonic() - self._beat_at >= relays.BEAT_SECONDS:
             database.run(lambda db: relays.beat(db, self._name, now))
             self._beat_at = time.monotonic()
         if (

@@ -3,9 +3,11 @@
 from sqlalchemy import Connection, func, select
 
 from ...values.clock import SECOND
+from ...values.formats import FORMAT
 from ..db.columns import Now, insert_if_absent
 from ..tables.schema import relays
 
+BEAT_SECONDS = 5
 _c = relays.c
 _FORGET_AFTER = 86400 * SECOND
 
@@ -13,9 +15,16 @@ _FORGET_AFTER = 86400 * SECOND
 def beat(db: Connection, name: str, now: int) -> None:
     if not db.execute(relays.update().where(_c.name == name).values(seen_at=now)).rowcount:
         db.execute(relays.delete().where(_c.seen_at < now - _FORGET_AFTER))
-        db.execute(insert_if_absent(relays), {"name": name, "seen_at": now})
+        db.execute(insert_if_absent(relays), {"name": name, "seen_at": now, "format": FORMAT})
 
 
-def seconds_since_last_beat(db: Connection) -> float | None:
-    age = db.scalar(select(Now() - func.max(_c.seen_at)))
+def is_alive(age: float | None, poll_seconds: float) -> bool:
+    """Whether a beat this many seconds old shows that its relay still runs."""
+    return age is not None and age <= 3 * max(BEAT_SECONDS, poll_seconds)
+
+
+def seconds_since_last_beat(db: Connection, *, first_release: bool = False) -> float | None:
+    """Of any relay, or only of those of the first release, whose workers leave no other trace."""
+    query = select(Now() - func.max(_c.seen_at))
+    age = db.scalar(query.where(_c.format.is_(None)) if first_release else query)
     return None if age is None else int(age) / SECOND

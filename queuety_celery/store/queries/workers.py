@@ -1,0 +1,46 @@
+"""What each worker last said about itself."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, select
+
+from ...values.clock import SECOND
+from ..db.columns import Now, insert_if_absent
+from ..db.database import read_clock
+from ..tables.schema import workers
+
+BEAT_SECONDS = 3
+SILENT_AFTER = 10 * SECOND
+_FORGET_AFTER = 86400 * SECOND
+_c = workers.c
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    queues: list[str]
+    """Those that it consumes now."""
+    format: int
+    pool: str
+    concurrency: int
+
+
+def beat(db: Connection, worker_id: str, worker: Worker) -> None:
+    values = {**vars(worker), "seen_at": Now()}
+    if not db.execute(workers.update().where(_c.id == worker_id).values(values)).rowcount:
+        db.execute(insert_if_absent(workers).values(id=worker_id, **values))
+        db.execute(workers.delete().where(_c.seen_at < read_clock(db).reading - _FORGET_AFTER))
+
+
+def remove(db: Connection, worker_id: str) -> None:
+    db.execute(workers.delete().where(_c.id == worker_id))
+
+
+def alive(db: Connection) -> list[Worker]:
+    columns = (_c.name, _c.queues, _c.format, _c.pool, _c.concurrency)
+    return [Worker(*row) for row in db.execute(select(*columns).where(_c.seen_at > Now() - SILENT_AFTER))]
+
+
+def names(db: Connection) -> set[str]:
+    """Also of those that went silent in the last day."""
+    return set(db.scalars(select(_c.name).distinct()))

@@ -1,0 +1,56 @@
+"""Keeps a worker's row up to date, so that the database alone can tell who consumes a queue."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .. import log_context
+from ..errors import QueuetyError
+from ..store.db.database import Database
+from ..store.queries import workers
+from ..store.queries.workers import Worker
+
+log = log_context.get_logger(__name__)
+
+_LOOK_SECONDS = 0.5
+
+
+class Heartbeat:
+    """It has a thread of its own, because the relay's may be off, or waiting for the broker."""
+
+    def __init__(self, database: Database, describe: Callable[[], Worker]) -> None:
+        self._database = database
+        self._describe = describe
+        self._id = secrets.token_hex(16)
+        self._stopping = threading.Event()
+        self._written: Worker | None = None
+        self._next_beat = 0.0
+        self._complained = False
+        self.in_pass = threading.Lock()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        while not self._stopping.is_set():
+            with self.in_pass:
+                self._beat_if_due()
+            self._stopping.wait(_LOOK_SECONDS)
+        # If the database is away, the row falls silent instead.
+        with self.in_pass, suppress(QueuetyError):
+            self._database.run(lambda db: workers.remove(db, self._id), wait_for_locks=False)
+
+    def _beat_if_due(self) -> None:
+        try:
+            worker = self._describe()
+            if worker != self._written or time.monotonic() >= self._next_beat:
+                self._written, self._next_beat = worker, time.monotonic() + workers.BEAT_SECONDS
+                self._database.run(lambda db: workers.beat(db, self._id, worker), wait_for_locks=False)
+        except QueuetyError:
+            pass  # the relay and the tasks report an outage or missing tables
+        except Exception:
+            if not self._complained:
+                log.exception("This worker cannot record its queues, so they may be reported as unconsumed")
+            self._complained = True
