@@ -38,6 +38,13 @@ groups:
         annotations:
           summary: "A published job has waited {{ $value | humanizeDuration }} for a worker."
 
+      - alert: QueuetyRunsStalled
+        expr: queuety_unfinished_runs{cause="no_consumer"} > 0 or queuety_unfinished_runs{cause="handler_missing"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} runs have no worker that can take their step ({{ $labels.cause }})."
+
       - alert: QueuetyTimersOverdue
         expr: queuety_overdue_timers > 0
         for: 10m

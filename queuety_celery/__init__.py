@@ -14,12 +14,22 @@ from .errors import (
     WorkflowNotFound,
 )
 from .handlers.context import step_context
-from .model import END, ForEachMode, Priority, WaitMode, WorkflowSignal, WorkflowState, WorkflowStatus
+from .model import (
+    END,
+    Explanation,
+    ForEachMode,
+    Priority,
+    WaitMode,
+    WorkflowSignal,
+    WorkflowState,
+    WorkflowStatus,
+)
 
 __all__ = [
     "END",
     "DatabaseUnavailable",
     "DefinitionError",
+    "Explanation",
     "ForEachMode",
     "InvalidPayload",
     "InvalidTransition",

@@ -19,9 +19,11 @@ from .engine.transaction.change import Change, Transaction, not_found
 from .errors import DefinitionError, InvalidPayload, QueuetyError, SetupError
 from .handlers.registry import Handler, Registry
 from .inspection import reading, streams
+from .inspection.inspector import Inspector
 from .model import (
     COMPENSATION_STATES,
     Artifact,
+    Explanation,
     Priority,
     WorkflowEvent,
     WorkflowSignal,
@@ -75,6 +77,10 @@ class Queuety:
     @property
     def _engine(self) -> WorkflowEngine:
         return self._test_engine or self._runtime().engine
+
+    @property
+    def _inspector(self) -> Inspector:
+        return Inspector(self._engine, self.app.conf.task_default_queue, simulated=bool(self._test_engine))
 
     def migrate(self) -> None:
         """Create or upgrade the tables. Safe to repeat, and to run from several processes at once."""
@@ -162,6 +168,10 @@ class Queuety:
 
     def workflow_status(self, id: int) -> WorkflowState:
         return reading.of_run(self._engine, _run_id(id))
+
+    def explain_workflow(self, id: int) -> Explanation:
+        """Why the run is where it is, and which methods fit now."""
+        return self._inspector.run(_run_id(id)).explain()
 
     def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
         """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
 from . import log_context
+from .admin import Admin
 from .client import Queuety
 from .errors import DatabaseUnavailable, QueuetyError, SetupError, describe
+from .inspection.health import Report
 from .model import WorkflowStatus
 from .process import PerProcess
-from .store.queries import health
 from .values import checks
-from .values.clock import micros
 
 try:
     from prometheus_client.core import GaugeMetricFamily
@@ -26,6 +26,7 @@ log = log_context.get_logger(__name__)
 _GAUGES = {
     "queuety_database_up": ("1 if the workflow tables could be read for this scrape, else 0.", []),
     "queuety_runs": ("Runs in the database.", ["name", "status"]),
+    "queuety_unfinished_runs": ("Runs that have not ended, by the cause that explains them.", ["cause"]),
     "queuety_failed_compensations": ("Runs with a compensation or hook that is out of attempts.", ["name"]),
     "queuety_outbox_oldest_due_age_seconds": (
         "How long the oldest due job has waited for a relay (unpublished) or a worker (unclaimed).",
@@ -48,7 +49,7 @@ class QueuetyCollector:
     def __init__(self, queuety: Queuety, *, timeout: checks.Seconds = 5) -> None:
         if not isinstance(queuety, Queuety):
             raise checks.wrong("QueuetyCollector's first argument", "your Queuety", type(queuety), SetupError)
-        self._queuety = queuety
+        self._admin = Admin(queuety)
         self._timeout = checks.seconds("timeout", timeout, positive=True, error=SetupError)
         self._reader = PerProcess(lambda: _SharedRead(self._read))
         self._was_up = True
@@ -66,7 +67,7 @@ class QueuetyCollector:
             gauges[name].add_metric(labels, value)
         return list(gauges.values())
 
-    def _try_read(self) -> health.Health | None:
+    def _try_read(self) -> Report | None:
         found = None
         try:
             found = self._reader.get().result(self._timeout)
@@ -80,21 +81,19 @@ class QueuetyCollector:
         self._was_up = found is not None
         return found
 
-    def _read(self) -> health.Health:
-        engine = self._queuety._engine
-        republish = micros(engine.context.settings.republish_seconds)
-        return engine.database.run(lambda db: health.read(db, republish))
+    def _read(self) -> Report:
+        return self._admin.inspector.health()
 
 
 class _SharedRead:
     """One read at a time, in a thread: a frozen database holds up no scrape, and gets no pile of queries."""
 
-    def __init__(self, read: Callable[[], health.Health]) -> None:
+    def __init__(self, read: Callable[[], Report]) -> None:
         self._read = read
         self._lock = threading.Lock()
-        self._latest: Future[health.Health] | None = None
+        self._latest: Future[Report] | None = None
 
-    def result(self, timeout: float) -> health.Health:
+    def result(self, timeout: float) -> Report:
         with self._lock:
             future = self._latest
             if future is None or future.done():
@@ -107,7 +106,7 @@ class _SharedRead:
             raise DatabaseUnavailable(f"The database did not answer within the timeout of {timeout:g} s.")
         return future.result()
 
-    def _fill(self, future: Future[health.Health]) -> None:
+    def _fill(self, future: Future[Report]) -> None:
         try:
             future.set_result(self._read())
         except Exception as error:
@@ -118,12 +117,14 @@ def _empty_gauges() -> dict[str, GaugeMetricFamily]:
     return {name: GaugeMetricFamily(name, text, labels=labels) for name, (text, labels) in _GAUGES.items()}
 
 
-def _samples(found: health.Health) -> Iterator[_Sample]:
+def _samples(found: Report) -> Iterator[_Sample]:
     # Zeros too: Prometheus sees no rise in a series that starts at its first failure.
     for name in sorted({name for name, _ in found.runs}):
         for status in WorkflowStatus:
             yield "queuety_runs", [name, status.value], found.runs[name, status.value]
         yield "queuety_failed_compensations", [name], found.failed_compensations[name,]
+    for cause, count in found.unfinished.items():
+        yield "queuety_unfinished_runs", [cause], count
     yield "queuety_outbox_oldest_due_age_seconds", ["unpublished"], found.unpublished_seconds
     yield "queuety_outbox_oldest_due_age_seconds", ["unclaimed"], found.unclaimed_seconds
     yield "queuety_overdue_timers", [], found.overdue_timers

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
-from typing import Any, Final
+from typing import Any, Final, Literal, get_args
 
 from .errors import InvalidTransition
 
@@ -104,6 +104,38 @@ class WorkflowState(WorkflowSummary):
     progress: Any
     budget: dict[str, Any]
     artifact_keys: list[str]
+
+
+Cause = Literal[
+    "completed",
+    "failed",
+    "cancelled",
+    "compensating",
+    "compensation_failed",
+    "paused",
+    "running",
+    "queued",
+    "no_consumer",
+    "no_relay",
+    "worker_lost",
+    "backing_off",
+    "handler_missing",
+    "sleeping",
+    "signal",
+    "workflows",
+    "limit",
+]
+CAUSES: Final[tuple[Cause, ...]] = get_args(Cause)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why a run is where it is, as ``explain_workflow`` gives it."""
+
+    cause: Cause
+    message: str
+    actions: tuple[str, ...]
+    """The names of the methods of ``Queuety`` that fit now."""
 
 
 @dataclass(frozen=True)

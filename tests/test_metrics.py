@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from queuety_celery import SetupError
+from queuety_celery.inspection import health
 from queuety_celery.metrics import QueuetyCollector
 from queuety_celery.transport.loop import RelayLoop
 from tests.app import basic, order
@@ -129,6 +130,34 @@ def test_a_dead_worker_shows_in_leases_and_heartbeat_until_another_starts(privat
     wait_for(lambda: scrape(HEARTBEAT) < 2)
     assert site.finish(run).status == "completed"
     assert scrape.lateness() == [0, 0, 0, 0]
+
+
+@pytest.mark.all_databases
+def test_unfinished_runs_are_counted_by_cause_up_to_a_bound(private_site, monkeypatch):
+    queuety, flow = private_site.queuety, private_site.queuety.workflow("counted")
+    scrape = Scraper(queuety)
+
+    def causes():
+        return {key[1]: n for key, n in scrape.all().items() if key[0] == "queuety_unfinished_runs" and n}
+
+    for _ in range(4):
+        flow.delay(days=1).dispatch()
+        waiting = flow.wait_for_signal("paid").dispatch()
+    queuety.pause_workflow(flow.delay(days=1).dispatch())
+    queuety.cancel_workflow(flow.delay(days=1).dispatch())
+    flow.wait_for_workflows([waiting]).dispatch()
+    flow.run_workflow("child", flow.then(basic.write_report)).dispatch()
+    flow.then(basic.write_report).dispatch()
+    others = {"signal": 4, "paused": 1, "workflows": 1, "no_consumer": 3}
+    assert causes() == {**others, "sleeping": 4}
+    assert scrape("queuety_unfinished_runs", "worker_lost") == 0
+
+    monkeypatch.setattr(health, "RUNS_PER_GROUP", 2)
+    assert causes() == {**others, "sleeping": 2, "unexamined": 2}
+
+    with private_site.engine.begin() as db:
+        db.exec_driver_sql("UPDATE queuety_runs SET ledger = X'00' WHERE id = 1")
+    assert causes() == {**others, "sleeping": 1, "unexamined": 3}
 
 
 def test_an_outage_is_reported_and_shows_no_stale_value(lab, caplog):

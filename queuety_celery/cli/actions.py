@@ -1,4 +1,4 @@
-"""Commands that start or change one run. Each ends by saying how that run stands."""
+"""Commands that start or change one run. Each ends by saying what that run's status is now."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..client import Queuety
-from . import explain, output
+from . import output, status
 from .app import as_operator, pass_queuety
 from .arguments import JSON_FILE, data_options, find_run, find_step, json_option, read_json
 from .runs import find_template
@@ -17,12 +17,12 @@ signal_option = click.option(
 )
 
 
-def print_standing(queuety: Queuety, run_id: int, as_json: bool) -> None:
+def print_status(queuety: Queuety, run_id: int, as_json: bool) -> None:
     run = queuety.workflow_status(run_id)
     if as_json:
-        output.print_json(explain.summary(run))
+        output.print_json(status.summary(run))
     else:
-        click.echo(explain.sentence(run))
+        click.echo(status.sentence(run))
 
 
 def action(change: Callable[..., int | None]) -> Callable[..., None]:
@@ -35,7 +35,7 @@ def action(change: Callable[..., int | None]) -> Callable[..., None]:
             arguments["run"] = find_run(queuety, arguments["run"])
         with as_operator():
             made = change(queuety, **arguments)
-        print_standing(queuety, made or arguments["run"], as_json)
+        print_status(queuety, made or arguments["run"], as_json)
 
     return command
 

@@ -13,8 +13,8 @@ import click
 from celery import Celery
 from celery.app.utils import find_app
 
+from ..admin import acting_as
 from ..client import Queuety, attached_to
-from ..engine.transaction.actors import acting_as
 from ..errors import describe
 from .exits import Failure, ending_plainly
 from .output import printable

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
 from . import output
 from .exits import Exit, Failure
@@ -51,7 +52,9 @@ def find_run(queuety: Queuety, given: str) -> int:
 def find_step(queuety: Queuety, run_id: int, given: str) -> int | str:
     """A step's name wins over an index that is spelled the same."""
     index = _number(given)
-    return given if index is None or given in queuety._engine.view(run_id).definition.index_of else index
+    return (
+        given if index is None or given in Admin(queuety).inspector.run(run_id).definition.index_of else index
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,21 +1,19 @@
 """``retry``, ``retry-compensation`` and ``cancel``: on one run, or on all that a filter finds."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from heapq import merge
 from itertools import islice
 
 import click
 
+from ..admin import Admin, LockedRun
 from ..client import Queuety
-from ..engine.operations import control
-from ..engine.transaction.change import Change
 from ..errors import InvalidTransition, WorkflowNotFound
-from ..inspection import following
 from ..model import LIVE, WorkflowStatus, WorkflowSummary
-from ..store.tables.records import Run
 from . import output
-from .actions import print_standing
+from .actions import print_status
 from .app import as_operator, pass_queuety
 from .arguments import confirm, find_run, json_option, yes_option
 from .exits import Exit, Failure
@@ -31,19 +29,20 @@ class Operation:
     help: str
     verb: str
     done: str
-    apply: Callable[[Change], None]
+    method: str
+    """Of ``Queuety``."""
     statuses: Sequence[WorkflowStatus]
     compensation: str | None = None
     """The only one that it applies to."""
     spares_undone: bool = False
 
-    def fits(self, wanted: Filter, run: Run) -> bool:
+    def fits(self, wanted: Filter, run: LockedRun) -> bool:
         return (
             run.status in self.statuses
             and wanted.status in (None, run.status)
             and {wanted.compensation, self.compensation} <= {None, run.compensation}
             and wanted.fits_error(run.error)
-            and not (self.spares_undone and run.ledger.undoing)
+            and not (self.spares_undone and run.is_undone)
         )
 
     def candidates(self, queuety: Queuety, wanted: Filter) -> Iterator[WorkflowSummary]:
@@ -57,7 +56,7 @@ class Operation:
         while page := list(islice(found, _RUNS_PER_READ)):
             # A summary cannot tell: a deadline's hook counts as compensation, and undoes nothing.
             ids = [run.workflow_id for run in page]
-            spared = following.undone(queuety._engine, ids) if self.spares_undone else set()
+            spared = Admin(queuety).inspector.undone(ids) if self.spares_undone else set()
             yield from (run for run in page if run.workflow_id not in spared)
 
 
@@ -68,10 +67,6 @@ class Report:
     skipped: list[int] = field(default_factory=list)
     """They no longer matched when their turn came, or had gone with their parent."""
     refused: list[dict[str, object]] = field(default_factory=list)
-
-
-class _MovedOn(Exception):
-    pass
 
 
 def _command(operation: Operation) -> click.Command:
@@ -94,8 +89,8 @@ def _command(operation: Operation) -> click.Command:
         else:
             run_id = find_run(queuety, run)
             with as_operator():
-                queuety._change(run_id, operation.apply)
-            print_standing(queuety, run_id, as_json)
+                getattr(queuety, operation.method)(run_id)
+            print_status(queuety, run_id, as_json)
 
     return command
 
@@ -137,24 +132,18 @@ def _on_filter(
 def _apply(queuety: Queuety, operation: Operation, wanted: Filter, report: Report) -> None:
     # A child that went with its parent may have failed again by its own turn, and must not go twice.
     taken_along: set[int] = set()
-    touched: list[int] = []
-
-    def if_it_still_matches(change: Change) -> None:
-        if change.run.id in taken_along or not operation.fits(wanted, change.run):
-            raise _MovedOn
-        operation.apply(change)
-        touched[:] = change.tx.changes
-
+    admin, fits = Admin(queuety), partial(operation.fits, wanted)
     with as_operator(), output.progress_bar() as bar:
         for run_id in bar.track(report.matched, description=operation.name):
             try:
-                queuety._change(run_id, if_it_still_matches)
-                report.changed.append(run_id)
-                taken_along.update(touched)
-            except (_MovedOn, WorkflowNotFound):
+                reached = [] if run_id in taken_along else admin.apply_if(run_id, operation.method, fits)
+            except WorkflowNotFound:
                 report.skipped.append(run_id)
             except InvalidTransition as error:
                 report.refused.append({"workflow_id": run_id, "error": str(error)})
+            else:
+                (report.changed if reached else report.skipped).append(run_id)
+                taken_along.update(reached)
 
 
 def _print_report(operation: Operation, report: Report, as_json: bool) -> None:
@@ -176,7 +165,7 @@ _OPERATIONS = [
         help="Go on from the step that failed, with fresh attempts.",
         verb="retry",
         done="Retried",
-        apply=control.retry,
+        method="retry_workflow",
         statuses=[_FAILED],
         spares_undone=True,
     ),
@@ -185,7 +174,7 @@ _OPERATIONS = [
         help="Run again the compensations that failed.",
         verb="retry the compensation of",
         done="Retried the compensation of",
-        apply=control.retry_compensation,
+        method="retry_compensation",
         statuses=list(WorkflowStatus),
         compensation="failed",
     ),
@@ -194,7 +183,7 @@ _OPERATIONS = [
         help="Stop a run and undo its completed steps.",
         verb="cancel and undo",
         done="Cancelled",
-        apply=control.cancel,
+        method="cancel_workflow",
         statuses=[*LIVE, _FAILED],
     ),
 ]

@@ -5,6 +5,7 @@ import socket
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
 from .app import pass_queuety
 from .output import printable
@@ -64,7 +65,7 @@ def dashboard(
         read_only=read_only,
         flower_url=flower_url,
     )
-    queuety._engine.database.check_schema()
+    Admin(queuety).check_schema()
     try:
         listener = socket.create_server((address, port), family=family)
     except OSError as error:

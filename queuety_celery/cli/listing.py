@@ -65,7 +65,7 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--status", type=click.Choice(statuses), metavar="STATUS", help=", ".join(statuses) + ".")
     @click.option("--name", callback=_not_empty, help="The workflow's name.")
     @click.option("--key", callback=_not_empty, help="The exact idempotency key.")
-    @click.option("--compensation", type=click.Choice(COMPENSATION_STATES), help="How it stands.")
+    @click.option("--compensation", type=click.Choice(COMPENSATION_STATES), help="Its status.")
     @click.option("--error", callback=_not_empty, help="Text that the run's error contains.")
     @functools.wraps(command)
     def with_filter(queuety: Queuety, **arguments: Any) -> None:
@@ -103,9 +103,9 @@ def print_runs(runs: Sequence[WorkflowSummary]) -> None:
         return
     output.print_row(["ID", "NAME", "KEY", "STATUS", "COMPENSATION", "STEP", "CREATED", "ERROR"])
     for run in runs:
-        standing = (run.status, run.compensation, run.current_step_name)
+        position = (run.status, run.compensation, run.current_step_name)
         created = run.created_at.isoformat(timespec="seconds")
-        output.print_row([run.workflow_id, run.name, run.idempotency_key, *standing, created, run.error])
+        output.print_row([run.workflow_id, run.name, run.idempotency_key, *position, created, run.error])
 
 
 def _cells(run: WorkflowSummary, console: Console) -> list[Text]:

@@ -6,6 +6,7 @@ import threading
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
 from .app import pass_queuety
 
@@ -34,7 +35,7 @@ def metrics(queuety: Queuety, host: str, port: int, timeout: float) -> None:
 
     logging.basicConfig(format="[%(asctime)s: %(levelname)s] %(message)s")
     # Wrong settings stop it here. A database that is down does not: saying so is its job.
-    database = queuety._runtime().database
+    database = Admin(queuety).database_name
     registry = CollectorRegistry()
     registry.register(QueuetyCollector(queuety, timeout=timeout))
     try:

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
 from ..values.checks import MAX_SECONDS
 from . import output
@@ -29,8 +30,9 @@ def _age(ctx: click.Context, parameter: click.Parameter, text: str) -> timedelta
 @pass_queuety
 def purge(queuety: Queuety, older_than: timedelta, yes: bool, as_json: bool) -> None:
     """Delete runs that finished longer ago than AGE."""
-    database = queuety._engine.database
-    database.check_schema()
+    admin = Admin(queuety)
+    admin.check_schema()
+    database = admin.database_name
     # Fixed now, so that what goes is what the question named, however long the answer takes.
     cutoff = datetime.now(timezone.utc) - older_than
     if not yes:
@@ -42,7 +44,7 @@ def purge(queuety: Queuety, older_than: timedelta, yes: bool, as_json: bool) -> 
     try:
         with output.progress_bar() as bar:
             task = bar.add_task("purge", total=None)
-            for count in queuety._purge_batches(older_than if yes else cutoff):
+            for count in admin.purge_in_batches(older_than if yes else cutoff):
                 deleted += count
                 bar.advance(task, count)
     finally:

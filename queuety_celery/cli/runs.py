@@ -5,16 +5,17 @@ from pathlib import Path
 import click
 from rich.text import Text
 
+from ..admin import Admin
 from ..builder import WorkflowBuilder
 from ..client import Queuety
-from ..inspection import following
 from ..inspection.graph import mermaid
 from ..model import Artifact
 from ..values import codec
-from . import events, explain, output
+from . import events, output
 from .app import pass_queuety
 from .arguments import find_run, find_step, json_option
 from .exits import Exit, Failure
+from .status import MOST_JOBS, job_fields, status_fields
 
 output_option = click.option(
     "-o", "--output", "path", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file."
@@ -29,12 +30,12 @@ output_option = click.option(
 def status(queuety: Queuety, run: str, full: bool, as_json: bool) -> None:
     """Show where a run is, what holds it up, and what to do."""
     found = queuety.workflow_status(find_run(queuety, run))
-    view = queuety._engine.view(found.workflow_id)
-    jobs = following.jobs_at_work(view, queuety.app.conf.task_default_queue)
+    reader = Admin(queuety).inspector.run(found.workflow_id)
     if as_json:
-        output.print_json({**vars(found), "jobs": jobs})
+        jobs = [job_fields(job) for job in reader.jobs(MOST_JOBS)]
+        output.print_json({**vars(found), "jobs": jobs, "explanation": reader.explain()})
     else:
-        output.print_fields(explain.status_fields(found, jobs, view, full=full))
+        output.print_fields(status_fields(found, reader, full=full))
 
 
 @click.command()
@@ -118,13 +119,14 @@ def _list_artifacts(found: list[Artifact], as_json: bool) -> None:
 
 
 def find_template(queuety: Queuety, name: str) -> WorkflowBuilder:
-    if name not in queuety._templates:
+    templates = Admin(queuety).templates
+    if name not in templates:
         raise Failure(
             f"No template is named {name!r}. Register it with queuety.register_workflow(builder), in a "
-            f"module that the app imports. Registered: {', '.join(sorted(queuety._templates)) or 'none'}.",
+            f"module that the app imports. Registered: {', '.join(sorted(templates)) or 'none'}.",
             Exit.NOT_FOUND,
         )
-    return queuety._templates[name]
+    return templates[name]
 
 
 @click.command()
@@ -134,10 +136,10 @@ def find_template(queuety: Queuety, name: str) -> WorkflowBuilder:
 def graph(queuety: Queuety, run: str | None, template: str | None) -> None:
     """Print a run or a template as a Mermaid flowchart."""
     if run is not None and template is None:
-        view = queuety._engine.view(find_run(queuety, run))
-        chart = mermaid(view.definition, following.step_marks(view))
+        reader = Admin(queuety).inspector.run(find_run(queuety, run))
+        chart = mermaid(reader.definition, reader.step_marks())
     elif template is not None and run is None:
-        chart = mermaid(find_template(queuety, template)._definition())
+        chart = mermaid(Admin(queuety).definition_of(find_template(queuety, template)))
     else:
         raise click.UsageError("Give either RUN or --template NAME.")
     click.echo(output.printable(chart))

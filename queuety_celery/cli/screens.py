@@ -11,18 +11,20 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from ..inspection.following import Chunk
-from ..model import WorkflowEvent, WorkflowState
-from ..store.tables.records import Fan
-from . import events, explain, output
+from ..inspection.run_reader import BranchCounts
+from ..model import Explanation, WorkflowEvent, WorkflowState
+from . import events, output
+from .status import sentence, summary
 
 _MARGIN = "| "
 
 
 @dataclass(frozen=True)
-class Standing:
+class StatusUpdate:
     run: WorkflowState
+    explanation: Explanation
     words: str
-    fan: Fan | None
+    branches: BranchCounts | None
 
 
 class Screen:
@@ -42,15 +44,21 @@ class Screen:
             click.echo(piece if self._in_line else _MARGIN + piece, nl=False)
             self._in_line = not piece.endswith("\n")
 
-    def standing(self, now: Standing) -> None:
-        facts = [now.run.status, now.run.current_step_name, now.words]
+    def status(self, now: StatusUpdate) -> None:
+        facts = [
+            now.run.status,
+            now.run.current_step_name,
+            now.words,
+            now.explanation.cause,
+            now.explanation.message,
+        ]
         if facts != self._last and not self._in_line:
             self._last = facts
             output.print_row(
                 [datetime.now(timezone.utc).isoformat(timespec="milliseconds"), "status", *facts]
             )
 
-    def end(self, run: WorkflowState) -> None:
+    def end(self, run: WorkflowState, explanation: Explanation) -> None:
         pass
 
     def close(self) -> None:
@@ -72,18 +80,23 @@ class JsonScreen(Screen):
     def chunk(self, chunk: Chunk) -> None:
         self._print("chunk", vars(chunk))
 
-    def standing(self, now: Standing) -> None:
-        self.end(now.run)
+    def status(self, now: StatusUpdate) -> None:
+        self.end(now.run, now.explanation)
 
-    def end(self, run: WorkflowState) -> None:
-        values = {**explain.summary(run), "waiting_for": run.waiting_for, "progress": run.progress}
+    def end(self, run: WorkflowState, explanation: Explanation) -> None:
+        values = {
+            **summary(run),
+            "waiting_for": run.waiting_for,
+            "progress": run.progress,
+            "explanation": explanation,
+        }
         if values != self._last:
             self._last = values
             self._print("status", values)
 
 
 class TerminalScreen(Screen):
-    """Finished lines scroll up. The unfinished one and the run's standing are redrawn below them."""
+    """Finished lines scroll up. The unfinished one and the run's status are redrawn below them."""
 
     def __init__(self, console: Console) -> None:
         super().__init__()
@@ -112,13 +125,16 @@ class TerminalScreen(Screen):
         if lines:
             self._console.print(Text("\n".join(_MARGIN + line for line in lines)))
 
-    def standing(self, now: Standing) -> None:
+    def status(self, now: StatusUpdate) -> None:
         footer: list[RenderableType] = [
-            Text(explain.sentence(now.run), "bold"),
+            Text(sentence(now.run), "bold"),
+            Text(output.one_line(now.explanation.message)),
             Text(output.one_line(now.words)),
         ]
-        if now.fan:
-            footer.append(ProgressBar(now.fan.total, now.fan.succeeded + now.fan.failed, width=50))
+        if now.branches:
+            footer.append(
+                ProgressBar(now.branches.total, now.branches.succeeded + now.branches.failed, width=50)
+            )
         self._footer = footer
 
     def close(self) -> None:

@@ -5,9 +5,9 @@ import signal
 
 import click
 
+from ..admin import Admin
+from ..admin import doctor as checkup
 from ..client import Queuety
-from ..transport import doctor as checkup
-from ..transport.loop import RelayLoop
 from . import output
 from .app import pass_queuety
 from .arguments import json_option
@@ -18,7 +18,7 @@ from .arguments import json_option
 def migrate(queuety: Queuety) -> None:
     """Create or upgrade the tables."""
     queuety.migrate()
-    click.echo(f"The workflow tables in {queuety._runtime().database} are up to date.")
+    click.echo(f"The workflow tables in {Admin(queuety).database_name} are up to date.")
 
 
 @click.command()
@@ -26,12 +26,12 @@ def migrate(queuety: Queuety) -> None:
 def relay(queuety: Queuety) -> None:
     """Publish the outbox and recover lost work. For use outside any worker."""
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s: %(levelname)s] %(message)s")
-    runtime = queuety._runtime()
-    runtime.database.check_schema()
-    loop = RelayLoop(runtime.engine, runtime.relay)
+    admin = Admin(queuety)
+    admin.check_schema()
+    loop = admin.relay_loop()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: loop.stop())
-    click.echo(f"The relay is ready on {runtime.database}.")
+    click.echo(f"The relay is ready on {admin.database_name}.")
     loop.run()
 
 
@@ -43,8 +43,7 @@ def relay(queuety: Queuety) -> None:
 @pass_queuety
 def doctor(queuety: Queuety, skip: tuple[str, ...], as_json: bool) -> None:
     """Check the deployment. Exits with 1 if there is a problem."""
-    queues = {template._plan.queue or "" for template in queuety._templates.values()}
-    findings = list(checkup.examine(queuety._runtime, queues, skip))
+    findings = Admin(queuety).check_deployment(skip)
     if as_json:
         output.print_json(findings)
     else:

@@ -1,4 +1,4 @@
-"""A run in words: where it is, what holds it up, and what an operator can do about it."""
+"""A run's status as text, with the commands that an operator can try next."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,25 @@ from typing import Any
 
 from rich.text import Text
 
-from ..engine.transaction.view import View
-from ..inspection.following import JobAtWork, expected_data
-from ..model import WorkflowState, WorkflowStatus, WorkflowSummary
+from ..inspection.jobs import JobSummary
+from ..inspection.run_reader import RunReader
+from ..model import Explanation, WorkflowState, WorkflowSummary
 from . import output
 
+MOST_JOBS = 5
+_JOB_KEYS = (
+    "name",
+    "branch",
+    "status",
+    "attempts",
+    "queue",
+    "task_id",
+    "worker",
+    "due_at",
+    "error",
+    "progress",
+)
+_CAUSES_FOR_DOCTOR = ("queued", "no_consumer", "no_relay", "worker_lost", "handler_missing")
 _MOST_KEYS, _MOST_NAMES, _MOST_CHARACTERS = 15, 10, 200
 _JOB_WORDS = {
     "running": "running on {worker}",
@@ -28,16 +42,21 @@ def summary(run: WorkflowSummary) -> dict[str, Any]:
     return {field.name: getattr(run, field.name) for field in fields(WorkflowSummary)}
 
 
+def job_fields(job: JobSummary) -> dict[str, Any]:
+    return {key: getattr(job, key) for key in _JOB_KEYS}
+
+
 def sentence(run: WorkflowSummary) -> str:
     step = f" at step {run.current_step_name}" if run.current_step_name else ""
     undoing = f"; compensation {run.compensation}" if run.compensation else ""
     return output.one_line(f"Workflow {run.workflow_id} ({run.name}) is {run.status}{step}{undoing}.")
 
 
-def status_fields(run: WorkflowState, jobs: Sequence[JobAtWork], view: View, *, full: bool) -> dict[str, Any]:
+def status_fields(run: WorkflowState, reader: RunReader, *, full: bool) -> dict[str, Any]:
     most = None if full else _MOST_CHARACTERS
     step = run.current_step_name and f"{run.current_step_name} ({run.current_step + 1} of {run.total_steps})"
-    expected = expected_data(view)
+    expected, jobs, explanation = reader.expected_data(), reader.jobs(MOST_JOBS), reader.explain()
+    commands = _next_commands(run, explanation, jobs, needs_data=bool(expected))
     deadline = None if run.finished_at else run.budget["deadline"]
     return {
         "run": f"{run.workflow_id} ({run.name})",
@@ -60,7 +79,9 @@ def status_fields(run: WorkflowState, jobs: Sequence[JobAtWork], view: View, *, 
         "expects": expected and output.compact(expected, most),
         "progress": None if run.progress is None else output.compact(run.progress, most),
         "jobs": "\n".join(line for job in jobs for line in _job_lines(job, most)),
-        "next": "\n".join(f"{command:<24}  # {why}" for command, why in _remedies(run, jobs, view)),
+        "cause": _coloured(explanation.cause),
+        "why": output.one_line(explanation.message),
+        "next": "\n".join(f"{command:<24}  # {why}" for command, why in commands),
     }
 
 
@@ -98,43 +119,44 @@ def waiting(run: WorkflowState) -> str | None:
     return words
 
 
-def job_words(job: JobAtWork) -> str:
+def job_words(job: JobSummary) -> str:
     due = job.due_at and output.moment(job.due_at)
     words = _JOB_WORDS[job.status].format(worker=job.worker, queue=job.queue, due=due)
     return output.one_line(f"{job.name}{'' if job.branch is None else f'[{job.branch}]'}: {words}")
 
 
-def _job_lines(job: JobAtWork, most: int | None) -> Iterator[str]:
+def _job_lines(job: JobSummary, most: int | None) -> Iterator[str]:
     yield job_words(job)
     yield f"  task {job.task_id}" + (f", {output.counted(job.attempts, 'attempt')}" if job.attempts else "")
     if job.error:
         yield f"  last error: {output.one_line(job.error, most)}"
 
 
-def _remedies(run: WorkflowState, jobs: Sequence[JobAtWork], view: View) -> Iterator[tuple[str, str]]:
-    run_id, details = run.workflow_id, run.wait_details or {}
+def _next_commands(
+    run: WorkflowState, explanation: Explanation, jobs: Sequence[JobSummary], *, needs_data: bool
+) -> Iterator[tuple[str, str]]:
+    run_id, actions = run.workflow_id, explanation.actions
+    remaining = (run.wait_details or {}).get("remaining")
     if run.error or any(job.error for job in jobs):
         yield f"timeline {run_id} --full", "see the tracebacks"
-    if run.compensation == "failed":
+    if "retry_compensation" in actions:
         yield f"retry-compensation {run_id}", "once the cause is mended"
-    if view.run.failed_not_undone:
+    if "retry_workflow" in actions:
         yield f"retry {run_id}", "go on from this step"
+    if "cancel_workflow" in actions and run.finished_at:
         yield f"cancel {run_id}", "undo the completed steps"
-    elif run.status is WorkflowStatus.PAUSED:
+    elif "resume_workflow" in actions:
         yield f"resume {run_id}", "let it go on"
-    elif details.get("gate") in ("approval", "decision"):
+    elif "approve_workflow" in actions:
         yield f"approve {run_id}", f"or: reject {run_id}"
-    elif details.get("gate") == "input":
+    elif "submit_workflow_input" in actions:
         yield f"input {run_id} --data JSON", "give it the answer"
-    elif run.wait_type == "signal" and details["remaining"]:
-        name = shlex.quote(details["remaining"][0])
+    elif "signal" in actions and remaining:
+        name = shlex.quote(remaining[0])
         # Unlike `signal`, `input` fills in the expected data, even a UUID, which JSON cannot spell.
-        command = f"input {run_id} --signal {name}" if expected_data(view) else f"signal {run_id} {name}"
+        command = f"input {run_id} --signal {name}" if needs_data else f"signal {run_id} {name}"
         yield command, "if it really happened"
-    elif run.wait_type == "workflow" and details["remaining"]:
-        yield f"status {details['remaining'][0]}", "see the run that it waits for"
-    statuses = {job.status for job in jobs}
-    if run.wait_type == "handler" or (
-        "running" not in statuses and statuses & {"queued", "unpublished", "lost"}
-    ):
+    elif run.wait_type == "workflow" and remaining:
+        yield f"status {remaining[0]}", "see the run that it waits for"
+    if explanation.cause in _CAUSES_FOR_DOCTOR:
         yield "doctor", "if it stays like this"

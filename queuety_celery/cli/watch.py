@@ -6,61 +6,68 @@ from contextlib import closing
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
-from ..engine.transaction.view import View
 from ..errors import DatabaseUnavailable
-from ..inspection import following, reading
+from ..inspection import following
+from ..inspection.run_reader import RunReader
 from ..model import WorkflowState, WorkflowStatus
-from . import explain, output, screens
+from . import output, screens, status
 from .app import pass_queuety
 from .arguments import find_run
 from .exits import Exit, Failure
 
 _POLL_SECONDS = 0.2
-_STANDING_SECONDS = 1
+_STATUS_SECONDS = 1
 
 
 class _Watch:
     def __init__(self, queuety: Queuety, run_id: int, screen: screens.Screen) -> None:
         self._queuety = queuety
+        self._inspector = Admin(queuety).inspector
         self._screen = screen
         self._follower = following.Follower()
         self._seen: object = None
-        self._next_standing = 0.0
+        self._next_status = 0.0
         self.run: WorkflowState = queuety.workflow_status(run_id)
 
     def look(self) -> bool:
         """Show what is new, and say whether the run is over."""
-        view = self._queuety._engine.view(self.run.workflow_id)
-        for news in self._follower.news(view):
+        reader = self._inspector.run(self.run.workflow_id)
+        for news in reader.news(self._follower):
             if isinstance(news, following.Chunk):
                 self._screen.chunk(news)
             else:
                 self._screen.event(news)
-        if reading.is_over(view.run.status, view.run.compensation):
-            self.run = self._queuety.workflow_status(view.run.id)
-            return (self.run.status, self.run.compensation) == (view.run.status, view.run.compensation)
-        if time.monotonic() >= self._next_standing:
-            self._show_standing(view)
-            self._next_standing = time.monotonic() + _STANDING_SECONDS
+        if reader.is_over:
+            self.run = self._queuety.workflow_status(reader.id)
+            if (self.run.status, self.run.compensation) != (reader.status, reader.compensation):
+                return False
+            self._screen.end(self.run, reader.explain())
+            return True
+        if time.monotonic() >= self._next_status:
+            self._show_status(reader)
+            self._next_status = time.monotonic() + _STATUS_SECONDS
         return False
 
-    def _show_standing(self, view: View) -> None:
-        jobs = following.jobs_at_work(view, self._queuety.app.conf.task_default_queue)
-        if (view.run.revision, jobs) == self._seen:
-            return  # the status brings the whole state along, which may be megabytes
-        self.run = run = self._queuety.workflow_status(view.run.id)
-        self._seen = (view.run.revision, jobs)
-        fan = view.run.visit.fan if view.run.live else None
-        if fan:
-            words = f"{fan.succeeded:,} of {fan.total:,} branches succeeded, {fan.failed:,} failed"
-        elif waiting := explain.waiting(run):
+    def _show_status(self, reader: RunReader) -> None:
+        jobs = reader.jobs(status.MOST_JOBS)
+        # The status brings the whole state along, which may be megabytes.
+        if (reader.revision, jobs) != self._seen:
+            self.run = self._queuety.workflow_status(reader.id)
+            self._seen = (reader.revision, jobs)
+        run, branches = self.run, reader.branches if reader.is_live else None
+        if branches:
+            words = (
+                f"{branches.succeeded:,} of {branches.total:,} branches succeeded, {branches.failed:,} failed"
+            )
+        elif waiting := status.waiting(run):
             words = f"waiting {waiting}"
         elif run.progress is not None:
             words = f"progress {output.compact(run.progress, 200)}"
         else:
-            words = explain.job_words(jobs[0]) if jobs else ""
-        self._screen.standing(screens.Standing(run, words, fan))
+            words = status.job_words(jobs[0]) if jobs else ""
+        self._screen.status(screens.StatusUpdate(run, reader.explain(), words, branches))
 
 
 @click.command()
@@ -86,8 +93,7 @@ def watch(queuety: Queuety, run: str, timeout: int | None, as_json: bool) -> Non
             if over:
                 break
             if time.monotonic() >= give_up_at:
-                raise Failure(f"Gave up after {timeout} s. {explain.sentence(watching.run)}", Exit.TIMED_OUT)
-            queuety._engine.wait(_POLL_SECONDS)
-        screen.end(watching.run)
+                raise Failure(f"Gave up after {timeout} s. {status.sentence(watching.run)}", Exit.TIMED_OUT)
+            Admin(queuety).inspector.wait(_POLL_SECONDS)
     if watching.run.status is not WorkflowStatus.COMPLETED:
-        raise Failure(explain.sentence(watching.run), Exit.RUN_UNSUCCESSFUL)
+        raise Failure(status.sentence(watching.run), Exit.RUN_UNSUCCESSFUL)

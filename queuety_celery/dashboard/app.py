@@ -8,13 +8,11 @@ from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
+from ..admin import Admin, acting_as
 from ..client import Queuety
-from ..engine.transaction.actors import acting_as
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
-from ..store.queries import browsing
-from ..values import checks, codec
-from ..values.state import State
-from . import actions, addresses, formats, run_list, run_page, values
+from ..values import checks
+from . import actions, addresses, formats, run_list, run_page
 from .guard import Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
@@ -57,7 +55,7 @@ def create_app(
     app.before_request(guard.admit)
     app.after_request(guard.protect)
     _add_pages(app, queuety)
-    _add_whole_values(app, queuety)
+    _add_whole_values(app, Admin(queuety))
     app.register_error_handler(QueuetyError, _explain_error)
     app.register_error_handler(HTTPException, _explain_status)
     return app
@@ -76,6 +74,8 @@ def _flower(url: str | None) -> str | None:
 
 
 def _add_pages(app: Flask, queuety: Queuety) -> None:
+    admin = Admin(queuety)
+
     @app.after_request
     def refresh(response: Response) -> Response:
         # Through an outage too, or a page left on a screen would stay on the error.
@@ -87,21 +87,21 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
     def runs() -> ResponseReturnValue:
         if (run_id := addresses.number("id")) is not None:
             return redirect(url_for("run", run_id=run_id))
-        return render_template("runs.html", **run_list.read(queuety._engine, run_list.Filters.of_request()))
+        return render_template("runs.html", **run_list.read(admin.inspector, run_list.Filters.of_request()))
 
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:
         done = actions.ACTIONS.get(request.args.get("done", ""))
-        return render_template("run.html", done=done, **run_page.read(queuety._engine, run_id))
+        return render_template("run.html", done=done, **run_page.read(admin.inspector, run_id))
 
     @app.post(f"{_RUN}/<any({', '.join(map(repr, actions.ACTIONS))}):name>")
     def act(run_id: int, name: str) -> ResponseReturnValue:
         with acting_as(f"{g.user} (dashboard)" if g.user else "dashboard"):
-            actions.perform(queuety._engine, run_id, name, request.form.get("activation", ""))
+            actions.perform(queuety, run_id, name, request.form.get("activation", type=int))
         return redirect(url_for("run", run_id=run_id, done=name), 303)
 
 
-def _add_whole_values(app: Flask, queuety: Queuety) -> None:
+def _add_whole_values(app: Flask, admin: Admin) -> None:
     """What a page cuts short, as it is stored."""
 
     def as_json(text: str) -> Response:
@@ -112,24 +112,19 @@ def _add_whole_values(app: Flask, queuety: Queuety) -> None:
 
     @app.get(f"{_RUN}/state")
     def state(run_id: int) -> Response:
-        return as_json(values.as_one_object(queuety._engine.view(run_id).state))
+        return as_json(admin.inspector.run(run_id).state_as_json())
 
     @app.get(f"{_RUN}/values/<string(length=64):digest>")
     def value(run_id: int, digest: str) -> Response:
         if not digest.isascii():
             abort(404)
-        return as_json(queuety._engine.view(run_id).fetch(digest))
+        return as_json(admin.inspector.run(run_id).value_as_json(digest))
 
     @app.get(f"{_RUN}/outputs/<int(max={addresses.LARGEST_NUMBER}):number>")
     def output(run_id: int, number: int) -> Response:
-        view = queuety._engine.view(run_id)
-        details = view.query(lambda db: browsing.event_details(db, run_id, number)) or {}
-        if "branch_output" in details:
-            step = view.definition.steps[details["step_index"]]
-            return as_json(codec.encode_trusted(step.shown_branch_output(details["branch_output"])))
-        if "output" not in details:
+        if (text := admin.inspector.run(run_id).output_as_json(number)) is None:
             abort(404, f"Event {number} of run {run_id} has no output.")
-        return as_json(values.as_one_object(State(details["output"], view.fetch)))
+        return as_json(text)
 
 
 def _problem(status: int, title: str, message: str | None) -> str:

@@ -4,17 +4,15 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from ..definition import Definition
-from ..engine.transaction.view import View
+from ..inspection.route import Route
+from ..inspection.run_reader import BranchCounts, RunReader
 from ..model import WorkflowStatus
 from ..steps.base import Step
 from ..steps.delay import Delay
 from ..steps.for_each import ForEach
 from ..steps.parallel import Parallel
 from ..steps.signals import WaitForSignal
-from ..store.queries import browsing
-from ..store.tables.records import Fan
 from .formats import duration, span, words
-from .route import Route
 
 MOST_STEPS = 60
 _MOST_PARTS = 6
@@ -35,7 +33,7 @@ class Box:
     figure: str = ""
     parts: list[tuple[str, str]] = field(default_factory=list)
     """A parallel step's branches with how they ended, or a child's steps."""
-    fan: Fan | None = None
+    fan: BranchCounts | None = None
     is_end: bool = False
     top: int = 0
 
@@ -64,14 +62,14 @@ class Drawing:
     box_width: int = _BOX_WIDTH
 
 
-def draw(view: View, route: Route, undoing: dict[str, str], *, whole: bool) -> Drawing:
+def draw(run: RunReader, route: Route, undoing: dict[str, str], *, whole: bool) -> Drawing:
     """``undoing`` has the state of each step that compensation has reached."""
-    steps = view.definition.steps
-    start = max(min(view.run.step - MOST_STEPS // 2, len(steps) - MOST_STEPS), 0)
+    steps = run.definition.steps
+    start = max(min(run.step - MOST_STEPS // 2, len(steps) - MOST_STEPS), 0)
     shown = range(len(steps)) if whole else range(start, min(start + MOST_STEPS, len(steps)))
-    boxes = {index: _box(view, route, index, undoing.get(steps[index].name)) for index in shown}
+    boxes = {index: _box(run, route, index, undoing.get(steps[index].name)) for index in shown}
     if shown.stop == len(steps):
-        reached = view.run.status is WorkflowStatus.COMPLETED
+        reached = run.status is WorkflowStatus.COMPLETED
         boxes[len(steps)] = Box("end", "completed" if reached else "pending", is_end=True)
     top = 2
     for box in boxes.values():
@@ -82,14 +80,14 @@ def draw(view: View, route: Route, undoing: dict[str, str], *, whole: bool) -> D
         for index, box in boxes.items()
         if index + 1 in boxes
     ]
-    jumps = _jumps(view, route, boxes)
+    jumps = _jumps(run, route, boxes)
     width = _BOX_WIDTH + 4 + _LANE * min(len(jumps), _MOST_LANES) + (14 if jumps else 0)
     return Drawing(list(boxes.values()), arrows + jumps, width, top - _GAP + 2, shown)
 
 
-def _jumps(view: View, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
+def _jumps(run: RunReader, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
     """Those that the steps declare, and those that a handler chose with ``_next_step``."""
-    definition = view.definition
+    definition = run.definition
     labels = {(source, target): "jump" for source, target in route.moves if target != source + 1}
     for source, step in enumerate(definition.steps):
         for goto, why in step.jumps().items():
@@ -108,19 +106,19 @@ def _jumps(view: View, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
     return arrows
 
 
-def _box(view: View, route: Route, index: int, undoing: str | None) -> Box:
-    run, step = view.run, view.definition.steps[index]
+def _box(run: RunReader, route: Route, index: int, undoing: str | None) -> Box:
+    step = run.definition.steps[index]
     box = Box(
         step.name,
-        undoing or _state(view, route, index),
-        _about(view.definition, step),
-        parts=_parts(view, step),
+        undoing or _state(run, route, index),
+        _about(run.definition, step),
+        parts=_parts(run, index),
     )
-    if index == run.step and run.visit.fan:
-        box.fan = run.visit.fan
+    if index == run.step and run.branches:
+        box.fan = run.branches
         box.figure = f"{box.fan.succeeded:,} of {box.fan.total:,}"
     elif index == run.step and route.entered_at:
-        box.figure = span((run.finished_at or view.now) - route.entered_at)
+        box.figure = span((run.finished_at or run.now) - route.entered_at)
     elif route.passes[index] > 1:
         box.figure = f"{route.passes[index]:,}{'' if route.is_whole else '+'} passes"
     elif index in route.took:
@@ -128,15 +126,14 @@ def _box(view: View, route: Route, index: int, undoing: str | None) -> Box:
     return box
 
 
-def _state(view: View, route: Route, index: int) -> str:
-    run = view.run
+def _state(run: RunReader, route: Route, index: int) -> str:
     if index == run.step:
-        sleeping = run.status is WorkflowStatus.RUNNING and (run.visit.due_at or 0) > view.now
+        sleeping = run.status is WorkflowStatus.RUNNING and run.is_in_delay
         return "sleeping" if sleeping else _STATES.get(run.status, run.status.value)
     if route.passes[index]:
         return "ran_earlier" if index > run.step else "timed_out" if index in route.timed_out else "completed"
     if index > run.step:
-        return "pending" if run.live or not run.ledger.undoing else "not_run"
+        return "pending" if run.is_live or not run.is_undone else "not_run"
     return "inherited" if index < route.forked_at else "skipped" if route.is_whole else "passed"
 
 
@@ -160,14 +157,15 @@ def _about(definition: Definition, step: Step) -> str:
     return f"{about} · undo: {_short(step.compensation)}" if step.compensation else about
 
 
-def _parts(view: View, step: Step) -> list[tuple[str, str]]:
+def _parts(run: RunReader, index: int) -> list[tuple[str, str]]:
+    step = run.definition.steps[index]
     names = [_short(handler) for handler in step.branches] if isinstance(step, Parallel) else []
     outcomes = [""] * len(names)
-    if names and view.run.visit.fan and step is view.step:
-        outcomes = view.query(lambda db: browsing.branch_outcomes(db, view.run.id, _MOST_PARTS))
+    if names and run.branches and index == run.step:
+        outcomes = run.branch_outcomes(_MOST_PARTS)
     # The run may have left the step since it was read, and its branch rows are then gone.
     parts = list(zip_longest(names, outcomes[: len(names)], fillvalue=""))
-    if child := view.definition.children.get(step.name):
+    if child := run.definition.children.get(step.name):
         parts = [(f"{inner.name} · {_about(child, inner)}", "") for inner in child.steps]
     if len(parts) > _MOST_PARTS:
         return [*parts[: _MOST_PARTS - 1], (f"and {len(parts) - _MOST_PARTS + 1:,} more", "")]

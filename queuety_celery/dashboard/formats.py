@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from typing import Any
 
-from ..values.clock import SECOND, to_datetime
+from ..inspection.previews import preview
+from ..inspection.wording import shorten
 
 # Controls, lone surrogates (which cannot be sent), and marks that would reorder the text around them.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -16,10 +18,6 @@ def visible(value: Any) -> Any:
     if isinstance(value, str) and not hasattr(value, "__html__"):
         return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], value)
     return value
-
-
-def shorten(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def duration(seconds: float) -> str:
@@ -35,15 +33,12 @@ def duration(seconds: float) -> str:
     return " ".join(filter(None, parts[:2]))
 
 
-def span(micros: int) -> str:
-    return duration(micros / SECOND)
+def span(length: timedelta) -> str:
+    return duration(length.total_seconds())
 
 
-def moment(when: int) -> str:
-    try:
-        return f"{to_datetime(when):%Y-%m-%d %H:%M:%S}"
-    except OverflowError:
-        return "the end of the year 9999"
+def moment(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M:%S}"
 
 
 def size(length: int) -> str:
@@ -58,6 +53,7 @@ FILTERS: dict[str, Callable[..., str]] = {
     "duration": duration,
     "moment": moment,
     "number": "{:,}".format,
+    "preview": preview,
     "shorten": shorten,
     "size": size,
     "span": span,

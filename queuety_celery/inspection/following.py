@@ -1,8 +1,7 @@
-"""A run as an operator follows it: its jobs, and its events and chunks as they come."""
+"""A run as an operator follows it: its steps, and its events and chunks as they come."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,9 @@ from ..engine.operations import history
 from ..engine.transaction.view import View
 from ..model import WorkflowEvent, WorkflowStatus
 from ..steps import WaitForSignal
-from ..store.queries import chunks, events, following, jobs, runs
-from ..store.tables.job_details import BranchDetails
-from ..store.tables.records import JobStatus
+from ..store.queries import chunks, events, following, runs
 from ..values import codec
-from ..values.clock import to_datetime
 
-MOST_JOBS = 5
 _CHUNKS_PER_READ = 500
 _STEP_MARKS = {
     "step_completed": "completed",
@@ -28,52 +23,9 @@ _STEP_MARKS = {
 
 
 @dataclass(frozen=True)
-class JobAtWork:
-    name: str
-    """As Flower lists it."""
-    branch: int | None
-    status: str
-    attempts: int
-    queue: str
-    task_id: str
-    worker: str | None
-    due_at: datetime | None
-    error: str | None
-    progress: Any
-
-
-@dataclass(frozen=True)
 class Chunk:
     step_name: str | None
     text: str
-
-
-def jobs_at_work(view: View, default_queue: str) -> list[JobAtWork]:
-    found = []
-    for *columns, progress in view.query(lambda db: following.jobs_at_work(db, view.run.id, MOST_JOBS)):
-        job = jobs.to_job(columns)
-        later = job.due_at > view.now
-        status = {
-            JobStatus.RUNNING: "running" if job.check_at > view.clock.reading else "lost",
-            JobStatus.PARKED: "parked",
-            JobStatus.SENT: "scheduled" if later else "queued",
-            JobStatus.PENDING: "scheduled" if later else "unpublished",
-        }[job.status]
-        found.append(
-            JobAtWork(
-                name=job.details.label,
-                branch=job.details.branch if isinstance(job.details, BranchDetails) else None,
-                status=status,
-                attempts=job.attempt,
-                queue=job.queue or default_queue,
-                task_id=job.task_id or job.next_task_id,
-                worker=job.worker,
-                due_at=to_datetime(job.due_at) if job.due_at else None,
-                error=job.details.error,
-                progress=None if progress is None else codec.decode(progress),
-            )
-        )
-    return found
 
 
 def undone(engine: Engine, run_ids: Sequence[int]) -> set[int]:
@@ -90,7 +42,7 @@ def expected_data(view: View) -> dict[str, Any]:
 
 
 def step_marks(view: View) -> dict[int, str]:
-    """How each step that the run has reached stands, by index."""
+    """The state of each step that the run has reached, by index."""
     run = view.run
     marks: dict[int, str] = {}
     for event in view.query(lambda db: events.of_run(db, run.id, [*_STEP_MARKS, "rewound"])):

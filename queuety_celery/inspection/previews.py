@@ -10,7 +10,7 @@ from ..engine.transaction.view import View
 from ..store.queries import browsing
 from ..values import codec
 from ..values.state import Entries, State
-from .formats import shorten
+from .wording import shorten
 
 _WHOLE_BYTES = 2000
 _PREVIEW_CHARACTERS = 300
@@ -18,7 +18,7 @@ _ONE_LINE = 80
 
 
 @dataclass(frozen=True)
-class Value:
+class Preview:
     key: str
     text: str
     digest: str | None = None
@@ -38,6 +38,10 @@ def brief(encoded: str) -> str:
     return readable(codec.decode(encoded))
 
 
+def preview(value: Any) -> str:
+    return brief(codec.encode_trusted(value))
+
+
 def some(entries: Entries, start: int, count: int) -> Entries:
     return dict(islice(entries.items(), start, min(start + count, max(len(entries), start))))
 
@@ -47,18 +51,20 @@ def beginnings(view: View, groups: Iterable[Entries]) -> dict[str, bytes]:
     return view.query(lambda db: browsing.blob_beginnings(db, view.run.id, digests, _WHOLE_BYTES))
 
 
-def shown(entries: Entries, begun: Mapping[str, bytes]) -> list[Value]:
+def shown(entries: Entries, begun: Mapping[str, bytes]) -> list[Preview]:
     found = []
     for key, entry in entries.items():
         if isinstance(entry, str):
-            found.append(Value(key, brief(entry)))
+            found.append(Preview(key, brief(entry)))
             continue
         digest, size = str(entry[0]), int(entry[1])
         data = begun.get(digest, b"")
         if len(data) == size:
-            found.append(Value(key, brief(codec.from_bytes(data))))
+            found.append(Preview(key, brief(codec.from_bytes(data))))
         else:
-            found.append(Value(key, data.decode(errors="replace")[:_PREVIEW_CHARACTERS] + "…", digest, size))
+            found.append(
+                Preview(key, data.decode(errors="replace")[:_PREVIEW_CHARACTERS] + "…", digest, size)
+            )
     return found
 
 

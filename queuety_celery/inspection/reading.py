@@ -70,6 +70,13 @@ def summaries(engine: Engine, **filters: Any) -> list[WorkflowSummary]:
     return found
 
 
+def summary_of(view: View) -> WorkflowSummary:
+    row = view.query(lambda db: runs.whole(db, view.run.id))
+    if row is None:
+        raise not_found(view.run.id)
+    return WorkflowSummary(**_summary_fields(row))
+
+
 def of_run(engine: Engine, run_id: int) -> WorkflowState:
     return engine.database.run(lambda db: _read(engine.context, db, run_id))
 
@@ -155,21 +162,23 @@ def is_over(status: WorkflowStatus, compensation: str | None) -> bool:
 
 
 def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> WorkflowState:
-    started, standing = time.monotonic(), None
+    started, last_seen = time.monotonic(), None
     while True:
         try:
-            standing = engine.database.run(lambda db: runs.status_of(db, run_id))
-            if standing is None:
+            last_seen = engine.database.run(lambda db: runs.status_of(db, run_id))
+            if last_seen is None:
                 raise not_found(run_id)
-            if is_over(*standing) and is_over((state := of_run(engine, run_id)).status, state.compensation):
+            if is_over(*last_seen) and is_over((state := of_run(engine, run_id)).status, state.compensation):
                 return state
         except DatabaseUnavailable:
             # Runs outlive an outage, so a wait that has begun does too.
-            if standing is None:
+            if last_seen is None:
                 raise
         waited = time.monotonic() - started
         if timeout is not None and waited >= timeout:
-            doing = f"{standing[0]}, and compensating" if standing[1] == compensate.RUNNING else standing[0]
+            doing = (
+                f"{last_seen[0]}, and compensating" if last_seen[1] == compensate.RUNNING else last_seen[0]
+            )
             raise TimeoutError(f"Workflow {run_id} is still {doing} after {timeout:g} s.")
         pause = min(max(waited / 20, 0.002), 0.25)
         engine.wait(pause if timeout is None else min(pause, timeout - waited))

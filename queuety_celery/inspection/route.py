@@ -1,12 +1,16 @@
 """The way that a run has taken through its steps, from its events."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from ..engine.operations.history import MILESTONES
 from ..engine.transaction.view import View
+from ..model import WorkflowEvent
 from ..store.queries import browsing
 from ..store.tables.records import Event
+from .event_pages import without_output
 
 _EVENTS_AT_EACH_END = 300
 
@@ -16,19 +20,19 @@ class Route:
     is_whole: bool = True
     """False for a long loop, of which only the beginning and the end are read."""
     passes: Counter[int] = field(default_factory=Counter)
-    took: dict[int, int] = field(default_factory=dict)
-    """Microseconds from entering each step to leaving it, the last time."""
+    took: dict[int, timedelta] = field(default_factory=dict)
+    """The time from entering each step to leaving it, the last time."""
     timed_out: set[int] = field(default_factory=set)
     moves: set[tuple[int, int]] = field(default_factory=set)
     forked_at: int = 0
-    entered_at: int | None = None
+    entered_at: datetime | None = None
     """When the current step began."""
 
-    def follow(self, events: list[Event]) -> int | None:
+    def follow(self, events: Sequence[WorkflowEvent]) -> int | None:
         """Returns the step that the events left last."""
         previous, self.entered_at = None, None
         for event in events:
-            index = event.details.get("step_index", 0)
+            index = event.step_index or 0
             if event.kind == "forked":
                 self.forked_at = index
             if event.kind.startswith("step_"):
@@ -43,7 +47,7 @@ class Route:
         return previous
 
 
-def read(view: View, history: list[Event] | None) -> Route:
+def read(view: View, history: Sequence[WorkflowEvent] | None) -> Route:
     """``history`` that is at hand saves a second pass over a large fan-out's events."""
 
     def events(after: int | None) -> list[Event]:
@@ -54,7 +58,7 @@ def read(view: View, history: list[Event] | None) -> Route:
         )
 
     route = Route()
-    found = events(None) if history is None else [event for event in history if event.kind in MILESTONES]
+    found = events(None) if history is None else []
     if len(found) == _EVENTS_AT_EACH_END:
         first = events(0)
         earlier = [event for event in first if event.number < found[0].number]
@@ -62,7 +66,8 @@ def read(view: View, history: list[Event] | None) -> Route:
         if route.is_whole:
             found = earlier + found
         else:
-            route.follow(earlier)
-    if (last := route.follow(found)) is not None:
+            route.follow([without_output(event) for event in earlier])
+    milestones = [event for event in history or map(without_output, found) if event.kind in MILESTONES]
+    if (last := route.follow(milestones)) is not None:
         route.moves.add((last, view.run.step))
     return route

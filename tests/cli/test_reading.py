@@ -1,5 +1,6 @@
 """Finding a run, and seeing why it is stuck."""
 
+import json
 import re
 import shlex
 from uuid import uuid4
@@ -96,6 +97,13 @@ def test_status_names_the_queue_that_nobody_consumes(site):
 
     assert "in queue nobody, and no worker has taken it" in cli(site, "status", run).stdout
     assert suggestions(site, run) == [["doctor"]]
+    message = site.queuety.explain_workflow(run).message
+    shown = {"cause": "no_consumer", "message": message, "actions": ["pause_workflow", "cancel_workflow"]}
+    assert cli_json(site, "status", run)["explanation"] == shown
+    assert re.search(f"cause +no_consumer\nwhy +{re.escape(message)}\n", cli(site, "status", run).stdout)
+    assert f"\tno_consumer\t{message}\n" in cli(site, "watch", run, "--timeout", 0, expect=7).stdout
+    lines = cli(site, "watch", run, "--timeout", 0, "--json", expect=7).stdout.splitlines()
+    assert json.loads(lines[-1])["explanation"] == shown
     site.queuety.cancel_workflow(run)
 
 

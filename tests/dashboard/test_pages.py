@@ -6,8 +6,9 @@ from decimal import Decimal
 import pytest
 
 from queuety_celery import PermanentError
-from queuety_celery.dashboard import create_app, diagnosis, route, run_list, timeline
+from queuety_celery.dashboard import create_app, run_list, timeline
 from queuety_celery.dashboard.formats import duration
+from queuety_celery.inspection import counts, route
 from queuety_celery.store.queries import jobs
 from queuety_celery.testing import WorkflowKit
 from tests.app.basic import copy_value
@@ -40,7 +41,7 @@ def listed(response):
 @pytest.mark.all_databases
 def test_filters_counts_and_pages(private_site, monkeypatch):
     monkeypatch.setattr(run_list, "PAGE", 2)
-    monkeypatch.setattr(run_list, "MOST_COUNTED", 3)
+    monkeypatch.setattr(counts, "MOST_COUNTED", 3)
     queuety = private_site.queuety
     gate = queuety.workflow("gate").wait_for_approval()
     waiting = [gate.idempotency_key(key).dispatch() for key in ("key", "KEY", "key ", "%")]
@@ -155,15 +156,19 @@ def test_why_a_run_is_not_moving(kit, flow, client):
     waiter = flow.wait_for_workflows([hook, retrying], name="both").dispatch()
     kit.drain()
 
-    assert "Step “pay” failed, and will be tried again ConnectionError: gateway down Attempt 2" in says(
-        retrying
-    )
-    assert "Its deadline is" in says(retrying)
+    assert "Step “pay” failed, and will be tried again ConnectionError: gateway down" in says(retrying)
+    assert re.search("Attempt 2 is due at .* Its deadline is", says(retrying))
+    for run_id in (retrying, missing, hook, waiter):
+        assert kit.queuety.explain_workflow(run_id).message in says(run_id)
     assert "No worker has the handler “shop.new_step”" in says(missing)
-    assert """It needs “paid”. The signal's data must contain {"order": 7}. It times out at""" in says(hook)
+    assert (
+        """waits for the signal “paid”. The signal's data must contain {"order": 7}. It times out at"""
+        in says(hook)
+    )
     assert "Approve" not in says(hook)
     kit.finish(retrying)
-    assert f"Waiting for 1 more of 2 runs at step “both” #{hook} waiting for signal Steps" in says(waiter)
+    assert "Waiting for 1 more of 2 runs at step “both”" in says(waiter)
+    assert f"#{hook} waiting for signal Steps" in says(waiter)
 
     kit.fail("tick", PermanentError("declined"))
     undone = kit.run(flow.then("leap").compensate_with("leap").then("tick", "last").compensate_on_failure())
@@ -171,26 +176,23 @@ def test_why_a_run_is_not_moving(kit, flow, client):
     assert "<button" not in client.get(f"/runs/{undone.workflow_id}").text
 
 
-def test_work_that_nobody_publishes_is_pointed_out(flow, client, monkeypatch):
-    url = f"/runs/{flow.then('tick', 'pay').dispatch()}"
-    assert "Step “pay” is queued" in text_of(client.get(url))
-    monkeypatch.setattr(diagnosis, "_PATIENCE", 0)
-    assert re.search("has not reached the broker .* No relay has been seen", text_of(client.get(url)))
+@pytest.mark.databases("sqlite")
+def test_work_that_nobody_publishes_is_pointed_out(private_site):
+    with private_site.engine.begin() as db:
+        run_id = private_site.queuety.workflow("flow").then(copy_value, "pay").dispatch(connection=db)
+    page = create_app(private_site.queuety).test_client().get(f"/runs/{run_id}")
+    assert "Step “pay” has not reached the broker. No relay is running" in text_of(page)
 
 
 @pytest.mark.databases("sqlite")
-@pytest.mark.all_databases
-def test_a_queue_without_a_worker_and_a_lost_worker_are_pointed_out(private_site, monkeypatch):
-    monkeypatch.setattr(diagnosis, "_PATIENCE", 0)
+def test_a_queue_without_a_worker_and_a_lost_worker_are_pointed_out(private_site):
     run_id = private_site.queuety.workflow("flow").on_queue("reports").then(copy_value, "pay").dispatch()
     get = create_app(private_site.queuety).test_client().get
-    assert re.search(
-        "is waiting for a worker .* consumes the queue “reports”", text_of(get(f"/runs/{run_id}"))
-    )
+    assert "is on the queue “reports”, which no worker consumes" in text_of(get(f"/runs/{run_id}"))
 
     database = private_site.queuety._engine.database
     assert database.run(lambda db: jobs.claim(db, run_id, "1", 7, 0, "gone@host", "task", again=False))
-    assert "Step “pay” has lost its worker gone@host has not renewed" in text_of(get(f"/runs/{run_id}"))
+    assert "Step “pay” has lost its worker, gone@host." in text_of(get(f"/runs/{run_id}"))
 
 
 def test_mistakes_get_a_page_that_names_them(kit, flow, client):

@@ -6,11 +6,15 @@ from typing import Any
 
 from sqlalchemy import Connection, LargeBinary, case, func, null, select, type_coerce
 
-from ..db.columns import Document
-from ..tables.records import Event, JobStatus, Row
+from ..db.columns import Document, Now
+from ..tables.job_details import JobKind
+from ..tables.records import Event, Job, JobStatus, Row
 from ..tables.schema import blobs, branches, events, outbox, runs, snapshots
+from .jobs import JOB_COLUMNS, has_status, to_job
 from .runs import matching
 
+JOBS_LOOKED_AT = 2000
+_MOST_CONDITIONS = 50
 _LARGEST_BRANCH_EVENT = 8192
 
 
@@ -18,6 +22,10 @@ def count_runs(db: Connection, most: int, **equal: Any) -> int:
     """Stops counting at ``most``."""
     found = matching(select(runs.c.id), equal).limit(most).subquery()
     return db.execute(select(func.count()).select_from(found)).scalar_one()
+
+
+def oldest_ids(db: Connection, most: int, equal: dict[str, Any]) -> list[int]:
+    return list(db.scalars(matching(select(runs.c.id), equal).order_by(runs.c.id).limit(most)))
 
 
 def tally_newest_runs(db: Connection, most: int, **equal: Any) -> Sequence[Row]:
@@ -63,11 +71,50 @@ def event_details(db: Connection, run_id: int, number: int) -> dict[str, Any] | 
     return found
 
 
-def active_jobs_first(db: Connection, run_id: int, limit: int) -> Sequence[Row]:
-    """Those that are running, then those that have failed most often, then those due first."""
+def active_jobs_first(
+    db: Connection, run_id: int, limit: int, without: Collection[JobKind]
+) -> list[tuple[Job, str | None]]:
+    """Each with its progress: the running, then those that have failed most often, then those due first."""
     c = outbox.c
+    query = select(*JOB_COLUMNS, c.progress).where(
+        c.run_id == run_id, *(c.kind != kind.value for kind in without)
+    )
     order = (c.status != JobStatus.RUNNING.value, c.attempt.desc(), c.due_at, c.id)
-    return db.execute(select(outbox).where(c.run_id == run_id).order_by(*order).limit(limit)).all()
+    return [(to_job(row[:-1]), row.progress) for row in db.execute(query.order_by(*order).limit(limit))]
+
+
+def first_jobs(db: Connection, run_id: int, limit: int) -> list[Job]:
+    query = select(*JOB_COLUMNS).where(outbox.c.run_id == run_id).order_by(outbox.c.id)
+    return [to_job(row) for row in db.execute(query.limit(limit))]
+
+
+def one_job_per_condition(db: Connection, run_id: int, now: int) -> list[Job]:
+    """One of each sort among the run's first jobs, and of all its running jobs the first whose lease ends."""
+    c = outbox.c
+    flags = {"tried": c.attempt > 0, "timed": c.due_at > 0, "due": c.due_at <= now, "late": c.check_at <= now}
+    condition = [c.kind, c.status, c.queue, c.priority, *(flag.label(name) for name, flag in flags.items())]
+    first = select(c.id, *condition).where(c.run_id == run_id).order_by(c.id).limit(JOBS_LOOKED_AT).subquery()
+    ids = list(db.scalars(select(func.min(first.c.id)).group_by(*list(first.c)[1:]).limit(_MOST_CONDITIONS)))
+    # Adding 0 rules out the primary key: a run can have far more jobs than all workers have leases.
+    running = select(c.id).where(has_status(JobStatus.RUNNING), c.run_id + 0 == run_id)
+    ids += db.scalars(running.order_by(c.check_at).limit(1))
+    query = select(*JOB_COLUMNS).where(c.run_id == run_id, c.id.in_(ids))
+    return [to_job(row) for row in db.execute(query.order_by(c.id))]
+
+
+def lease_holders(db: Connection) -> Sequence[Row]:
+    """The queue and the worker of the jobs that are running."""
+    c = outbox.c
+    return db.execute(
+        select(c.queue, c.worker).where(has_status(JobStatus.RUNNING), c.check_at > Now()).distinct()
+    ).all()
+
+
+def failed_snapshots(db: Connection, run_id: int, limit: int) -> Sequence[Row]:
+    """In the order of undoing."""
+    c = snapshots.c
+    query = select(c.position, c.handler, c.error).where(c.run_id == run_id, c.status == "failed")
+    return db.execute(query.order_by(c.position.desc()).limit(limit)).all()
 
 
 def branch_outcomes(db: Connection, run_id: int, limit: int) -> list[str]:

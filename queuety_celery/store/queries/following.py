@@ -1,23 +1,11 @@
-"""What a run is doing now, and what it has added since a watcher last looked."""
+"""What a run has added since a watcher last looked."""
 
 from collections.abc import Sequence
 
 from sqlalchemy import Connection, func, select
 
-from ..tables.job_details import TIME_LIMITS
-from ..tables.records import Event, JobStatus, Row
-from ..tables.schema import chunks, events, outbox
-from .jobs import JOB_COLUMNS
-
-
-def jobs_at_work(db: Connection, run_id: int, most: int) -> Sequence[Row]:
-    """Running jobs first. A deadline or a time-out is no work until it is due."""
-    c = outbox.c
-    query = select(*JOB_COLUMNS, c.progress).where(
-        c.run_id == run_id, c.kind.not_in([kind.value for kind in TIME_LIMITS])
-    )
-    order = (c.status != JobStatus.RUNNING.value, c.attempt.desc(), c.id)
-    return db.execute(query.order_by(*order).limit(most)).all()
+from ..tables.records import Event, Row
+from ..tables.schema import chunks, events
 
 
 def events_between(db: Connection, run_id: int, after: int, last: int) -> list[Event]:

@@ -27,6 +27,7 @@ _OLDEST = select(_job.check_at).where(_IN_REACH, _AWAITED).order_by(_job.check_a
 _LATE_TIMERS = select(func.count()).where(_IN_REACH, _job.due_at.between(1, bindparam("due_by")), _AWAITED)
 _EXPIRED_LEASES = select(func.count()).where(has_status(JobStatus.RUNNING), _IN_REACH)
 _RUNS = select(_run.name, _run.status, func.count()).group_by(_run.name, _run.status)
+_COMPENSATING = select(func.count()).where(_run.compensation == "running")
 _FAILED_COMPENSATIONS = (
     select(_run.name, func.count()).where(_run.compensation == "failed").group_by(_run.name)
 )
@@ -38,6 +39,7 @@ class Health:
     """By name and status."""
     failed_compensations: Counter[tuple[str, ...]]
     """By name."""
+    compensating: int
     unpublished_seconds: float
     unclaimed_seconds: float
     overdue_timers: int
@@ -62,12 +64,25 @@ def read(db: Connection, republish: int) -> Health:
     return Health(
         runs=run_counts,
         failed_compensations=failed_compensations,
+        compensating=db.execute(_COMPENSATING).scalar_one(),
         unpublished_seconds=longest_wait(JobStatus.PENDING),
         unclaimed_seconds=longest_wait(JobStatus.SENT),
         overdue_timers=late_timers(JobStatus.PENDING) + late_timers(JobStatus.SENT),
         expired_leases=db.execute(_EXPIRED_LEASES, {"until": now}).scalar_one(),
         heartbeat_seconds=relays.seconds_since_last_beat(db),
     )
+
+
+def runs_with_oldest_jobs(db: Connection, republish: int, most: int) -> list[int]:
+    """Of the first ``most`` jobs that wait for a relay, that wait for a worker, and that are running."""
+    now = read_clock(db).reading
+    oldest = select(_job.run_id).order_by(_job.check_at).limit(most)
+    queries = (
+        oldest.where(has_status(JobStatus.PENDING), _job.check_at <= now),
+        oldest.where(has_status(JobStatus.SENT), _job.check_at <= now + republish),
+        oldest.where(has_status(JobStatus.RUNNING)),
+    )
+    return [run_id for query in queries for run_id in db.scalars(query)]
 
 
 def _counts(db: Connection, query: Any) -> Counter[tuple[str, ...]]:

@@ -1,0 +1,106 @@
+"""What the CLI, the dashboard and the metrics may do beyond the methods of ``Queuety``. Not for users."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from .builder import WorkflowBuilder
+from .client import Queuety
+from .definition import Definition
+from .engine.operations import control, signalling
+from .engine.transaction.actors import acting_as
+from .engine.transaction.change import Change
+from .errors import InvalidTransition
+from .inspection.explaining.actions import gate_takes
+from .inspection.inspector import Inspector
+from .model import WorkflowStatus
+from .transport import doctor
+from .transport.loop import RelayLoop
+
+__all__ = ["Admin", "LockedRun", "acting_as", "doctor"]
+
+_OPERATIONS = {
+    "retry_workflow": control.retry,
+    "retry_compensation": control.retry_compensation,
+    "cancel_workflow": control.cancel,
+}
+
+
+@dataclass(frozen=True)
+class LockedRun:
+    """A run as it is under its lock."""
+
+    status: WorkflowStatus
+    compensation: str | None
+    error: str | None
+    is_undone: bool
+
+
+class Admin:
+    def __init__(self, queuety: Queuety) -> None:
+        self._queuety = queuety
+
+    @property
+    def inspector(self) -> Inspector:
+        return self._queuety._inspector
+
+    @property
+    def database_name(self) -> str:
+        """Its URL, without the password. Wrong settings raise ``SetupError``; no connection is opened."""
+        return str(self._queuety._engine.database)
+
+    @property
+    def templates(self) -> Mapping[str, WorkflowBuilder]:
+        return self._queuety._templates
+
+    def definition_of(self, template: WorkflowBuilder) -> Definition:
+        return template._definition()
+
+    def check_schema(self) -> None:
+        self._queuety._engine.database.check_schema()
+
+    def check_deployment(self, skip: Collection[str]) -> list[doctor.Finding]:
+        queues = {template._plan.queue or "" for template in self.templates.values()}
+        return list(doctor.examine(self._queuety._runtime, queues, skip))
+
+    def relay_loop(self) -> RelayLoop:
+        runtime = self._queuety._runtime()
+        return RelayLoop(runtime.engine, runtime.relay)
+
+    def purge_in_batches(self, older_than: timedelta | datetime) -> Iterator[int]:
+        """Yields how many runs each batch deleted."""
+        return self._queuety._purge_batches(older_than)
+
+    def apply_if(self, run_id: int, method: str, fits: Callable[[LockedRun], bool]) -> list[int]:
+        """Do as that method of ``Queuety`` does, if the run still fits. Returns the runs that it reached."""
+        reached: list[int] = []
+
+        def apply(change: Change) -> None:
+            run = change.run
+            if not fits(LockedRun(run.status, run.compensation, run.error, run.ledger.undoing)):
+                raise _NoLongerFits
+            _OPERATIONS[method](change)
+            reached[:] = change.tx.changes
+
+        try:
+            self._queuety._change(run_id, apply)
+        except _NoLongerFits:
+            return []
+        return reached
+
+    def answer_gate(self, run_id: int, answer: str, visit_number: int | None) -> None:
+        """Answers are stored, so a second click or an old page would otherwise answer the next gate."""
+
+        def apply(change: Change) -> None:
+            if not gate_takes(answer, change) or visit_number != change.run.ledger.activation:
+                raise InvalidTransition(
+                    f"Cannot {answer} workflow {run_id}: it is no longer waiting where that page showed it. "
+                    "It may have been answered already. Look at the run again."
+                )
+            signalling.send(change, signalling.NewSignal(None, None, answer))
+
+        self._queuety._change(run_id, apply)
+
+
+class _NoLongerFits(Exception):
+    """Rolls the transaction back."""

@@ -1,0 +1,45 @@
+"""How many runs have each status, counted no further than a bound."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from ..model import WorkflowStatus
+from ..store.queries import browsing
+
+MOST_COUNTED = 10_000
+_STATUSES = [status.value for status in WorkflowStatus]
+
+
+@dataclass(frozen=True)
+class Count:
+    runs: int
+    at_least: bool
+
+    def __str__(self) -> str:
+        return f"{self.runs:,}{'+' if self.at_least else ''}"
+
+
+def by_status(
+    db: Connection, name: str | None, idempotency_key: str | None, parent_id: int | None
+) -> dict[str, Count]:
+    """Also under "all" and "compensation_failed"."""
+    scope = {"name": name, "idempotency_key": idempotency_key, "parent_id": parent_id}
+    tally: Counter[str] = Counter()
+    if idempotency_key is None and parent_id is None:
+        sampled = False
+        for status in _STATUSES:
+            tally[status] = browsing.count_runs(db, MOST_COUNTED + 1, **scope, status=status)
+        tally["all"] = tally.total()
+        tally["compensation_failed"] = browsing.count_runs(
+            db, MOST_COUNTED + 1, **scope, compensation="failed"
+        )
+    else:
+        for row in browsing.tally_newest_runs(db, MOST_COUNTED + 1, **scope):
+            tally.update(dict.fromkeys(["all", row.status, f"compensation_{row.compensation}"], row.runs))
+        sampled = tally["all"] > MOST_COUNTED
+    return {
+        group: Count(min(tally[group], MOST_COUNTED), sampled or tally[group] > MOST_COUNTED)
+        for group in ("all", *_STATUSES, "compensation_failed")
+    }

@@ -1,0 +1,64 @@
+"""A run's events a page at a time, with only the beginnings of their outputs."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..engine.transaction.view import View
+from ..model import WorkflowEvent
+from ..steps.parallel import Parallel
+from ..store.queries import browsing
+from ..store.tables.records import Event
+from ..values import codec
+from ..values.clock import to_datetime
+from ..values.state import State
+from . import previews
+
+_OUTPUT_KEYS = 10
+_FACTS = {field.name for field in fields(WorkflowEvent)} - {"output"}
+
+
+@dataclass(frozen=True)
+class PagedEvent:
+    number: int
+    event: WorkflowEvent
+    """Without its output."""
+    output: list[previews.Preview]
+    has_output: bool
+
+
+def without_output(event: Event) -> WorkflowEvent:
+    facts = {key: value for key, value in event.details.items() if key in _FACTS}
+    return WorkflowEvent(event.kind, to_datetime(event.created_at), **facts)
+
+
+def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
+    events = view.query(lambda db: browsing.page_of_events(db, view.run.id, limit, **selection))
+    outputs = [previews.some(_output(view, event), 0, _OUTPUT_KEYS) for event in events]
+    begun = previews.beginnings(view, outputs)
+    return [
+        # A large branch's event comes without details.
+        PagedEvent(
+            event.number,
+            without_output(event),
+            previews.shown(output, begun),
+            bool(output) or not event.details,
+        )
+        for event, output in zip(events, outputs, strict=True)
+    ]
+
+
+def _output(view: View, event: Event) -> Any:
+    details = event.details
+    if "branch_output" not in details:
+        return details.get("output", {})
+    if isinstance(view.definition.steps[details["step_index"]], Parallel):
+        return codec.load_json(details["branch_output"])
+    return {"": details["branch_output"]}
+
+
+def output_as_json(view: View, number: int) -> str | None:
+    details = view.query(lambda db: browsing.event_details(db, view.run.id, number)) or {}
+    if "branch_output" in details:
+        step = view.definition.steps[details["step_index"]]
+        return codec.encode_trusted(step.shown_branch_output(details["branch_output"]))
+    return previews.as_one_object(State(details["output"], view.fetch)) if "output" in details else None

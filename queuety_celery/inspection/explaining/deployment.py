@@ -1,0 +1,77 @@
+"""What the database knows of the workers and the relays. Each fact is read once, when first needed."""
+
+from functools import cached_property
+
+from ...engine.core import Engine
+from ...store.queries import browsing, lanes, relays, workers
+from ...store.tables.records import Job
+from ...values.clock import SECOND, micros
+
+_PROBE_PATIENCE = 2 * SECOND
+
+
+class Deployment:
+    """``simulated`` says that the test kit plays the relay and the worker, so neither is ever missing."""
+
+    def __init__(self, engine: Engine, default_queue: str, *, simulated: bool) -> None:
+        self._read = engine.database.run
+        self._settings = engine.context.settings
+        self._probes: dict[tuple[str, str], tuple[int, int]] = {}
+        self.default_queue = default_queue
+        self.simulated = simulated
+
+    @cached_property
+    def has_relay(self) -> bool:
+        age = self._read(relays.seconds_since_last_beat)
+        return self.simulated or relays.is_alive(age, self._settings.poll_seconds)
+
+    def is_working_on(self, queue: str) -> bool:
+        """Whether any job of this queue is running now."""
+        return queue in self._running
+
+    def lacks_consumer(self, job: Job, now: int) -> bool:
+        """In doubt the answer is no, because workers of the first release do not record their queues."""
+        queue = job.queue or self.default_queue
+        if self.simulated or any(queue in worker.queues for worker in self._alive):
+            return False
+        if self._running.get(queue, set()) - self._known_names:
+            return False
+        return not self._may_have_old_workers or self._has_unanswered_probe(job, now)
+
+    def has_lost_worker(self, job: Job, now: int) -> bool:
+        """Whether a running job's worker has gone silent, although its lease has not ended yet."""
+        # A lease is renewed after a third of its length, also by a pool process that outlived its parent.
+        missed_renewal = job.check_at - now < micros(self._settings.lease_seconds / 2)
+        return (
+            missed_renewal
+            and job.worker in self._known_names
+            and all(worker.name != job.worker for worker in self._alive)
+        )
+
+    @cached_property
+    def _alive(self) -> list[workers.Worker]:
+        return self._read(workers.alive)
+
+    @cached_property
+    def _known_names(self) -> set[str]:
+        return self._read(workers.names)
+
+    @cached_property
+    def _running(self) -> dict[str, set[str]]:
+        """The workers that hold a lease, by the queue of its job."""
+        found: dict[str, set[str]] = {}
+        for queue, worker in self._read(browsing.lease_holders):
+            found.setdefault(queue or self.default_queue, set()).add(worker)
+        return found
+
+    @cached_property
+    def _may_have_old_workers(self) -> bool:
+        age = self._read(lambda db: relays.seconds_since_last_beat(db, first_release=True))
+        return relays.is_alive(age, self._settings.poll_seconds)
+
+    def _has_unanswered_probe(self, job: Job, now: int) -> bool:
+        lane = (job.queue, job.priority)
+        if lane not in self._probes:
+            self._probes[lane] = self._read(lambda db: lanes.read(db, *lane)) or (0, 0)
+        sent_at, unanswered = self._probes[lane]
+        return unanswered > 1 or (unanswered == 1 and now - sent_at > _PROBE_PATIENCE)

@@ -1,0 +1,106 @@
+"""What a run's jobs say about it."""
+
+from ...engine.transaction.view import View
+from ...model import Cause
+from ...store.tables.job_details import STEP_JOBS, TIME_LIMITS, JobKind
+from ...store.tables.records import Job, JobStatus
+from ...values.clock import SECOND
+from ..jobs import JobSummary, as_datetime, representative, summarize
+from ..wording import moment, with_error
+from .deployment import Deployment
+from .finding import STALLED, Finding
+
+_WORST_FIRST: tuple[Cause, ...] = (*STALLED, "running", "queued", "backing_off", "sleeping")
+_RELAY_PATIENCE = 5 * SECOND
+_START_RELAY = "No relay is running: start a worker, or “queuety relay”."
+
+
+def worst(view: View, deployment: Deployment) -> Finding | None:
+    """Of the job that holds the run up most. None if the run waits for no job."""
+    found = [examine(view, job, deployment) for job in representative(view) if _is_awaited(view, job)]
+    return min(found, key=lambda finding: _WORST_FIRST.index(finding.cause), default=None)
+
+
+def _is_awaited(view: View, job: Job) -> bool:
+    run = view.run
+    if job.status is JobStatus.PARKED or (job.kind in TIME_LIMITS and job.due_at > view.now):
+        return False
+    if job.kind not in STEP_JOBS:
+        return True
+    if not run.live:
+        return run.ledger.undoing  # compensation waits for the steps in flight, and a hook does not
+    is_spare_branch = job.kind is JobKind.BRANCH and run.visit.fan is not None and run.visit.fan.has_settled()
+    return job.activation == run.ledger.activation and not is_spare_branch
+
+
+def examine(view: View, job: Job, deployment: Deployment) -> Finding:
+    summary = summarize(view, job, deployment.default_queue)
+    if job.status is JobStatus.RUNNING:
+        return _claimed(view, job, summary, deployment)
+    if summary.status != "scheduled":
+        finding = _unclaimed(view, job, summary, deployment)
+        if finding.cause in STALLED or not summary.handler_missing:
+            return finding
+    subject = _subject(view, summary)
+    if summary.handler_missing:
+        text = (
+            f"{subject} needs the handler “{summary.handler}”, and no worker that took the job has it. "
+            "Deploy a worker that registers it."
+        )
+        return Finding(view, "handler_missing", f"No worker has the handler “{summary.handler}”", text)
+    due = moment(as_datetime(job.due_at))
+    if summary.error:
+        text = with_error(f"{subject} failed", summary.error) + f" Attempt {job.attempt + 1} is due at {due}."
+        return Finding(view, "backing_off", f"{subject} failed, and will be tried again", text, summary.error)
+    return Finding(view, "sleeping", f"Sleeping at step “{summary.step}”", f"{subject} sleeps until {due}.")
+
+
+def _subject(view: View, job: JobSummary) -> str:
+    step = job.step or view.definition.step_name(view.run.step)
+    if job.role in ("compensation", "hook"):
+        return f"The {job.role} “{job.handler}”"
+    if job.branch is not None:
+        return f"Branch {job.branch} of step “{step}”"
+    return "The run" if step is None else f"Step “{step}”"
+
+
+def _claimed(view: View, job: Job, summary: JobSummary, deployment: Deployment) -> Finding:
+    subject, lease_end = _subject(view, summary), moment(as_datetime(job.check_at))
+    if summary.status == "running" and not deployment.has_lost_worker(job, view.now):
+        text = f"{subject} is running on {job.worker}, in attempt {job.attempt}."
+        return Finding(view, "running", f"{subject} is running", text, summary.error)
+    if summary.status == "running":
+        when = f"when its lease ends, at {lease_end}"
+    else:
+        soon = "within seconds" if deployment.has_relay else "as soon as a relay runs"
+        when = f"{soon}, since its lease ended at {lease_end}"
+    text = f"{subject} has lost its worker, {job.worker}. It will be taken over {when}."
+    if not deployment.has_relay:
+        text += f" {_START_RELAY}"
+    return Finding(view, "worker_lost", f"{subject} has lost its worker", text)
+
+
+def _unclaimed(view: View, job: Job, summary: JobSummary, deployment: Deployment) -> Finding:
+    subject, queue = _subject(view, summary), summary.queue
+
+    def found(cause: Cause, title: str, rest: str) -> Finding:
+        return Finding(view, cause, f"{subject} {title}", f"{subject} {rest}", summary.error)
+
+    if summary.status == "unpublished" and not deployment.simulated:
+        unsent = "has not reached the broker"
+        if not deployment.has_relay:
+            return found("no_relay", unsent, f"{unsent}. {_START_RELAY}")
+        if view.now - job.check_at > _RELAY_PATIENCE:
+            advice = "A relay is running, so check its log and the broker."
+            return found("no_relay", unsent, f"{unsent} since {moment(as_datetime(job.check_at))}. {advice}")
+    if deployment.lacks_consumer(job, view.now):
+        advice = f"Start one with “worker -Q {queue}”."
+        return found(
+            "no_consumer", "has no worker", f"is on the queue “{queue}”, which no worker consumes. {advice}"
+        )
+    if job.check_at <= view.now and not deployment.has_relay and not deployment.is_working_on(queue):
+        rest = (
+            f"is overdue on the queue “{queue}”, and only a relay can replace a lost message. {_START_RELAY}"
+        )
+        return found("no_relay", "may have lost its message", rest)
+    return found("queued", "is queued", f"is on the queue “{queue}”, and waits for a free worker.")

@@ -1,0 +1,128 @@
+"""Sentences that are added to a finding's text where they apply. The metrics never pay for them."""
+
+from collections.abc import Callable, Collection
+from itertools import takewhile
+
+from ...engine.operations.history import MILESTONES
+from ...engine.transaction.view import View
+from ...errors import StepTimeout, WorkerLost
+from ...steps import WaitForSignal
+from ...store.queries import browsing, signals
+from ...store.tables.records import Event
+from ..following import expected_data
+from ..jobs import as_datetime
+from ..previews import preview
+from ..wording import moment, quoted, shorten, with_error
+from .finding import Finding
+from .runs import child_of, waited_for
+
+_EVENTS_SEARCHED = 200
+_SIGNALS_READ = 50
+_INTERRUPTIONS = {StepTimeout.__name__: "timed out", WorkerLost.__name__: "lost its worker"}
+
+
+def traceback_of(finding: Finding) -> str | None:
+    """Of the latest attempt that ended with the finding's error."""
+    if not (error := finding.error):
+        return None
+    attempts = (event.details for event in _newest_events(finding.view, ["attempt_failed"]))
+    return next((details.get("traceback") for details in attempts if details["error"] in error), None)
+
+
+def _newest_events(view: View, kinds: Collection[str]) -> list[Event]:
+    floor = max(view.run.ledger.events - _EVENTS_SEARCHED, 0)
+    found = view.query(
+        lambda db: browsing.page_of_events(db, view.run.id, _EVENTS_SEARCHED, only=kinds, after=floor)
+    )
+    return found[::-1]
+
+
+def _earlier_failure(finding: Finding) -> str | None:
+    run = finding.view.run
+    return with_error("It had failed", run.error) if run.error and finding.cause != "failed" else None
+
+
+def _uncertain_effect(finding: Finding) -> str | None:
+    """An attempt that was cut off may have done its work, and only ``partial=True`` undoes that."""
+    view: View | None = finding.view
+    while view and not view.run.live and not view.past_last_step and view.run.visit.late is None:
+        if view.step.partial and view.run.ledger.undoing:
+            return None
+        if how := _interruption(view):
+            opening = f"Step “{view.step.name}” {how}, so its effect may have happened"
+            if view.step.partial:
+                return f"{opening}. Cancelling the run compensates it."
+            return f"{opening} and was not undone."
+        view = child_of(view)
+    return None
+
+
+def _interruption(view: View) -> str | None:
+    """How an attempt of the current visit was cut off, if one was."""
+    run, fan = view.run, view.run.visit.fan
+    if fan and fan.has_settled() and not run.visit.failed:
+        return None  # its branches are done, and it is compensated as a completed step is
+    events = _newest_events(view, ["attempt_failed", *MILESTONES])
+    errors = [
+        event.details["error"]
+        for event in takewhile(lambda event: event.kind not in MILESTONES, events)
+        # Once the step itself has failed the run, later attempts are those of compensations.
+        if event.details.get("step_index") == run.step
+        and not (run.visit.failed and event.created_at > (run.finished_at or 0))
+    ]
+    kinds = (error.partition(":")[0] for error in [run.error or "", *errors])
+    return next((_INTERRUPTIONS[kind] for kind in kinds if kind in _INTERRUPTIONS), None)
+
+
+def _expected_data(finding: Finding) -> str | None:
+    if finding.cause != "signal" or not (expected := expected_data(finding.view)):
+        return None
+    shown = shorten(" ".join(preview(expected).split()), 200)
+    return f"The signal's data must contain {shown}."
+
+
+def _unused_signals(finding: Finding) -> str | None:
+    """A misspelt name or the wrong data is the usual reason why a wait goes on, or timed out."""
+    view, wait = finding.view, finding.view.run.visit.wait
+    if finding.cause not in ("signal", "failed") or wait is None or not isinstance(view.step, WaitForSignal):
+        return None
+    found = view.query(lambda db: signals.newest_unconsumed(db, view.run.id, _SIGNALS_READ))
+    names = list(dict.fromkeys(row.name for row in found if row.name not in wait.matched))
+    sentences = []
+    if others := [name for name in names if name not in view.step.signals]:
+        sentences.append(f"It was sent {quoted(others)}, which this step does not wait for.")
+    if finding.cause == "signal" and (refused := [name for name in names if name in view.step.signals]):
+        sentences.append(f"It was sent {quoted(refused)} with other data.")
+    return " ".join(sentences)
+
+
+def _unfinished_runs(finding: Finding) -> str | None:
+    if finding.cause != "workflows":
+        return None
+    found = [f"run {run_id} is {status}" for run_id, status in waited_for(finding.view).items()]
+    return f"Of those, {', '.join(found[:3])}." if found else None
+
+
+def _time_out(finding: Finding) -> str | None:
+    run = finding.view.run
+    if run.live and run.visit.wait and run.visit.wait.timeout_at:
+        return f"It times out at {moment(as_datetime(run.visit.wait.timeout_at))}."
+    return None
+
+
+def _deadline(finding: Finding) -> str | None:
+    run = finding.view.run
+    if run.live and run.ledger.deadline_at:
+        return f"Its deadline is {moment(as_datetime(run.ledger.deadline_at))}."
+    return None
+
+
+NOTES: tuple[Callable[[Finding], str | None], ...] = (
+    _earlier_failure,
+    _uncertain_effect,
+    _expected_data,
+    _unused_signals,
+    _unfinished_runs,
+    _time_out,
+    _deadline,
+)

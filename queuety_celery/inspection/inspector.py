@@ -1,0 +1,48 @@
+"""The way into this layer. Everything that it returns is plain values, or a ``RunReader`` that gives them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from ..engine.core import Engine
+from ..model import WorkflowSummary
+from ..store.db.database import read_clock
+from ..values.clock import to_datetime
+from . import counts, following, health, reading
+from .explaining.deployment import Deployment
+from .run_reader import RunReader
+
+
+class Inspector:
+    def __init__(self, engine: Engine, default_queue: str, *, simulated: bool = False) -> None:
+        self._engine = engine
+        self._default_queue = default_queue
+        self._simulated = simulated
+
+    def run(self, run_id: int) -> RunReader:
+        return RunReader(self._engine.view(run_id), self._deployment())
+
+    def runs(self, limit: int, before: int | None = None, **equal: str | int | None) -> list[WorkflowSummary]:
+        """Newest first, by status, compensation, name, idempotency_key or parent_id."""
+        return reading.summaries(self._engine, limit=limit, before=before, **equal)
+
+    def counts(
+        self, *, name: str | None = None, idempotency_key: str | None = None, parent_id: int | None = None
+    ) -> dict[str, counts.Count]:
+        return self._engine.database.run(lambda db: counts.by_status(db, name, idempotency_key, parent_id))
+
+    def undone(self, run_ids: Sequence[int]) -> set[int]:
+        return following.undone(self._engine, run_ids)
+
+    def health(self) -> health.Report:
+        return health.read(self._engine, self._deployment())
+
+    def now(self) -> datetime:
+        """On the database's clock."""
+        return to_datetime(self._engine.database.run(read_clock).now())
+
+    def wait(self, seconds: float) -> None:
+        """Between two looks at a run."""
+        self._engine.wait(seconds)
+
+    def _deployment(self) -> Deployment:
+        return Deployment(self._engine, self._default_queue, simulated=self._simulated)

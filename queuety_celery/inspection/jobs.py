@@ -1,0 +1,93 @@
+"""A run's jobs as plain values."""
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+from ..engine.transaction.view import View
+from ..store.queries import browsing
+from ..store.tables.job_details import STEP_JOBS, TIME_LIMITS, BranchDetails, UndoDetails
+from ..store.tables.records import Job, JobStatus
+from ..values import codec
+from ..values.clock import to_datetime
+
+Role = Literal["step", "compensation", "hook", "time_limit", "wake"]
+Status = Literal["running", "lost", "parked", "scheduled", "queued", "unpublished"]
+_FEW = 8
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    name: str
+    """As Flower lists it."""
+    role: Role
+    step: str | None
+    branch: int | None
+    handler: str | None
+    status: Status
+    attempts: int
+    queue: str
+    task_id: str
+    worker: str | None
+    due_at: datetime | None
+    error: str | None
+    handler_missing: bool
+    progress: Any
+
+
+def as_datetime(moment: int) -> datetime:
+    """A delay may end after the last moment that Python can hold."""
+    try:
+        return to_datetime(moment)
+    except OverflowError:
+        return datetime.max.replace(tzinfo=timezone.utc)
+
+
+def summarize(view: View, job: Job, default_queue: str, progress: str | None = None) -> JobSummary:
+    return JobSummary(
+        name=job.details.label,
+        role=_role(job),
+        step=job.details.step,
+        branch=job.details.branch if isinstance(job.details, BranchDetails) else None,
+        handler=job.handler,
+        status=_status(view, job),
+        attempts=job.attempt,
+        queue=job.queue or default_queue,
+        task_id=job.task_id or job.next_task_id,
+        worker=job.worker,
+        due_at=as_datetime(job.due_at) if job.due_at else None,
+        error=job.details.error,
+        handler_missing=job.details.missing_since is not None and job.status is not JobStatus.RUNNING,
+        progress=None if progress is None else codec.decode(progress),
+    )
+
+
+def _role(job: Job) -> Role:
+    if isinstance(job.details, UndoDetails):
+        return "hook" if job.details.is_hook else "compensation"
+    return "step" if job.kind in STEP_JOBS else "time_limit" if job.kind in TIME_LIMITS else "wake"
+
+
+def _status(view: View, job: Job) -> Status:
+    if job.status is JobStatus.RUNNING:
+        return "running" if job.check_at > view.clock.reading else "lost"
+    if job.status is JobStatus.PARKED:
+        return "parked"
+    if job.due_at > view.now:
+        return "scheduled"
+    return "queued" if job.status is JobStatus.SENT else "unpublished"
+
+
+def busiest(view: View, default_queue: str, most: int, *, time_limits: bool) -> list[JobSummary]:
+    """Those that are running, then those that have failed most often."""
+    without = () if time_limits else TIME_LIMITS
+    found = view.query(lambda db: browsing.active_jobs_first(db, view.run.id, most, without))
+    return [summarize(view, job, default_queue, progress) for job, progress in found]
+
+
+def representative(view: View) -> list[Job]:
+    """All of the run's jobs or, of a fan-out's many, one in each condition."""
+    found = view.query(lambda db: browsing.first_jobs(db, view.run.id, _FEW + 1))
+    if len(found) <= _FEW:
+        return found
+    return view.query(lambda db: browsing.one_job_per_condition(db, view.run.id, view.now))
