@@ -40,7 +40,7 @@ class _RelayStep(bootsteps.StartStopStep):
 
     _services: Services | None = None
     _loop: RelayLoop | None = None
-    _thread: threading.Thread | None = None
+    _heartbeat: Heartbeat | None = None
     _while_stopping: Worker | None = None
 
     def services(self) -> Services:
@@ -68,24 +68,27 @@ class _RelayStep(bootsteps.StartStopStep):
             locks.append(self._loop.in_pass)
         _fork_between_passes(locks, services)
         self._heartbeat_thread = _in_thread("queuety-heartbeat", self._heartbeat.run)
-        # Sent once the pool has finished its tasks, which is after this step has been stopped.
+        # A warm shutdown stops this step first, and sends the signal once the pool has finished its tasks.
         signals.worker_shutdown.connect(self._stop_heartbeat, sender=worker)
         if self._loop is not None:
-            self._thread = _in_thread("queuety-relay", self._loop.run)
+            self._relay_thread = _in_thread("queuety-relay", self._loop.run)
 
     def stop(self, worker: Any) -> None:
-        self.terminate(worker)
-        if self._thread is not None:
-            self._thread.join(_STOP_WAIT_SECONDS)
+        if self._heartbeat is not None:
+            self._while_stopping = replace(_describe(worker), queues=[])
+        if self._loop is not None:
+            self._loop.stop()
+            self._relay_thread.join(_STOP_WAIT_SECONDS)
 
     def terminate(self, worker: Any) -> None:
         if self._loop is not None:
             self._loop.stop()
-        self._while_stopping = replace(_describe(worker), queues=[])
+        self._stop_heartbeat()
 
     def _stop_heartbeat(self, **_: Any) -> None:
-        self._heartbeat.stop()
-        self._heartbeat_thread.join(_STOP_WAIT_SECONDS)
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
+            self._heartbeat_thread.join(_STOP_WAIT_SECONDS)
 
     def _finish_backlog(self, **_: Any) -> None:
         if self._services is not None:

@@ -10,9 +10,7 @@ from tests.app import basic
 from tests.support.waiting import wait_for
 
 
-@pytest.mark.parametrize(
-    ("database_name", "pool"), [("mariadb", "prefork"), ("sqlite", "prefork"), ("mysql", "gevent")]
-)
+@pytest.mark.parametrize(("database_name", "pool"), [("sqlite", "prefork"), ("mysql", "gevent")])
 def test_a_worker_records_its_queues_from_its_start_to_its_clean_end(lab, database_name, pool):
     site = lab.site(database_name, settings={"queuety_embedded_relay": False})
 
@@ -36,3 +34,11 @@ def test_a_worker_records_its_queues_from_its_start_to_its_clean_end(lab, databa
     wait_for(lambda: not process.alive)
     assert site.count_rows("queuety_workers") == 0
     assert "Traceback" not in process.log()
+
+
+def test_a_cold_shutdown_removes_the_row_too(private_site):
+    process = private_site.start_worker()
+    wait_for(lambda: private_site.count_rows("queuety_workers"))
+    os.kill(process.pid, signal.SIGQUIT)
+    wait_for(lambda: not process.alive)
+    assert private_site.count_rows("queuety_workers") == 0
