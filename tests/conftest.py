@@ -9,6 +9,7 @@ from tests.support.desk import Desk
 from tests.support.lab import DATABASES, Lab
 from tests.support.programs import MissingServer
 from tests.support.registration import register_all
+from tests.support.site import Site
 
 DEFAULT_DATABASE = "mariadb"
 LOG_TAIL_BYTES = 12_000
@@ -25,6 +26,9 @@ def session_lab():
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         # PyMySQL parses the whole CA bundle for every connection, even one that verifies nothing.
         patch.setenv("SSL_CERT_FILE", os.devnull)
+        # Celery reads this as it is imported, which is before a forked worker gets its site's environment.
+        patch.setenv("C_FORCE_ROOT", "1")
+        patch.setattr(Site, "fork_celery", True)
         yield lab
 
 

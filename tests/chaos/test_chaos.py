@@ -1,11 +1,14 @@
 """A short round of ``make chaos``. How fast it recovers is judged there, not on a busy test machine."""
 
+import pytest
+
 from tests.chaos import faults, soak
 from tests.chaos.audit import report
 from tests.chaos.cluster import cluster_on
 from tests.chaos.storm import storm
 
 
+@pytest.mark.usefixtures("session_lab")
 def test_nothing_is_lost_through_one_fault_of_every_kind():
     with cluster_on("mariadb", "redis") as cluster:
         figures, found = storm(cluster, seed=1, runs=170, faults=len(faults.KINDS), seconds=120)

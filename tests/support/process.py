@@ -15,16 +15,19 @@ class Process:
         self.log_path = log_path
         with log_path.open("ab") as log:
             self._log_start = log.tell()
-            self._popen = subprocess.Popen(
-                [*_die_with_parent(), *map(str, command)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
-            )
+            self._popen = self._launch([str(word) for word in command], log, env, cwd)
         self.pid = self._popen.pid
+
+    def _launch(self, command, log, env, cwd):
+        return subprocess.Popen(
+            [*_die_with_parent(), *command],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
 
     @property
     def alive(self):

@@ -12,6 +12,7 @@ from queuety_celery.store.tables.schema import outbox, runs
 from tests.support.config import SHORT_SETTINGS, SiteConfig
 from tests.support.effects import EffectLog
 from tests.support.events import EventRecorder
+from tests.support.forked_celery import ForkedCelery
 from tests.support.process import Process
 from tests.support.registration import name_of
 from tests.support.switches import Faults, Gates
@@ -29,6 +30,9 @@ class Site:
 
     ``settings``, here and on each process, are Celery settings laid over the site's own.
     """
+
+    fork_celery = False
+    """Starts workers and relays sooner. The tests turn it on; what measures memory or time must not."""
 
     def __init__(self, directory, database_url, broker_url, result_backend=None, settings=None):
         directory.mkdir(parents=True, exist_ok=True)
@@ -75,7 +79,12 @@ class Site:
 
     def start(self, role, command, stage=None, **overrides):
         log_path = self.directory / f"{role}{len(self.processes)}.log"
-        process = Process(command, log_path, env=self.environment(**overrides), cwd=self.directory)
+        env = self.environment(**overrides)
+        # Gevent has to patch the standard library before anything else imports it.
+        if self.fork_celery and list(command[:3]) == CELERY[:3] and "gevent" not in str(command):
+            process = ForkedCelery(command[3:], log_path, env, self.directory)
+        else:
+            process = Process(command, log_path, env, self.directory)
         self.processes.append(process)
         if stage:
             process.wait_until((self.directory / f"{process.pid}.{stage}").exists)
