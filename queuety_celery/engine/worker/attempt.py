@@ -33,9 +33,9 @@ from ..flow.fanout import ChordPart
 from ..transaction.change import Change, LeaseLost, Outdated, Transaction
 from ..transaction.view import View
 from . import record, shared_transaction
+from .backlog import OutageBacklog, through_outage
 from .context import JobContext
 from .leases import LeaseKeeper
-from .outage import OutageBacklog, through_outage
 from .shared_transaction import SharedTransaction, TransactionLost
 from .work import WORK, Arguments, Refused
 

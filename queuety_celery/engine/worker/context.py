@@ -17,8 +17,8 @@ from ..core import Engine
 from ..flow.artifacts import NewArtifact
 from ..transaction.change import LeaseLost, Transaction
 from ..transaction.view import View
+from .backlog import through_outage
 from .leases import Lease, LeaseKeeper
-from .outage import through_outage
 from .work import WORK
 
 # Lets a handler ask in a tight loop.

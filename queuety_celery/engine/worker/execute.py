@@ -17,9 +17,9 @@ from ...values.clock import SECOND, Clock, micros
 from ...values.formats import NewerFormat
 from ..core import Engine
 from .attempt import Attempt, TaskResult
-from .errors import report_error
+from .backlog import OutageBacklog
+from .faults import report_error
 from .leases import LeaseKeeper
-from .outage import OutageBacklog
 from .record import pause_while_missing
 
 # Clocks differ a little, so a countdown this early is waited out rather than published again.

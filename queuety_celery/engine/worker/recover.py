@@ -13,7 +13,7 @@ from ...store.tables.records import JobStatus
 from ..core import Engine
 from ..transaction.change import Transaction
 from . import record
-from .errors import report_error
+from .faults import report_error
 
 log = log_context.get_logger(__name__)
 
