@@ -3,6 +3,7 @@
 from .builder import WorkflowBuilder
 from .client import Queuety
 from .errors import (
+    DatabaseBusy,
     DatabaseUnavailable,
     DefinitionError,
     InvalidPayload,
@@ -27,6 +28,7 @@ from .model import (
 
 __all__ = [
     "END",
+    "DatabaseBusy",
     "DatabaseUnavailable",
     "DefinitionError",
     "Explanation",

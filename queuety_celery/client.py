@@ -133,14 +133,24 @@ class Queuety:
         self._templates[builder._definition().plan.name] = builder
         return builder
 
-    def run_workflow(self, name: str, payload: Mapping[str, Any] | None = None) -> int:
+    def run_workflow(
+        self,
+        name: str,
+        payload: Mapping[str, Any] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: Any = None,
+    ) -> int:
         """Dispatch the template with this name."""
         if name not in self._templates:
             raise DefinitionError(
                 f"No template is named {name!r}. Register it with queuety.register_workflow(builder). "
                 f"Registered: {', '.join(sorted(self._templates)) or 'none'}."
             )
-        return self._templates[name].dispatch(payload)
+        template = self._templates[name]
+        if idempotency_key is not None:
+            template = template.idempotency_key(idempotency_key)
+        return template.dispatch(payload, connection=connection)
 
     def _dispatch(
         self, definition: Definition, payload: Mapping[str, Any] | None, key: str | None, connection: Any
@@ -154,11 +164,11 @@ class Queuety:
         new = launch.Launch(definition, entries, routes, key)
         return self._write(lambda tx: control.dispatch(tx, new), connection)
 
-    def _write(self, work: Callable[[Transaction], T], connection: Any) -> T:
+    def _write(self, work: Callable[[Transaction], T], connection: Any, *, repeatable: bool = True) -> T:
         if not hasattr(connection, "in_atomic_block"):
-            return self._engine.write(work, connection=connection)
+            return self._engine.write(work, connection=connection, repeatable=repeatable)
         if self._test_engine is not None:
-            return self._engine.write(work)
+            return self._engine.write(work, repeatable=repeatable)
         from .store.db.django import joined
 
         with joined(connection) as db:
@@ -223,8 +233,18 @@ class Queuety:
 
     # Artifacts
 
-    def put_artifact(self, id: int, key: str, content: Any, kind: str = "json", metadata: Any = None) -> None:
-        self._engine.change(_run_id(id), artifacts.NewArtifact.of(key, content, kind, metadata).store)
+    def put_artifact(
+        self,
+        id: int,
+        key: str,
+        content: Any,
+        kind: str = "json",
+        metadata: Any = None,
+        *,
+        connection: Any = None,
+    ) -> None:
+        new = artifacts.NewArtifact.of(key, content, kind, metadata)
+        self._change(id, new.store, connection, repeatable=True)
 
     def workflow_artifact(self, id: int, key: str) -> Artifact | None:
         found = artifacts.read(self._engine.view(_run_id(id)), checks.key("key", key, QueuetyError))
@@ -242,61 +262,67 @@ class Queuety:
         new = NewSignal(checks.name("A signal's name", name, InvalidPayload), signalling.encode_data(data))
         if signal_id is not None:
             new = replace(new, signal_id=checks.key("signal_id", signal_id, InvalidPayload))
-        self._write(lambda tx: signalling.send(tx.lock(_run_id(id)), new), connection)
+        self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
 
-    def approve_workflow(self, id: int, data: Any = None, signal_name: str | None = None) -> None:
-        self._answer(id, "approve", data, signal_name)
+    def approve_workflow(
+        self, id: int, data: Any = None, signal_name: str | None = None, *, connection: Any = None
+    ) -> None:
+        self._answer(id, "approve", data, signal_name, connection)
 
-    def reject_workflow(self, id: int, data: Any = None, signal_name: str | None = None) -> None:
+    def reject_workflow(
+        self, id: int, data: Any = None, signal_name: str | None = None, *, connection: Any = None
+    ) -> None:
         """At ``wait_for_decision`` this is one of two outcomes. At ``wait_for_approval`` it fails the run."""
-        self._answer(id, "reject", data, signal_name)
+        self._answer(id, "reject", data, signal_name, connection)
 
-    def submit_workflow_input(self, id: int, data: Any = None, signal_name: str | None = None) -> None:
-        self._answer(id, "input", data, signal_name)
+    def submit_workflow_input(
+        self, id: int, data: Any = None, signal_name: str | None = None, *, connection: Any = None
+    ) -> None:
+        self._answer(id, "input", data, signal_name, connection)
 
-    def _answer(self, id: int, answer: str, data: Any, name: str | None) -> None:
+    def _answer(self, id: int, answer: str, data: Any, name: str | None, connection: Any) -> None:
         name = None if name is None else checks.name("signal_name", name, InvalidPayload)
         new = NewSignal(name, signalling.encode_data(data), answer)
-        self._engine.change(_run_id(id), lambda change: signalling.send(change, new))
+        self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
 
     # Managing
 
-    def pause_workflow(self, id: int) -> None:
+    def pause_workflow(self, id: int, *, connection: Any = None) -> None:
         """Work in flight finishes and is recorded. Nothing else starts."""
-        self._change(id, control.pause)
+        self._change(id, control.pause, connection)
 
-    def resume_workflow(self, id: int) -> None:
-        self._change(id, control.resume)
+    def resume_workflow(self, id: int, *, connection: Any = None) -> None:
+        self._change(id, control.resume, connection)
 
-    def retry_workflow(self, id: int) -> None:
+    def retry_workflow(self, id: int, *, connection: Any = None) -> None:
         """Go on from the step that failed, with fresh attempts."""
-        self._change(id, control.retry)
+        self._change(id, control.retry, connection)
 
-    def cancel_workflow(self, id: int) -> None:
+    def cancel_workflow(self, id: int, *, connection: Any = None) -> None:
         """Stop the run and undo its completed steps, newest first."""
-        self._change(id, control.cancel)
+        self._change(id, control.cancel, connection)
 
-    def retry_compensation(self, id: int) -> None:
+    def retry_compensation(self, id: int, *, connection: Any = None) -> None:
         """Run again the compensations and hooks that were out of attempts."""
-        self._change(id, control.retry_compensation)
+        self._change(id, control.retry_compensation, connection)
 
-    def rewind_workflow(self, id: int, to_step: int | str) -> None:
+    def rewind_workflow(self, id: int, to_step: int | str, *, connection: Any = None) -> None:
         """Restore the state after ``to_step``, and go on from the next step. Nothing is undone."""
-        self._change(id, lambda change: rewinding.rewind(change, to_step))
+        self._change(id, lambda change: rewinding.rewind(change, to_step), connection)
 
-    def fork_workflow(self, id: int) -> int:
+    def fork_workflow(self, id: int, *, connection: Any = None) -> int:
         """Start an independent copy at the run's current step, and return its id."""
         uid = secrets.token_hex(16)
-        return self._engine.change(_run_id(id), lambda change: rewinding.fork(change, uid))
+        return self._change(id, lambda change: rewinding.fork(change, uid), connection, repeatable=True)
 
     def export_workflow(self, id: int) -> dict[str, Any]:
         """The whole run, as a document that ``json.dumps`` takes."""
         return export.export(self._engine, _run_id(id))
 
-    def replay_workflow(self, data: Mapping[str, Any] | str | bytes) -> int:
+    def replay_workflow(self, data: Mapping[str, Any] | str | bytes, *, connection: Any = None) -> int:
         """Make a new run that goes on from an export, given as the document or as its JSON text."""
         run = export.open_document(data)
-        return self._engine.write(lambda tx: export.replay(tx, run), repeatable=False)
+        return self._write(lambda tx: export.replay(tx, run), connection, repeatable=False)
 
     def purge(self, older_than: Seconds | datetime) -> int:
         """Delete the runs that finished longer ago than this, or before this moment. Returns how many."""
@@ -305,8 +331,10 @@ class Queuety:
     def _purge_batches(self, older_than: Seconds | datetime) -> Iterator[int]:
         return purge.batches(self._engine, purge.cutoff_for(self._engine, older_than))
 
-    def _change(self, id: int, operation: Callable[[Change], None]) -> None:
-        self._engine.change(_run_id(id), operation, repeatable=False)
+    def _change(
+        self, id: int, operation: Callable[[Change], T], connection: Any = None, *, repeatable: bool = False
+    ) -> T:
+        return self._write(lambda tx: operation(tx.lock(_run_id(id))), connection, repeatable=repeatable)
 
 
 def _run_id(value: object) -> int:

@@ -29,7 +29,11 @@ class SetupError(QueuetyError):
 
 
 class DatabaseUnavailable(QueuetyError):
-    """The database did not answer. Trying again later may work."""
+    """The database did not answer, or would not take a write. Trying again later may work."""
+
+
+class DatabaseBusy(DatabaseUnavailable):
+    """The database is up, but the rows or the connections that are needed are all in use."""
 
 
 class StepTimeout(QueuetyError, TimeoutError):

@@ -24,7 +24,7 @@ class Runtime:
                 "or set queuety_url in the Celery configuration."
             )
         self.settings = Settings.read(app.conf.get)
-        self.database = Database(target, stall_seconds=self.settings.lease_seconds)
+        self.database = Database(target, self.settings.lease_seconds, pool_size=self.settings.pool_size)
         self.relay = Relay(app, self.database, self.settings)
         self.engine = Engine(self.database, Context(self.settings, registry), self.relay)
         self.executor = Executor(self.engine)

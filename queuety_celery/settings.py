@@ -15,6 +15,7 @@ class Settings:
     countdown_horizon_seconds: float = 60
     poll_seconds: float = 0.25
     embedded_relay: bool = True
+    pool_size: int = 10
 
     @classmethod
     def read(cls, lookup: Callable[[str], Any]) -> "Settings":
@@ -27,10 +28,14 @@ class Settings:
         embedded = lookup("queuety_embedded_relay")
         if embedded not in (None, True, False):
             raise checks.wrong("queuety_embedded_relay", "True or False", embedded, SetupError)
+        size = lookup("queuety_pool_size")
         return cls(
             lease_seconds=length("lease_seconds"),
             republish_seconds=length("republish_seconds"),
             countdown_horizon_seconds=length("countdown_horizon_seconds", positive=False),
             poll_seconds=length("poll_seconds"),
             embedded_relay=embedded is None or bool(embedded),
+            pool_size=cls.pool_size
+            if size is None
+            else checks.count("queuety_pool_size", size, 2, SetupError),
         )

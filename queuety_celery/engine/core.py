@@ -54,7 +54,9 @@ class Engine:
         """``connection`` is a caller's, who commits it. ``transact`` commits in the database's place."""
         if connection is not None:
             with self.database.borrow(connection) as db:
-                return self._complete(Transaction(self.context, db, will_publish=False, borrowed=True), work)
+                return self._complete(
+                    Transaction(self.context, db, will_publish=False, outside=self.database.run), work
+                )
         reached_commit: list[Transaction] = []
 
         def attempt(db: Connection) -> T:
@@ -64,11 +66,14 @@ class Engine:
             return result
 
         try:
-            return (transact or self.database.transact)(attempt, repeatable=repeatable)
+            result = (transact or self.database.transact)(attempt, repeatable=repeatable)
         finally:
             # A COMMIT that went unanswered may have worked, and a needless message does no harm.
             for tx in reached_commit:
                 self._publish(tx)
+        for announce in reached_commit[-1].after_commit:
+            announce()
+        return result
 
     def change(self, run_id: int, work: Callable[[Change], T], **options: Any) -> T:
         return self.write(lambda tx: work(tx.lock(run_id)), **options)

@@ -11,7 +11,7 @@ from ..engine.core import Engine
 from ..engine.flow import compensate, guardrails, waits
 from ..engine.transaction.change import not_found
 from ..engine.transaction.view import Context, View
-from ..engine.worker.attempt import missing_handler_error
+from ..engine.worker.record import missing_handler_error
 from ..errors import DatabaseUnavailable
 from ..model import LIVE, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
 from ..steps.outcomes import AwaitSignals

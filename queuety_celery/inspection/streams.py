@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ..engine.core import Engine
 from ..engine.transaction.view import View
-from ..engine.worker.outage import through_outage
+from ..engine.worker.backlog import through_outage
 from ..store.queries import chunks
 from ..values import codec
 

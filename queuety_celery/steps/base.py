@@ -126,6 +126,10 @@ class Step:
         """What its handler gets after the state."""
         return ()
 
+    def returned(self, value: Any) -> Any:
+        """What ``finish`` gets for the handler's value. An error here is the handler's."""
+        return value
+
     def finish(self, run: RunView, value: Any) -> Advance | Fail:
         """The work that ``enter`` asked for is done; ``value`` is what its handler, if any, returned."""
         return Advance()

@@ -96,6 +96,8 @@ class Advance:
 @dataclass(frozen=True)
 class Fail:
     error: str
+    undo: bool = True
+    """False for a fault of the deployed code, which is no reason to compensate."""
 
 
 Outcome = Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | Advance | Fail

@@ -47,6 +47,9 @@ class Repeat(Step):
             return Call(self.condition)
         return self.finish(run, run.state.get(str(self.state_key)) == codec.decode(self.expected))
 
+    def returned(self, value: Any) -> bool:
+        return bool(value)
+
     def finish(self, run: RunView, value: Any) -> Advance | Fail:
         if bool(value) == self.until:
             return Advance()

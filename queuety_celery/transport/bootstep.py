@@ -12,6 +12,7 @@ from .. import log_context
 from ..errors import SetupError
 from ..store.queries.workers import Worker
 from ..values.formats import FORMAT
+from . import stopping
 from .heartbeat import Heartbeat
 from .loop import RelayLoop
 from .messages import JOB_TASK
@@ -92,7 +93,7 @@ class _RelayStep(bootsteps.StartStopStep):
 
     def _finish_backlog(self, **_: Any) -> None:
         if self._services is not None:
-            self._services.executor.finish_backlog()
+            self._services.executor.finish_backlog(at_once=stopping.is_terminating())
 
 
 def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:

@@ -40,14 +40,14 @@ class Heartbeat:
             self._stopping.wait(_LOOK_SECONDS)
         # If the database is away, the row falls silent instead.
         with self.in_pass, suppress(QueuetyError):
-            self._database.run(lambda db: workers.remove(db, self._id), wait_for_locks=False)
+            self._database.transact(lambda db: workers.remove(db, self._id), patience=0)
 
     def _beat_if_due(self) -> None:
         try:
             worker = self._describe()
             if worker != self._written or time.monotonic() >= self._next_beat:
                 self._written, self._next_beat = worker, time.monotonic() + workers.BEAT_SECONDS
-                self._database.run(lambda db: workers.beat(db, self._id, worker), wait_for_locks=False)
+                self._database.transact(lambda db: workers.beat(db, self._id, worker), patience=0)
         except QueuetyError:
             pass  # the relay and the tasks report an outage or missing tables
         except Exception:

@@ -56,7 +56,7 @@ class RelayLoop:
     def one_pass(self) -> float:
         """Seconds until the next. An idle pass is one query."""
         database, pause = self._engine.database, self._settings.poll_seconds
-        checks = database.run(outbox.next_checks)
+        checks = database.run_autocommit(outbox.next_checks)
         now = checks.clock.reading
         if self._beat_at is None or time.monotonic() - self._beat_at >= relays.BEAT_SECONDS:
             database.run(lambda db: relays.beat(db, self._name, now))

@@ -74,7 +74,7 @@ class Relay:
 
         if unsent:
             with suppress(DatabaseUnavailable):
-                self._database.transact(mark)
+                self._database.transact(mark, patience=0)
 
     def send_due(self) -> int:
         return self._take_and_send(lambda db, now: outbox.lock_due(db, now, BATCH))

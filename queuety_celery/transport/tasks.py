@@ -7,10 +7,11 @@ from celery.exceptions import Retry, TaskPredicate
 from celery.utils.serialization import get_pickleable_exception
 
 from .. import log_context
-from ..engine.worker.attempt import TaskResult
+from ..engine.worker.attempt import Surroundings
 from ..engine.worker.execute import Delivery
+from ..engine.worker.recording import TaskResult
 from ..errors import DatabaseUnavailable, QueuetyError, describe
-from . import chords, probes
+from . import chords, probes, stopping
 from .messages import JOB_TASK, PROBE_TASK
 from .services import GetServices
 
@@ -28,6 +29,7 @@ _PINNED: dict[str, Any] = {
     "rate_limit": 0,
     "typing": False,
 }
+_SURROUNDINGS = Surroundings(ends_the_process=stopping.ends_the_process)
 
 
 def register(app: Celery, services: GetServices) -> None:
@@ -37,7 +39,7 @@ def register(app: Celery, services: GetServices) -> None:
             raise QueuetyError(f"{JOB_TASK} is sent only by the relay, with a run's id and a job's id.")
         request = task.request
         body, request.chord = request.chord, None
-        delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), in_chord=bool(body))
+        delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), bool(body), _SURROUNDINGS)
         with log_context.working_on(run_id) as log_fields:
             setattr(request, log_context.ATTRIBUTE, log_fields)
             result = services().executor.execute(delivery)
@@ -48,9 +50,9 @@ def register(app: Celery, services: GetServices) -> None:
     def probe(queue: str, priority: str, sent_at: int) -> str:
         try:
             return f"{probes.arrived(services().database, queue, priority, sent_at)} to publish again"
-        except DatabaseUnavailable:
+        except DatabaseUnavailable as error:
             services().executor.after_outage(
-                lambda: probes.arrived(services().database, queue, priority, sent_at)
+                lambda: probes.arrived(services().database, queue, priority, sent_at), error
             )
             return "postponed: the database is away"
 
@@ -60,7 +62,7 @@ def _end(result: TaskResult) -> str:
     if error is None:
         return result.summary
     # Celery takes these as orders: to ignore the task, to requeue it, or to stop the worker.
-    if isinstance(error, TaskPredicate | MemoryError):
+    if isinstance(error, TaskPredicate | MemoryError) or not isinstance(error, Exception):
         error = QueuetyError(describe(error))
     if result.retry:
         # Raised directly, this publishes nothing. The next attempt is already in the outbox.

@@ -12,7 +12,7 @@ from ..errors import QueuetyError, SetupError
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 """The highest that this release can read."""
 
 

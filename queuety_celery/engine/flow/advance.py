@@ -18,8 +18,9 @@ from ...steps.outcomes import (
     Sleep,
     StartRuns,
 )
+from ...store.db.packets import PacketTooLarge
 from ...store.queries import branches, jobs
-from ...store.tables.job_details import JobKind, StepDetails
+from ...store.tables.job_details import FollowUpDetails, JobKind, StepDetails
 from ...store.tables.records import Visit
 from ..transaction.change import Change
 from ..transaction.view import View
@@ -37,7 +38,10 @@ def proceed(change: Change) -> None:
     deadline.enforce(change)
     if run.status in ACTIVE and run.visit.entered and (wait := run.visit.wait):
         run.status = wait.status
-        _ask(change, lambda: waits.check(change, wait))
+        if change.tx.borrowed:
+            change.wake_later()
+        else:
+            _ask(change, lambda: waits.check(change, wait))
     while run.status in ACTIVE and not run.visit.entered:
         if change.past_last_step:
             ending.end(change, WorkflowStatus.COMPLETED)
@@ -54,9 +58,27 @@ def settle(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:
     proceed(change)
 
 
+def release_parked(change: Change) -> None:
+    for job in jobs.take_parked(change.db, change.run.id):
+        change.enqueue(job, job.due_at)
+
+
+def follow_up(change: Change, details: FollowUpDetails) -> None:
+    """The run may have changed again since, so this goes by how it stands now."""
+    if not change.run.live:
+        ending.release(change)
+    elif change.run.status in ACTIVE:
+        release_parked(change)
+    if details.retries_compensation:
+        compensate.reopen(change)
+    proceed(change)
+
+
 def restart(change: Change) -> None:
     """Enter the failed step again. The activation stays, and with it the idempotency keys."""
     visit = change.run.visit
+    if visit.child_id is not None:
+        _require_undo_ended(change, change.tx.lock(visit.child_id))
     visit.entered, visit.failed, visit.retried = False, False, True
     revive(change)
     change.record("retried")
@@ -82,13 +104,15 @@ def _lacks_costs(change: Change) -> bool:
 def _enter(change: Change) -> bool:
     """False if it has to be left to a worker."""
     visit = change.run.visit
+    if not change.tx.enters_steps:
+        return False
     outcome: Outcome
     if visit.late is not None:
         outcome = Advance(**visit.late)
     else:
         outcome = guardrails.check_transitions(change) or _answer(lambda: change.step.enter(change))
     # A caller's transaction may be reading an old snapshot, and should hold no other run's lock.
-    if change.tx.borrowed and not isinstance(outcome, Call | Sleep):
+    if change.tx.borrowed and (visit.retried or not isinstance(outcome, Call | Sleep)):
         return False
     visit.entered = True
     _ask(change, lambda: guardrails.charge(change, outcome) or outcome)
@@ -98,6 +122,8 @@ def _enter(change: Change) -> bool:
 def _answer(question: Callable[[], T]) -> T | Fail:
     try:
         return question()
+    except PacketTooLarge:
+        raise  # from the middle of a write, so the transaction cannot go on
     except InvalidPayload as error:
         return Fail(describe(error))
 
@@ -117,7 +143,7 @@ def _apply(change: Change, outcome: Outcome) -> Outcome | None:
                 return vetted
             _complete(change, outcome, {})
         case Fail():
-            failure.fail(change, outcome.error)
+            failure.fail(change, outcome.error, undo=outcome.undo)
         case Call():
             _queue_step(change, outcome.handler)
         case Sleep():
@@ -163,11 +189,7 @@ def _run_child(change: Change) -> AwaitRuns | Fail:
                 restart(child)
                 child.save()
             return AwaitRuns([visit.child_id], needed=1)
-        if child.run.compensation in (compensate.RUNNING, compensate.FAILED):
-            raise InvalidTransition(
-                f"Cannot retry workflow {change.run.id} yet: it is failed, and the compensation of its child "
-                f"{child.run.id} is {child.run.compensation}. That must complete before a new child starts."
-            )
+        _require_undo_ended(change, child)
         # Retries are free, but this one starts another workflow.
         visit.charged = False
         if over_budget := guardrails.charge(change, RunChild()):
@@ -176,12 +198,21 @@ def _run_child(change: Change) -> AwaitRuns | Fail:
     return AwaitRuns([visit.child_id], needed=1)
 
 
+def _require_undo_ended(change: Change, child: Change) -> None:
+    if child.run.ledger.undoing and child.run.compensation in (compensate.RUNNING, compensate.FAILED):
+        raise InvalidTransition(
+            f"Cannot retry workflow {change.run.id} yet: it is failed, and the compensation of its child "
+            f"{child.run.id} is {child.run.compensation}. That must complete before a new child starts."
+        )
+
+
 def vet(view: View, outcome: Advance) -> Advance | Fail:
     """The outcome, or the reason why the run cannot take it."""
     if outcome.goto not in (None, END) and outcome.goto not in view.definition.index_of:
         return Fail(
             f"DefinitionError: step {view.step.name!r} chose the unknown step {outcome.goto!r:.200}. "
-            f"The steps are {', '.join(view.definition.index_of):.1000}; END completes the run."
+            f"The steps are {', '.join(view.definition.index_of):.1000}; END completes the run.",
+            undo=False,
         )
     return guardrails.check_state_size(view, outcome.output) or outcome
 
@@ -237,7 +268,7 @@ def move_to(change: Change, index: int) -> None:
     """A new activation: whatever still carries the old number is now harmless."""
     run = change.run
     if run.visit.fan is not None:
-        branches.delete(change.db, run.id)
+        branches.delete(change.db, run.id, by_key=change.tx.borrowed)
     if run.visit.wait is not None:
         waits.leave(change, run.visit.wait)
     if run.status in ACTIVE:

@@ -1,6 +1,7 @@
 """Creating a step's children, in the step's own transaction, so that a crash starts all of them or none."""
 
 from collections.abc import Iterator, Sequence
+from uuid import UUID, uuid5
 
 from ...errors import InvalidPayload
 from ...steps.outcomes import StartRuns
@@ -25,6 +26,8 @@ def create(parent: Change, outcome: StartRuns, *, inline: bool = False) -> Itera
             {name: route for name, route in ledger.routes.items() if name in definition.handlers},
             parent_id=parent.run.id,
             ancestors=[*ledger.ancestors, parent.run.id] if inline else [],
+            # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
+            uid=uuid5(UUID(ledger.uid), f"child {ledger.started_workflows}").hex,
         )
         _, child = launch.create(parent.tx, new, parent.clock)
         assert child is not None

@@ -64,7 +64,7 @@ def proceed(change: Change) -> None:
     run, ledger = change.run, change.run.ledger
     if run.compensation != RUNNING:
         return
-    in_the_way = (*STEP_JOBS, JobKind.UNDO) if ledger.undoing else (JobKind.UNDO,)
+    in_the_way = (JobKind.UNDO, JobKind.FOLLOW_UP, *(STEP_JOBS if ledger.undoing else ()))
     if jobs.ids(change.db, run.id, in_the_way, limit=1):
         return
     if ledger.undoing and not run.visit.closed and not _close_current_step(change):
@@ -134,9 +134,12 @@ def owe_for_current_step(change: Change, output: Entries | None = None) -> None:
 
 
 def reopen(change: Change) -> None:
-    snapshots.reopen_failed(change.db, change.run.id)
     change.run.ledger.undo_error = None
     change.run.compensation = RUNNING
+    if change.tx.borrowed:
+        change.follow_up(retries_compensation=True)
+        return
+    snapshots.reopen_failed(change.db, change.run.id)
     if (child := _child_to_undo(change)) and child.run.compensation == FAILED:
         child.record("compensation_retried")
         reopen(child)

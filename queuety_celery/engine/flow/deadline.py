@@ -22,7 +22,7 @@ def has_passed(run: Run, now: int) -> bool:
 
 
 def enforce(change: Change) -> None:
-    if not has_passed(change.run, change.now):
+    if change.tx.borrowed or not has_passed(change.run, change.now):
         return
     plan = change.definition.plan
     error = (

@@ -13,7 +13,7 @@ from ...values.clock import micros
 from ...values.state import State
 from ..transaction.change import Change
 from ..transaction.view import View
-from . import wakeups
+from . import failure, wakeups
 
 _SIGNALS_PER_READ = 20
 _LOST = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED)
@@ -71,9 +71,9 @@ def count_ending(change: Change, ended: str | None) -> None:
 
 def leave(change: Change, wait: Wait) -> None:
     if wait.timeout_at is not None:
-        jobs.delete_unclaimed(change.db, change.run.id, [JobKind.TIMEOUT])
+        jobs.delete_unclaimed(change.db, change.run.id, [JobKind.TIMEOUT], by_key=change.tx.borrowed)
     if not wait.for_signals:
-        watches.delete(change.db, change.run.id)
+        watches.delete(change.db, change.run.id, by_key=change.tx.borrowed)
 
 
 def awaited_by(view: View) -> AwaitSignals | AwaitRuns:
@@ -129,7 +129,8 @@ def _watch_runs(change: Change, wait: Wait, awaited: AwaitRuns) -> Advance | Fai
 def _check_runs(
     change: Change, wait: Wait, awaited: AwaitRuns, *, lock: bool = False
 ) -> Advance | Fail | None:
-    statuses, name = runs.statuses(change.db, awaited.ids, lock=lock), change.step.name
+    db, name = change.db, change.step.name
+    statuses = change.tx.lock_statuses(awaited.ids) if lock else runs.statuses(db, awaited.ids)
     if unknown := [run_id for run_id in awaited.ids if run_id not in statuses]:
         return Fail(f"WorkflowNotFound: step {name!r} waits for workflow {unknown[0]}, which does not exist.")
     completed = [run_id for run_id in awaited.ids if statuses[run_id] is WorkflowStatus.COMPLETED]
@@ -151,7 +152,9 @@ def _check_runs(
     )
     if change.run.visit.child_id:
         problem = f"ChildFailed: step {name!r} ran a child"
-    return Fail(f"{problem}, and {because}" + (f": {error}" if error else "."))
+    failed = (run_id for run_id in lost if statuses[run_id] is WorkflowStatus.FAILED)
+    undo = not any(failure.was_left_to_operator(change, run_id) for run_id in failed)
+    return Fail(f"{problem}, and {because}" + (f": {error}" if error else "."), undo)
 
 
 def final_states(change: Change, run_ids: list[int]) -> dict[int, State]:

@@ -3,7 +3,7 @@
 from ...errors import InvalidTransition
 from ...model import WorkflowStatus, require_status
 from ...store.db.database import read_clock
-from ...store.queries import jobs, runs
+from ...store.queries import runs
 from ..flow import advance, compensate, launch
 from ..transaction.change import Change, Transaction
 
@@ -26,8 +26,10 @@ def resume(change: Change) -> None:
     require_status("resume", change.run.id, change.run.status)
     change.run.status = WorkflowStatus.RUNNING
     change.record("resumed")
-    for job in jobs.take_parked(change.db, change.run.id):
-        change.enqueue(job, job.due_at)
+    if change.tx.borrowed:
+        change.follow_up()
+    else:
+        advance.release_parked(change)
     advance.proceed(change)
 
 
@@ -39,7 +41,9 @@ def retry(change: Change) -> None:
             f"Cannot retry workflow {run.id}: it is failed and its steps are compensated. Dispatch a new run."
         )
     # The parent needs no lock: it leaves a child under the child's.
-    for parent_id, parent in runs.ledgers(change.db, run.ledger.ancestors[-1:]).items():
+    for parent_id, parent in runs.ledgers(
+        change.db, run.ledger.ancestors[-1:], lock=change.tx.borrowed
+    ).items():
         if parent.visit.child_id != run.id:
             raise InvalidTransition(
                 f"Cannot retry workflow {run.id}: it is failed, and its parent {parent_id} has been rewound "

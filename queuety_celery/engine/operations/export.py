@@ -135,7 +135,7 @@ def _load(tx: Transaction, run: Mapping[str, Any], ancestors: list[int], now: in
     if visit.wait and run["watches"]:
         awaited = [visit.child_id] if visit.child_id else run["watches"]
         wakeups.watch(change, awaited)
-        runs.statuses(change.db, awaited, lock=True)  # as a waiter must, to lose no wake-up
+        tx.lock_statuses(awaited)  # as a waiter must, to lose no wake-up
         visit.wait.needed = 0  # the counts are the source's, so have the runs read again
         change.wake_later()
     return change.run.id

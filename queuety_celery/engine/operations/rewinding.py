@@ -5,7 +5,7 @@ from typing import Any
 
 from ...errors import InvalidTransition
 from ...model import WorkflowStatus
-from ...store.queries import jobs, run_rows, runs
+from ...store.queries import events, jobs, run_rows, runs
 from ...store.tables.job_details import STEP_JOBS
 from ...values.state import Entries
 from ..flow import advance, compensate, launch, waits
@@ -19,6 +19,8 @@ def rewind(change: Change, to_step: int | str) -> None:
     run, ledger, index = change.run, change.run.ledger, change.step_index(to_step)
     if ledger.undoing:
         raise _refusal(change, "its steps are compensated. Dispatch a new run")
+    if change.tx.borrowed and events.count(change.db, run.id) != ledger.events:
+        raise _refusal(change, "it has moved on since your transaction took its snapshot. Begin another")
     _require_waiting_parent(change)
     checkpoint = history.after_step(change, index)
     _leave_step(change)
@@ -47,7 +49,7 @@ def _require_waiting_parent(change: Change) -> None:
 
     The parent needs no lock: it takes the result under the child's.
     """
-    for parent in runs.ledgers(change.db, change.run.ledger.ancestors[-1:]).values():
+    for parent in runs.ledgers(change.db, change.run.ledger.ancestors[-1:], lock=change.tx.borrowed).values():
         if parent.undoing or parent.visit.child_id != change.run.id:
             parent_id = change.run.ledger.ancestors[-1]
             raise _refusal(change, f"its parent {parent_id} no longer waits for it. Rewind the parent")
@@ -57,7 +59,7 @@ def _leave_step(change: Change) -> None:
     """Work that is left behind must not finish unseen if it would ever need undoing."""
     run = change.run
     output = None if run.visit.child_id is None else _leave_child(change, change.tx.lock(run.visit.child_id))
-    jobs.delete_unclaimed(change.db, run.id, STEP_JOBS)
+    jobs.delete_unclaimed(change.db, run.id, STEP_JOBS, by_key=change.tx.borrowed)
     in_flight = {job_id.partition(".")[0] for job_id in jobs.ids(change.db, run.id, STEP_JOBS)}
     if compensate.in_undoable_step(change) and str(run.ledger.activation) in in_flight:
         raise _refusal(

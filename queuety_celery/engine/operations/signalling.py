@@ -58,10 +58,7 @@ def send(change: Change, new: NewSignal) -> None:
         )
     change.record("signal_received", note=f"{name} ({new.answer})" if new.answer else name)
     if run.status is WorkflowStatus.WAITING_FOR_SIGNAL:
-        if change.tx.borrowed:
-            change.wake_later()  # the caller's transaction may be reading an old snapshot
-        else:
-            advance.proceed(change)
+        advance.proceed(change)
 
 
 def _gate_expects(change: Change, new: NewSignal) -> tuple[str, dict[str, Any]]:

@@ -5,24 +5,28 @@ row of that run. Deadlocks that remain are retried.
 """
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
+from ... import log_context
 from ...definition import Definition
-from ...errors import WorkflowNotFound
+from ...errors import DatabaseBusy, WorkflowNotFound
 from ...model import WorkflowStatus
 from ...store.queries import blobs, events, jobs, runs, snapshots
-from ...store.tables.job_details import STEP_JOBS, JobDetails, WakeDetails
+from ...store.tables.job_details import STEP_JOBS, FollowUpDetails, JobDetails, WakeDetails
 from ...store.tables.records import Event, Job, JobStatus, Run
 from ...values import codec
 from ...values.clock import Clock, micros
 from ...values.state import Entries, Entry
 from . import actors
-from .view import Context, View
+from .view import Context, Query, View
+
+log = log_context.get_logger(__name__)
 
 T = TypeVar("T")
 
@@ -38,7 +42,10 @@ class Outdated(Exception):
 
 
 def not_found(run_id: object) -> WorkflowNotFound:
-    return WorkflowNotFound(f"There is no workflow with id {run_id!r}. It never existed here, or was purged.")
+    return WorkflowNotFound(
+        f"There is no workflow with id {run_id!r}. It never existed here, was purged, or is uncommitted: "
+        "a run dispatched with connection= appears when that transaction commits."
+    )
 
 
 def pack_entry(entry: Entry, long_texts: dict[str, str]) -> Entry:
@@ -53,16 +60,23 @@ def pack_entry(entry: Entry, long_texts: dict[str, str]) -> Entry:
 
 class Transaction:
     def __init__(
-        self, context: Context, db: Connection, *, will_publish: bool, borrowed: bool = False
+        self, context: Context, db: Connection, *, will_publish: bool, outside: Query | None = None
     ) -> None:
+        """With ``outside``, ``db`` is a caller's, and ``outside`` reads past its snapshot."""
         self.context = context
         self.db = db
         self.will_publish = will_publish
-        self.borrowed = borrowed
+        self.outside = outside
+        self.borrowed = outside is not None
+        """A caller's transaction may read an old snapshot, lock gaps, and stay open for long."""
         self.on_worker = False
+        self.waits_for_runs = True
+        """False in a thread that serves many runs. It gets ``DatabaseBusy`` for one that is locked."""
+        self.enters_steps = True
         self.changes: dict[int, Change] = {}
         self.outgoing: list[Job] = []
         self.has_near_timers = False
+        self.after_commit: list[Callable[[], None]] = []
 
     def lock(self, run_id: int) -> "Change":
         change = self.try_lock(run_id)
@@ -70,10 +84,30 @@ class Transaction:
             raise not_found(run_id)
         return change
 
-    def try_lock(self, run_id: int, *, wait: bool = True) -> "Change | None":
-        if run_id not in self.changes and (found := runs.lock(self.db, run_id, wait=wait)):
-            Change(self, *found)
-        return self.changes.get(run_id)
+    def try_lock(self, run_id: int) -> "Change | None":
+        """None if there is no such run."""
+        if run_id in self.changes:
+            return self.changes[run_id]
+        exists = partial(runs.status_of, run_id=run_id)
+        # Locking a row that is not there would lock the gap in which new runs are stored.
+        if self.outside and not (exists(self.db) or self.outside(exists)):
+            return None
+        if found := runs.lock(self.db, run_id, wait=self.waits_for_runs):
+            return Change(self, *found)
+        self._require_gone([run_id])
+        return None
+
+    def lock_statuses(self, run_ids: Sequence[int]) -> dict[int, WorkflowStatus]:
+        found = runs.statuses(self.db, run_ids, lock=True, wait=self.waits_for_runs)
+        self._require_gone([run_id for run_id in run_ids if run_id not in found])
+        return found
+
+    def _require_gone(self, not_locked: Sequence[int]) -> None:
+        if not self.waits_for_runs and (skipped := runs.statuses(self.db, not_locked)):
+            raise DatabaseBusy(
+                f"Another transaction is holding the lock on workflow {min(skipped)}. Commit or roll back "
+                "the transaction that was passed to a call on it as connection=."
+            )
 
 
 class Change(View):
@@ -117,9 +151,12 @@ class Change(View):
         return work(self.db)
 
     def fetch(self, digest: str) -> str:
-        return self._long_texts.get(digest) or blobs.read(
-            self.tx.db, self.run.id, digest, latest=self.tx.borrowed
-        )
+        if text := self._long_texts.get(digest):
+            return text
+        read = partial(blobs.read, run_id=self.run.id, digest=digest)
+        if self.tx.outside is None:
+            return read(self.tx.db)
+        return blobs.find(self.tx.db, self.run.id, digest) or self.tx.outside(read)
 
     def keep(self, entry: Entry) -> Entry:
         return pack_entry(entry, self._long_texts)
@@ -174,6 +211,22 @@ class Change(View):
         """Have a worker go on with the run, in a transaction of its own."""
         details = WakeDetails(activation=self.activation, label=self.label("wake"))
         self.enqueue(self.new_job(f"wake.{secrets.token_hex(8)}", details))
+
+    def follow_up(self, *, retries_compensation: bool | None = None) -> None:
+        """Have a worker bring the run's other rows into line with what a caller's transaction did to it."""
+        details = FollowUpDetails(
+            activation=self.activation,
+            label=self.label("follow_up"),
+            retries_compensation=retries_compensation,
+        )
+        self.enqueue(self.new_job(f"follow_up.{secrets.token_hex(8)}", details))
+
+    def log_error(self, step_name: str | None, message: str, *arguments: object) -> None:
+        """Only if the transaction commits, so that one that is repeated logs once."""
+        fields = log_context.current.get() or {}
+        attempt = fields["attempt"] if fields.get("workflow_id") == self.run.id else None
+        about = log_context.about(self.run.id, step_name, attempt)
+        self.tx.after_commit.append(partial(log.error, message, *arguments, extra=about))
 
     def hold(self, job: Job, status: JobStatus, check_at: int) -> Job:
         """Write the job's outbox row without publishing it."""

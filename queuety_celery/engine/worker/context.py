@@ -58,7 +58,7 @@ class JobContext:
         if time.monotonic() - self._asked_at >= _ASK_EVERY_SECONDS:
             self._asked_at = time.monotonic()
             with suppress(DatabaseUnavailable):
-                found = self._view.query(lambda db: runs.read(db, self.workflow_id))
+                found = self._engine.database.run(lambda db: runs.read(db, self.workflow_id))
                 self._unwanted = found is None or not WORK[self._job.kind].is_wanted(found[0], self._job)
         return self._unwanted or self._lease.lost
 
@@ -80,7 +80,11 @@ class JobContext:
     def _stored_chunks(self) -> list[str]:
         if self._chunks is None:
             where = (self.workflow_id, self._view.run.step, self._job.activation)
-            stored = self._view.query(lambda db: chunks.read(db, *where, start=0)) if self.may_stream else []
+            stored = (
+                self._view.query(lambda db: chunks.read(db, *where, start=0, lock=True))
+                if self.may_stream
+                else []
+            )
             self._chunks = [codec.decode(chunk) for chunk in stored]
         return self._chunks
 

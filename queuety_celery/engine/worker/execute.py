@@ -3,24 +3,29 @@
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from sqlalchemy import Connection
 
+from ... import log_context
 from ...errors import DatabaseUnavailable, SetupError
 from ...process import PerProcess
-from ...store.db.database import read_clock
+from ...store.db.database import DatabaseRefused, read_clock
 from ...store.queries import jobs, outbox
-from ...store.tables.job_details import StepDetails
+from ...store.tables.job_details import JobKind, StepDetails
 from ...store.tables.records import Job, Run
 from ...values.clock import SECOND, Clock, micros
 from ...values.formats import NewerFormat
 from ..core import Engine
-from .attempt import Attempt, TaskResult
-from .backlog import OutageBacklog
+from .attempt import Attempt, Surroundings
+from .backlog import Backlog, Waiting
 from .faults import report_error
 from .leases import LeaseKeeper
 from .record import pause_while_missing
+from .recording import Recorder, TaskResult
+
+log = log_context.get_logger(__name__)
 
 # Clocks differ a little, so a countdown this early is waited out rather than published again.
 _EARLY_ENOUGH_TO_WAIT = SECOND // 4
@@ -33,6 +38,7 @@ class Delivery:
     task_id: str
     worker: str
     in_chord: bool = False
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 class Executor:
@@ -41,7 +47,7 @@ class Executor:
         self._database = engine.database
         self._lease_seconds = engine.context.settings.lease_seconds
         self._keeper = PerProcess(lambda: LeaseKeeper(self._database, self._lease_seconds))
-        self._backlog = PerProcess(lambda: OutageBacklog(self._database))
+        self._backlog = PerProcess(lambda: Backlog(self._database))
 
     def execute(self, delivery: Delivery) -> TaskResult:
         token = secrets.randbits(62)
@@ -57,19 +63,24 @@ class Executor:
 
     def _execute(self, delivery: Delivery, token: int) -> TaskResult:
         backlog = self._backlog.get()
+        if outage := backlog.outage:
+            return self._postpone(delivery, None, outage)
+        if waiting := backlog.in_the_way_of(delivery.run_id):
+            return self._postpone(delivery, None, waiting.error, min(max(waiting.seconds / 4, 0.5), 5))
         try:
-            if outage := backlog.outage:
-                raise DatabaseUnavailable(outage)
             claimed = self._claim(delivery, token)
         except DatabaseUnavailable as error:
-            backlog.add(lambda: self._database.run(lambda db: _hand_back(db, delivery, token)))
-            return TaskResult("postponed", error, retry=True)
+            return self._postpone(delivery, token, error)
         if claimed is None:
             return TaskResult("skipped")
         job, run, clock = claimed
+        if job.kind is JobKind.NEWER:
+            raise NewerFormat("The job is of a newer release. Upgrade queuety_celery here.")
         if not delivery.in_chord:
             job = job.outside_chord()
-        result = Attempt(self._engine, self._keeper.get(), backlog, job, run, clock).run()
+        keeper = self._keeper.get()
+        recorder = Recorder(self._engine, keeper, backlog, job, run, clock)
+        result = Attempt(self._engine, keeper, recorder, run, clock, delivery.surroundings).run()
         joined = job.details.joins if isinstance(job.details, StepDetails) else None
         return replace(result, joined_chord=joined) if joined else result
 
@@ -80,13 +91,32 @@ class Executor:
             report_error(f"run job {delivery.job_id!r}", delivery.run_id, error)
         return TaskResult("not started", error, retry=True)
 
-    def after_outage(self, write: Callable[[], object]) -> None:
-        self._backlog.get().add(write)
+    def _postpone(
+        self, delivery: Delivery, token: int | None, error: Exception, pause: float = 0
+    ) -> TaskResult:
+        """The message is spent, so the relay must publish another. With ``token``, it may be claimed."""
+        hand_back = partial(
+            _hand_back, run_id=delivery.run_id, job_id=delivery.job_id, token=token, pause=pause
+        )
+        backlog = self._backlog.get()
+        if token is not None and not backlog.outage:
+            message = "Workflow %s waits for its job to start. %s"
+            log.warning(message, delivery.run_id, error, extra=log_context.about(delivery.run_id))
+        in_doubt = token is not None and not isinstance(error, DatabaseRefused)
+        backlog.add(
+            Waiting(partial(self._database.run_autocommit, hand_back, patience=0), error),
+            forgettable=not in_doubt,
+        )
+        # A new error, since raising one object again and again makes its traceback grow.
+        return TaskResult("postponed", DatabaseUnavailable(str(error)), retry=True)
 
-    def finish_backlog(self) -> None:
-        """Before the process exits, give results that are waiting for the database one lease to get there."""
+    def after_outage(self, write: Callable[[], object], error: Exception) -> None:
+        self._backlog.get().add(Waiting(write, error), forgettable=True)
+
+    def finish_backlog(self, *, at_once: bool) -> None:
+        """Before the process exits. Unless that must be ``at_once``, no result is left behind."""
         if backlog := self._backlog.peek():
-            backlog.wait(self._lease_seconds)
+            backlog.wait(self._lease_seconds, for_results=not at_once)
 
     def _claim(self, delivery: Delivery, token: int) -> tuple[Job, Run, Clock] | None:
         run_id, job_id, lease = delivery.run_id, delivery.job_id, micros(self._lease_seconds)
@@ -99,22 +129,24 @@ class Executor:
                 db, run_id, job_id, token, lease, delivery.worker, delivery.task_id, again=tries > 1
             )
 
-        if claimed := self._database.run(claim):
+        if claimed := self._database.run_autocommit(claim):
             return claimed
-        early_by = self._database.run(lambda db: jobs.until_due(db, run_id, job_id))
+        early_by = self._database.run_autocommit(lambda db: jobs.until_due(db, run_id, job_id))
         if early_by is None:
             return None
         if early_by <= _EARLY_ENOUGH_TO_WAIT:
             time.sleep(max(early_by, 0) / SECOND)
-            if claimed := self._database.run(claim):
+            if claimed := self._database.run_autocommit(claim):
                 return claimed
-        self._database.run(lambda db: outbox.mark_unsent(db, run_id, job_id, read_clock(db).now() + early_by))
+        self._database.run_autocommit(
+            lambda db: outbox.mark_unsent(db, run_id, job_id, read_clock(db).now() + early_by)
+        )
         return None
 
 
-def _hand_back(db: Connection, delivery: Delivery, token: int) -> None:
-    """The message is spent, so the relay must publish another. The claim may or may not have been made."""
-    jobs.unclaim(db, delivery.run_id, delivery.job_id, token)
-    early_by = jobs.until_due(db, delivery.run_id, delivery.job_id)
+def _hand_back(db: Connection, run_id: int, job_id: str, token: int | None, pause: float) -> None:
+    if token is not None:
+        jobs.unclaim(db, run_id, job_id, token)
+    early_by = jobs.until_due(db, run_id, job_id)
     if early_by is not None:
-        outbox.mark_unsent(db, delivery.run_id, delivery.job_id, read_clock(db).reading + max(early_by, 0))
+        outbox.mark_unsent(db, run_id, job_id, read_clock(db).reading + max(early_by, micros(pause)))

@@ -4,10 +4,11 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ... import log_context
-from ...errors import DatabaseUnavailable
+from ...errors import DatabaseUnavailable, SetupError
 from ...store.db.database import Database
 from ...store.queries import jobs
 from ...store.tables.records import Job
@@ -17,6 +18,8 @@ log = log_context.get_logger(__name__)
 
 # Lets a handler that was interrupted at its timeout report that by itself.
 _OVERRUN_GRACE_SECONDS = 0.5
+_LEASES_PER_WRITE = 100
+_IDLE_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -38,6 +41,7 @@ class LeaseKeeper:
         self._database = database
         self._seconds = lease_seconds
         self._held: set[Lease] = set()
+        self._last_held_at = 0.0
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -52,11 +56,12 @@ class LeaseKeeper:
 
     def release(self, lease: Lease) -> None:
         self._held.discard(lease)
+        self._last_held_at = time.monotonic()
 
     def renew(self, lease: Lease, **also: Any) -> None:
         """An outage is no loss: the claim stands until recovery takes it."""
         if not lease.lost:
-            with suppress(DatabaseUnavailable):
+            with suppress(DatabaseUnavailable, SetupError):
                 started = time.monotonic()
                 lease.lost |= not self._set(lease, self._seconds, **also)
                 lease.renewed_at = started
@@ -64,34 +69,44 @@ class LeaseKeeper:
     def surrender(self, lease: Lease, **also: Any) -> None:
         """End the lease now, so that recovery need not wait for it."""
         lease.lost = True
-        with suppress(DatabaseUnavailable):
+        with suppress(DatabaseUnavailable, SetupError):
             self._set(lease, 0, **also)
 
     def _set(self, lease: Lease, seconds: float, **also: Any) -> bool:
-        return self._database.run(
-            lambda db: jobs.set_lease_if_mine(db, lease.job, micros(seconds), **also), wait_for_locks=False
+        return self._database.run_autocommit(
+            lambda db: jobs.set_lease_if_mine(db, lease.job, micros(seconds), **also), patience=0
         )
 
     def _keep(self) -> None:
         while True:
             time.sleep(min(self._seconds / 6, 0.5))
             with self._starting:
-                if not self._held:
+                if not self._held and time.monotonic() - self._last_held_at >= _IDLE_SECONDS:
                     self._thread = None
-                    return
-            for lease in self._held.copy():
-                try:
-                    self._tend(lease)
-                except Exception:
-                    log.exception(
-                        "Could not renew the lease on a job of workflow %s",
-                        lease.job.run_id,
-                        extra=log_context.about_job(lease.job),
-                    )
+                    break
+            try:
+                self._tend(self._held.copy())
+            except (DatabaseUnavailable, SetupError):
+                continue  # no loss: the claims stand until recovery can write, and then we can too
+            except Exception:
+                log.exception("Could not renew the leases of this process's jobs.")
+        self._database.pools.close_spare()
 
-    def _tend(self, lease: Lease) -> None:
-        now, timeout = time.monotonic(), lease.timeout
-        if timeout and not lease.lost and now > lease.started_at + timeout + _OVERRUN_GRACE_SECONDS:
-            self.surrender(lease, details=lease.job.with_details(overran=timeout).details.to_document())
-        elif now - lease.renewed_at >= self._seconds / 3:
-            self.renew(lease)
+    def _tend(self, leases: set[Lease]) -> None:
+        now = time.monotonic()
+        for lease in leases:
+            timeout = lease.timeout
+            if timeout and not lease.lost and now > lease.started_at + timeout + _OVERRUN_GRACE_SECONDS:
+                self.surrender(lease, details=lease.job.with_details(overran=timeout).details.to_document())
+        due = [lease for lease in leases if not lease.lost and now - lease.renewed_at >= self._seconds / 3]
+        for start in range(0, len(due), _LEASES_PER_WRITE):
+            self._renew_together(due[start : start + _LEASES_PER_WRITE])
+
+    def _renew_together(self, leases: list[Lease]) -> None:
+        started, database = time.monotonic(), self._database
+        renew = partial(jobs.renew_leases, jobs=[lease.job for lease in leases], lease=micros(self._seconds))
+        renewed = database.transact(renew, patience=0, pool=database.pools.leases)
+        for lease in leases:
+            lease.lost |= lease.job.claim not in renewed
+            if renewed.get(lease.job.claim):
+                lease.renewed_at = started

@@ -1,8 +1,10 @@
 """Writing down how a claimed job ended. Every function finishes the job, so every one is fenced."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from ... import log_context
 from ...store.tables.job_details import STEP_JOBS
 from ...store.tables.records import Job
 from ...values.clock import SECOND, micros
@@ -11,7 +13,10 @@ from ..flow.fanout import ChordPart
 from ..transaction.change import Change
 from .work import WORK
 
+log = log_context.get_logger(__name__)
+
 MISSING_HANDLER_SECONDS = 3600
+_OF_ONE_ATTEMPT = ("missing_since", "overran", "unrecorded", "interruption", "interruptions")
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,12 @@ class Failure:
     retry_in: float | None
     """None when no attempt is left."""
     traceback: str | None = None
+    undo: bool = True
+
+
+def facts_of(job: Job) -> dict[str, Any]:
+    """For the events of a claimed job. Attempts count anew after a retry, but a claim never repeats."""
+    return {"attempt": job.attempt, "task_id": job.task_id, "worker": job.worker, "claim": job.claim}
 
 
 def success(change: Change, job: Job, result: Any, facts: dict[str, Any]) -> ChordPart | None:
@@ -39,16 +50,23 @@ def failed_attempt(change: Change, job: Job, failure: Failure, facts: dict[str, 
     )
     _note_start(change, job)
     if failure.retry_in is None:
-        return give_up(change, job, failure.error)
+        return give_up(change, job, failure.error, failure.undo)
     due_at = change.now + micros(failure.retry_in) if failure.retry_in else 0
-    _requeue(change, job.with_details(error=failure.error, missing_since=None, overran=None), due_at)
+    _requeue(change, job.with_details(error=failure.error, **dict.fromkeys(_OF_ONE_ATTEMPT)), due_at)
     return None
 
 
-def give_up(change: Change, job: Job, error: str) -> ChordPart | None:
+def give_up(change: Change, job: Job, error: str, undo: bool = True) -> ChordPart | None:
     work = WORK[job.kind]
     change.finish(job)
-    return work.give_up(change, job, error) if work.is_current(change.run, job) else None
+    return work.give_up(change, job, error, undo) if work.is_current(change.run, job) else None
+
+
+def missing_handler_error(name: str) -> str:
+    return (
+        f"DefinitionError: no worker that took this job has the handler {name!r}. Register it with "
+        "@queuety.handler in a module that the workers import, and restart them."
+    )
 
 
 def put_back(change: Change, job: Job, due_at: int = 0) -> None:
@@ -64,8 +82,10 @@ def missing_handler(change: Change, job: Job, error: str) -> bool:
     if since is None:
         since = now
         change.record("handler_missing", **WORK[job.kind].about(change, job), worker=job.worker, error=error)
+        waits = partial(log.warning, "Workflow %s waits for newer code. %s", job.run_id, error)
+        change.tx.after_commit.append(partial(waits, extra=log_context.about_job(job)))
     if now - since >= MISSING_HANDLER_SECONDS * SECOND:
-        give_up(change, job.outside_chord(), error)
+        give_up(change, job.outside_chord(), error, undo=False)
         return False
     put_back(change, job.with_details(missing_since=since), now + pause_while_missing(now - since))
     return True

@@ -9,8 +9,11 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
 
-from ...errors import PermanentError
-from ...store.db.database import Database, is_contention, is_disconnect
+from ...errors import DatabaseUnavailable, PermanentError
+from ...store.db import causes
+from ...store.db.causes import Cause
+from ...store.db.database import Database
+from . import faults
 
 T = TypeVar("T")
 
@@ -26,10 +29,6 @@ _ENDS_TRANSACTION = re.compile(
 )
 
 
-class TransactionLost(Exception):
-    """The handler's writes are gone through no fault of its own, so it has to run again."""
-
-
 @dataclass(frozen=True)
 class SharedTransaction:
     database: Database
@@ -38,13 +37,11 @@ class SharedTransaction:
     def commit_after(self, work: Callable[[Connection], T], *, repeatable: bool) -> T:
         """As ``Database.transact``, but there is no second try: that would lack the handler's writes."""
         try:
-            self.database.pools.limit_stall(self.db, True)
+            self.database.pools.limit_waits(self.db, True)
             result = work(self.db)
             self.db.commit()
         except DBAPIError as error:
-            if is_contention(error) or is_disconnect(error):
-                raise TransactionLost from error
-            raise
+            raise self.database.translate(error) or error from None
         return result
 
 
@@ -61,7 +58,7 @@ def connect(database: Database) -> Iterator[SharedTransaction]:
                 db.invalidate()
             elif not db.closed and not db.invalidated:
                 try:
-                    database.pools.limit_stall(db, False)
+                    database.pools.limit_waits(db, False)
                     db.rollback()
                 except DBAPIError:
                     db.invalidate()
@@ -89,7 +86,7 @@ def guarded(db: Connection) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if transaction.is_active and not db.invalidated and not _comes_from_contention(error):
+        if transaction.is_active and not db.invalidated and faults.database_error_behind(error) is None:
             _require_savepoint(db)
         raise
     finally:
@@ -97,13 +94,9 @@ def guarded(db: Connection) -> Iterator[None]:
         event.remove(db, "before_cursor_execute", _refuse_ending)
     if not transaction.is_active:
         raise PermanentError(_RULE)
+    if db.invalidated:
+        raise DatabaseUnavailable("The handler's connection broke, and the handler went on without it.")
     _require_savepoint(db)
-
-
-def _comes_from_contention(error: BaseException | None) -> bool:
-    while error is not None and not (isinstance(error, DBAPIError) and is_contention(error)):
-        error = error.__context__
-    return error is not None
 
 
 def _require_savepoint(db: Connection) -> None:
@@ -111,7 +104,7 @@ def _require_savepoint(db: Connection) -> None:
     try:
         db.exec_driver_sql("RELEASE SAVEPOINT queuety_handler")
     except DBAPIError as error:
-        if is_disconnect(error):
+        if causes.of_any_statement(error) is Cause.OUTAGE:
             raise
         raise PermanentError(
             f"The handler's transaction ended while it ran, so check what it wrote before you retry. {_RULE} "

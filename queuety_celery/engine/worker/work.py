@@ -30,6 +30,10 @@ Arguments = tuple[str, Mapping[str, Any], tuple[Any, ...]]
 class Refused(PermanentError):
     """The handler returned something that the run cannot take. Its text is the run's error as it stands."""
 
+    def __init__(self, error: str, undo: bool = True) -> None:
+        super().__init__(error)
+        self.undo = undo
+
 
 class Work(Generic[D]):
     shares_run = False
@@ -60,9 +64,10 @@ class Work(Generic[D]):
     def succeed(self, change: Change, job: Job[D], result: Any, facts: dict[str, Any]) -> ChordPart | None:
         raise NotImplementedError
 
-    def give_up(self, change: Change, job: Job[D], error: str) -> ChordPart | None:
-        """The job is out of attempts."""
-        raise NotImplementedError
+    def give_up(self, change: Change, job: Job[D], error: str, undo: bool) -> ChordPart | None:
+        """The job is out of attempts. ``undo`` is as for ``failure.fail``."""
+        failure.fail(change, error, undo=undo)
+        return None
 
 
 class StepWork(Work[StepDetails]):
@@ -74,14 +79,11 @@ class StepWork(Work[StepDetails]):
         if isinstance(outcome, Advance):
             outcome = advance.vet(view, outcome)
         if isinstance(outcome, Fail):
-            raise Refused(outcome.error)
+            raise Refused(outcome.error, outcome.undo)
         return outcome
 
     def succeed(self, change: Change, job: Job[StepDetails], result: Advance, facts: dict[str, Any]) -> None:
         advance.settle(change, result, facts)
-
-    def give_up(self, change: Change, job: Job[StepDetails], error: str) -> None:
-        failure.fail(change, error)
 
 
 class BranchWork(Work[BranchDetails]):
@@ -107,7 +109,10 @@ class BranchWork(Work[BranchDetails]):
         change.record("branch_completed", branch=job.details.branch, branch_output=result, **facts)
         return fanout.branch_ended(change, job, output=result, error=None)
 
-    def give_up(self, change: Change, job: Job[BranchDetails], error: str) -> ChordPart | None:
+    def give_up(self, change: Change, job: Job[BranchDetails], error: str, undo: bool) -> ChordPart | None:
+        if not undo:
+            # No mode tolerates this. The branch stays open, so a retry of the run starts it again.
+            return super().give_up(change, job, error, undo)
         return fanout.branch_ended(change, job, output=None, error=error)
 
 
@@ -125,6 +130,11 @@ class WakeWork(Work[JobDetails]):
         advance.proceed(change)
 
 
+class FollowUpWork(WakeWork):
+    def succeed(self, change: Change, job: Job[Any], result: None, facts: dict[str, Any]) -> None:
+        advance.follow_up(change, job.details)
+
+
 class UndoWork(Work[UndoDetails]):
     """A compensation or a hook."""
 
@@ -139,11 +149,14 @@ class UndoWork(Work[UndoDetails]):
         snapshots.settle(change.db, job.run_id, job.details.position, None)
         change.record(f"{self._noun(job)}_completed", **self.about(change, job), **facts)
 
-    def give_up(self, change: Change, job: Job[UndoDetails], error: str) -> None:
+    def give_up(self, change: Change, job: Job[UndoDetails], error: str, undo: bool) -> None:
         noun = self._noun(job)
         shown = f"The {noun} for {job.details.step!r} ({job.handler}) failed: {error}"
         snapshots.settle(change.db, job.run_id, job.details.position, shown)
         change.record(f"{noun}_failed", **self.about(change, job), error=error)
+        change.log_error(
+            job.details.step, "Workflow %s (%s): %s", job.run_id, change.definition.plan.name, shown
+        )
 
     def _noun(self, job: Job[UndoDetails]) -> str:
         return "hook" if job.details.is_hook else "compensation"
@@ -156,4 +169,5 @@ WORK: dict[JobKind, Work[Any]] = {
     JobKind.DEADLINE: WakeWork(),
     JobKind.TIMEOUT: WakeWork(),
     JobKind.WAKE: WakeWork(),
+    JobKind.FOLLOW_UP: FollowUpWork(),
 }

@@ -5,15 +5,17 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, column, select, table
+from sqlalchemy import Connection, Engine, column, event, select, table
 from sqlalchemy.exc import DBAPIError
 
-from ...errors import DatabaseUnavailable, SetupError
+from ...errors import DatabaseBusy, DatabaseUnavailable, QueuetyError, SetupError
 from ...process import PerProcess
 from ...values.clock import Clock
-from . import urls
+from . import causes, packets, urls
+from .causes import Cause
 from .columns import Now
 from .pools import Pools, system_clock
 from .prepared import Prepared
@@ -22,32 +24,12 @@ from .version import REVISION, VERSION_TABLE
 T = TypeVar("T")
 
 MIGRATE = "Run `celery -A <your app> queuety migrate`, or call queuety.migrate()."
-_CONTENDED = {1205, 1213}  # lock wait time-out, deadlock
-_GONE = {1053, 1290, 1792, 1836, 1927, 2002, 2003, 2006, 2013, 2055, 4031}  # shut down, read-only, cut off
-_NO_TABLE = 1146
 _CONTENTION_SECONDS = 60
 _NOW = Prepared(select(Now()))
 
 
-class DatabaseBusy(DatabaseUnavailable):
-    """The database is up, but somebody holds the locks that we need."""
-
-
-def _code(error: DBAPIError) -> Any:
-    return error.orig.args[0] if error.orig is not None and error.orig.args else None
-
-
-def is_contention(error: DBAPIError) -> bool:
-    return _code(error) in _CONTENDED or str(_code(error)).startswith("database is locked")
-
-
-def is_disconnect(error: DBAPIError) -> bool:
-    return error.connection_invalidated or _code(error) in _GONE
-
-
-def _is_missing_table(error: DBAPIError) -> bool:
-    missing = _code(error) == _NO_TABLE or str(_code(error)).startswith("no such table")
-    return missing and "queuety_" in str(error.orig)
+class DatabaseRefused(DatabaseUnavailable):
+    """The server takes some writes, perhaps, but not this one."""
 
 
 def read_clock(db: Connection) -> Clock:
@@ -55,13 +37,37 @@ def read_clock(db: Connection) -> Clock:
     return Clock(_NOW.read(db, {})[0][0], asked_at)
 
 
+@contextmanager
+def _savepoint(db: Connection) -> Iterator[None]:
+    db.exec_driver_sql("SAVEPOINT queuety")
+    check = partial(packets.check)  # a listener of its own, since the connection may be one of ours
+    event.listen(db, "before_cursor_execute", check)
+    try:
+        yield
+    except BaseException:
+        # A deadlock has already undone the whole transaction, savepoint included.
+        with suppress(Exception):
+            db.exec_driver_sql("ROLLBACK TO SAVEPOINT queuety")
+        raise
+    finally:
+        event.remove(db, "before_cursor_execute", check)
+    db.exec_driver_sql("RELEASE SAVEPOINT queuety")
+
+
 class Database:
-    def __init__(self, target: object, stall_seconds: float, clock: Callable[[], int] = system_clock) -> None:
+    def __init__(
+        self,
+        target: object,
+        stall_seconds: float,
+        clock: Callable[[], int] = system_clock,
+        *,
+        pool_size: int = 10,
+    ) -> None:
         host_engine = target if isinstance(target, Engine) else None
         self.url = urls.parse(target.url if isinstance(target, Engine | urls.Address) else target)
         address = urls.Address(self.url, target.connect_args if isinstance(target, urls.Address) else {})
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        self._pools = PerProcess(lambda: Pools(address, host_engine, stall_seconds, clock))
+        self._pools = PerProcess(lambda: Pools(address, host_engine, stall_seconds, clock, pool_size))
         self._schema_checked = False
 
     def __str__(self) -> str:
@@ -75,13 +81,39 @@ class Database:
         if pools := self._pools.peek():
             pools.dispose()
 
-    def run(self, work: Callable[[Connection], T], *, wait_for_locks: bool = True) -> T:
-        """Each statement commits by itself. ``work`` must be safe to repeat."""
-        self.check_schema()
-        return self._retrying(self.pools.single, work, _CONTENTION_SECONDS if wait_for_locks else 0)
+    def run(self, work: Callable[[Connection], T]) -> T:
+        """For reads, and for writes that are safe to repeat.
 
-    def transact(self, work: Callable[[Connection], T], *, repeatable: bool = True) -> T:
-        """One transaction. ``repeatable``: doing it twice is harmless, should a COMMIT go unanswered."""
+        In a transaction, because a proxy may send any other read to a replica that lags.
+        """
+        self.check_schema()
+        return self._run(work)
+
+    def _run(self, work: Callable[[Connection], T]) -> T:
+        def commit_after(db: Connection) -> T:
+            result = work(db)
+            db.commit()
+            return result
+
+        return self._retrying(self.pools.single, commit_after, _CONTENTION_SECONDS)
+
+    def run_autocommit(self, work: Callable[[Connection], T], *, patience: float = 1) -> T:
+        """Saves the round trip of a commit. ``work`` must be safe to repeat, and lock what it reads."""
+        self.check_schema()
+        return self._retrying(self.pools.single, work, patience, autocommit=True)
+
+    def transact(
+        self,
+        work: Callable[[Connection], T],
+        *,
+        repeatable: bool = True,
+        patience: float = _CONTENTION_SECONDS,
+        pool: Engine | None = None,
+    ) -> T:
+        """One transaction, tried again for ``patience`` seconds while others hold its locks.
+
+        ``repeatable``: doing it twice is harmless, should a COMMIT go unanswered.
+        """
         self.check_schema()
 
         in_doubt = False
@@ -92,14 +124,15 @@ class Database:
             try:
                 db.commit()
             except DBAPIError as error:
-                in_doubt = in_doubt or is_disconnect(error)
+                in_doubt = in_doubt or causes.is_cut_off(error)
+                db.invalidate()  # SQLAlchemy takes the transaction for ended, and would send no ROLLBACK
                 if in_doubt and not repeatable:
                     raise DatabaseUnavailable from None
                 raise
             return result
 
         try:
-            return self._retrying(self.pools.transactions, commit_after, _CONTENTION_SECONDS)
+            return self._retrying(pool or self.pools.transactions, commit_after, patience)
         except DatabaseUnavailable:
             if in_doubt:
                 raise DatabaseUnavailable(
@@ -108,43 +141,70 @@ class Database:
                 ) from None
             raise
 
-    def connect(self, engine: Engine) -> Connection:
+    def connect(self, engine: Engine, *, autocommit: bool = False) -> Connection:
         try:
-            return engine.connect()
+            return self.pools.connect(engine, autocommit=autocommit)
         except DBAPIError as error:
-            if self.is_sqlite and is_contention(error):
+            if self.is_sqlite and causes.of_our_statement(error) is Cause.CONTENTION:
                 raise
-            raise self._unavailable(error) from None
+            raise self._unreachable(error) from None
 
-    def _retrying(self, engine: Engine, work: Callable[[Connection], T], patience: float) -> T:
+    def _retrying(
+        self, engine: Engine, work: Callable[[Connection], T], patience: float, *, autocommit: bool = False
+    ) -> T:
         give_up_at = time.monotonic() + patience
         reconnected = False
         while True:
             started = time.monotonic()
             try:
-                with self.connect(engine) as db:
+                with self.connect(engine, autocommit=autocommit) as db:
                     return work(db)
             except DBAPIError as error:
-                if _is_missing_table(error):
-                    self._schema_checked = False
-                    raise SetupError(f"The workflow tables are missing from {self}. {MIGRATE}") from None
-                if is_contention(error):
-                    if time.monotonic() >= give_up_at:
-                        raise DatabaseBusy(
-                            f"Another transaction on {self} is holding rows that this one needs. "
-                            "Commit or roll back open transactions, and try again."
-                        ) from None
-                    time.sleep(random.uniform(0, 0.02))
-                elif not is_disconnect(error):
+                if (ours := self.translate(error)) is None:
                     raise
-                else:
-                    engine.dispose()
-                    # A pooled connection that died while idle fails at once, and a new one may work.
-                    if reconnected or time.monotonic() - started > 10:
-                        raise self._unavailable(error) from None
+                cause = causes.of_our_statement(error)
+                if cause is Cause.CONTENTION and time.monotonic() < give_up_at:
+                    time.sleep(random.uniform(0, 0.02))
+                elif cause is Cause.OUTAGE and not reconnected and time.monotonic() - started <= 10:
+                    # A connection that died while idle, or leads to a demoted server, fails at once.
                     reconnected = True
+                else:
+                    raise ours from None
 
-    def _unavailable(self, error: DBAPIError) -> DatabaseUnavailable:
+    def translate(self, error: DBAPIError) -> QueuetyError | None:
+        """What callers are told of an error in one of our statements. None if it is a bug of ours."""
+        self.reconnect_after(error)
+        if causes.is_missing_table(error):
+            self._schema_checked = False
+            return SetupError(f"The workflow tables are missing from {self}. {MIGRATE}")
+        if causes.is_packet_too_large(error):
+            return packets.PacketTooLarge.because("its statement is longer than max_allowed_packet")
+        match causes.of_our_statement(error):
+            case Cause.CONTENTION:
+                return DatabaseBusy(
+                    f"Another transaction on {self} is holding rows that this one needs. Commit or roll "
+                    "back open transactions, and try again. If it is your own, pass it as connection=."
+                )
+            case Cause.OUTAGE:
+                if causes.is_cut_off(error):
+                    return self._unreachable(error)
+                return DatabaseUnavailable(
+                    f"The database at {self} takes no writes: {error.orig}. Unless a switchover is under "
+                    "way, check that queuety_url leads to the primary, and that read_only is off."
+                )
+            case Cause.REFUSAL:
+                return DatabaseRefused(
+                    f"The database at {self} refused a statement: {error.orig}. Check its disk, its settings "
+                    "and the user's privileges; `queuety doctor` helps with that."
+                )
+        return None
+
+    def reconnect_after(self, error: DBAPIError) -> None:
+        """After an outage the address may lead to another server, while the old one still answers reads."""
+        if causes.of_any_statement(error) is Cause.OUTAGE:
+            self.close()
+
+    def _unreachable(self, error: DBAPIError) -> DatabaseUnavailable:
         return DatabaseUnavailable(
             f"Cannot reach the database at {self}: {error.orig}. Check that it is running, "
             "and that its URL (queuety_url) has the right host, port, user, password and database."
@@ -155,7 +215,7 @@ class Database:
         if self._schema_checked:
             return
         query: Any = select(column("version_num")).select_from(table(VERSION_TABLE))
-        found = self._retrying(self.pools.single, lambda db: db.scalar(query), _CONTENTION_SECONDS)
+        found = self._run(lambda db: db.scalar(query))
         if not (str(found).isdigit() and int(str(found)) >= REVISION):
             raise SetupError(
                 f"The workflow tables in {self} are outdated: they are at revision {found or 'none'}, "
@@ -180,15 +240,14 @@ class Database:
             raise SetupError(
                 "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
             )
-        db.exec_driver_sql("SAVEPOINT queuety")
         try:
-            yield db
-        except BaseException:
-            # A deadlock has already undone the whole transaction, savepoint included.
-            with suppress(Exception):
-                db.exec_driver_sql("ROLLBACK TO SAVEPOINT queuety")
-            raise
-        db.exec_driver_sql("RELEASE SAVEPOINT queuety")
+            with _savepoint(db):
+                yield db
+        except DBAPIError as error:
+            # A deadlock has undone the caller's writes too, and their own retry loop knows that error.
+            if causes.of_our_statement(error) is Cause.CONTENTION or not (ours := self.translate(error)):
+                raise
+            raise ours from error
 
     def _callers_connection(self, given: Any) -> Connection:
         db = given.connection() if hasattr(given, "get_bind") else given

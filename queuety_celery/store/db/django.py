@@ -12,7 +12,7 @@ from django.db import connections
 from sqlalchemy import URL, Connection, Engine, NullPool
 from sqlalchemy.exc import DBAPIError
 
-from ...errors import QueuetyError, SetupError
+from ...errors import DatabaseUnavailable, QueuetyError, SetupError
 from .urls import Address
 
 _lent: ContextVar["_Lent"] = ContextVar("queuety_django_connection")
@@ -73,7 +73,9 @@ def joined(django_db: Any) -> Iterator[Connection | None]:
             yield db
     except BaseException as error:
         # As the ORM does: a deadlock has undone the caller's writes too, so later ones must not commit.
-        if django_db.in_atomic_block and not isinstance(error, QueuetyError):
+        if django_db.in_atomic_block and (
+            isinstance(error, DatabaseUnavailable) or not isinstance(error, QueuetyError)
+        ):
             django_db.set_rollback(True)
         raise
     finally:

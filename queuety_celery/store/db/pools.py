@@ -3,28 +3,46 @@
 import inspect
 import time
 from collections.abc import Callable
+from contextlib import closing
+from contextvars import ContextVar
 from math import ceil
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Connection, Engine, create_engine, event
 from sqlalchemy.engine.default import DefaultDialect
-from sqlalchemy.exc import NoSuchModuleError
+from sqlalchemy.exc import DisconnectionError, NoSuchModuleError
 from sqlalchemy.pool import QueuePool
 
 from ...errors import SetupError
+from . import packets
+from .sharing import Allowance, SharingPool
 from .urls import Address
 
 _CONNECT_SECONDS = 3
 _ANSWER_SECONDS = 30
-_SKIPS_ROLLBACK = "skip_autocommit_rollback" in inspect.signature(DefaultDialect.__init__).parameters
+_LOCK_WAIT_SECONDS = 2
+_SKIP_NEEDLESS_ROLLBACK = {
+    option: True
+    for option in ["skip_autocommit_rollback"]
+    if option in inspect.signature(DefaultDialect.__init__).parameters
+}
+
+# Switching a connection's mode costs a round trip, so the pool is told which mode will be wanted.
+_autocommit = ContextVar("queuety_autocommit", default=False)
 
 
 class Pools:
-    """``single`` is for one statement at a time, ``transactions`` for the write path, and ``long_work``
-    for work of unknown length, which gets no time-outs."""
+    """``transactions`` is for the write path, and ``single`` for statements that commit by themselves.
+    ``long_work`` is for work of unknown length, and has no time-outs. ``leases`` is never busy with others.
+    """
 
     def __init__(
-        self, address: Address, host_engine: Engine | None, stall_seconds: float, clock: Callable[[], int]
+        self,
+        address: Address,
+        host_engine: Engine | None,
+        stall_seconds: float,
+        clock: Callable[[], int],
+        size: int,
     ) -> None:
         self._url = url = address.url
         self._connect_args = address.connect_args
@@ -33,34 +51,38 @@ class Pools:
         self._host_pool = host_engine.pool.recreate() if host_engine else None
         if url.get_backend_name() == "sqlite":
             self.single = self._sqlite()
-            self.transactions = self.long_work = self._sqlite()
+            self.transactions = self.long_work = self.leases = self._sqlite()
             # Taking the write lock first stands in for SELECT ... FOR UPDATE.
             event.listen(self.transactions, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
-        else:
-            self.single = self._mysql(autocommit=True, lock_wait=1, answer_seconds=_ANSWER_SECONDS)
-            self.transactions = self._mysql(
-                lock_wait=10, answer_seconds=_ANSWER_SECONDS, stall_seconds=self._stall_seconds
-            )
-            self.long_work = self._mysql(pool_pre_ping=True)
+            return
+        shared = Allowance(max(size - 1, 2), size)
+        self.single = self.transactions = self._mysql(shared, shared.size, limited=True)
+        # Never all of them, since a handler that holds one may need another.
+        self.long_work = self._mysql(shared, shared.size - 1, limited=False)
+        self.leases = self._mysql(Allowance(1, size), 1, limited=True) if size > 2 else self.transactions
+
+    def connect(self, engine: Engine, *, autocommit: bool) -> Connection:
+        token = _autocommit.set(autocommit)
+        try:
+            return engine.connect()
+        finally:
+            _autocommit.reset(token)
 
     def dispose(self) -> None:
-        for engine in (self.single, self.transactions, self.long_work):
-            engine.dispose()
+        for engine in (self.single, self.transactions, self.long_work, self.leases):
+            engine.pool.dispose()
+
+    def close_spare(self) -> None:
+        """Keep what one plain step needs: a connection for its claim, and one for its commit."""
+        for engine in (self.long_work, self.leases, self.transactions):
+            if isinstance(engine.pool, SharingPool):
+                engine.pool.close_idle(keep=2 if engine is self.transactions else 0)
 
     def _create(self, **options: Any) -> Engine:
         if self._host_pool is not None:
             options["creator"] = self._connect_as_host_does
         try:
-            return create_engine(
-                self._url,
-                poolclass=QueuePool,
-                pool_size=10,
-                max_overflow=-1,
-                pool_use_lifo=True,
-                pool_reset_on_return=None,
-                hide_parameters=True,
-                **options,
-            )
+            return create_engine(self._url, pool_reset_on_return=None, hide_parameters=True, **options)
         except (ImportError, NoSuchModuleError) as error:
             raise SetupError(
                 f"The driver {self._url.drivername} is not installed ({error}). Use mysql+pymysql:// instead."
@@ -74,45 +96,49 @@ class Pools:
         proxy.detach()
         return connection
 
-    def _mysql(
-        self,
-        *,
-        autocommit: bool = False,
-        lock_wait: int | None = None,
-        answer_seconds: int | None = None,
-        stall_seconds: int | None = None,
-        **options: Any,
-    ) -> Engine:
-        limits = {
-            "connect_timeout": _CONNECT_SECONDS,
-            "read_timeout": answer_seconds,
-            "write_timeout": answer_seconds,
-        }
-        unset_limits = {key: value for key, value in limits.items() if value and key not in self._url.query}
-        if autocommit and _SKIPS_ROLLBACK:
-            options["skip_autocommit_rollback"] = True
+    def _mysql(self, allowance: Allowance, most: int, *, limited: bool) -> Engine:
+        limits = {"connect_timeout": _CONNECT_SECONDS}
+        if limited:
+            limits.update(read_timeout=_ANSWER_SECONDS, write_timeout=_ANSWER_SECONDS)
+        unset_limits = {key: value for key, value in limits.items() if key not in self._url.query}
         engine = self._create(
+            poolclass=SharingPool,
             connect_args={**unset_limits, **self._connect_args},
-            isolation_level="AUTOCOMMIT" if autocommit else "READ COMMITTED",
-            pool_recycle=stall_seconds // 2 if stall_seconds else 3600,
-            **options,
+            isolation_level="READ COMMITTED",
+            # Also what moves a process that only reads off a demoted primary.
+            pool_recycle=self._stall_seconds // 2 if limited else 3600,
+            pool_pre_ping=not limited,
+            **_SKIP_NEEDLESS_ROLLBACK,
         )
+        cast(SharingPool, engine.pool).join(
+            allowance, most, lambda raw: raw.get_autocommit() == _autocommit.get()
+        )
+        event.listen(engine, "before_cursor_execute", packets.check)
+        driver_error = engine.dialect.loaded_dbapi.Error
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:
-            cursor = connection.cursor()
-            if autocommit:
-                cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-            if lock_wait:
-                cursor.execute(f"SET SESSION innodb_lock_wait_timeout = {lock_wait}")
-            if stall_seconds:
-                cursor.execute(_stall_limit(connection, stall_seconds))
-            cursor.close()
+            if limited:
+                with closing(connection.cursor()) as cursor:
+                    cursor.execute(f"{self._limits(connection, True)}, sql_safe_updates = 0")
+
+        @event.listens_for(engine, "checkout")
+        def set_mode(connection: Any, record: Any, proxy: Any) -> None:
+            try:
+                connection.autocommit(_autocommit.get())  # no round trip, unless it changes
+            except driver_error as error:
+                raise DisconnectionError from error
 
         return engine
 
     def _sqlite(self) -> Engine:
-        engine = self._create(connect_args={"check_same_thread": False, "timeout": 10})
+        engine = self._create(
+            poolclass=QueuePool,
+            pool_size=10,
+            max_overflow=-1,
+            pool_use_lifo=True,
+            connect_args={"check_same_thread": False, "timeout": 10},
+        )
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:
@@ -122,11 +148,17 @@ class Pools:
 
         return engine
 
-    def limit_stall(self, db: Connection, limited: bool) -> None:
-        """For a ``long_work`` connection, while it holds a run's lock."""
+    def limit_waits(self, db: Connection, limited: bool) -> None:
+        """For a ``long_work`` connection, while it takes and holds a run's lock."""
         if db.dialect.name != "sqlite":
-            seconds = self._stall_seconds if limited else "DEFAULT"
-            db.exec_driver_sql(_stall_limit(db.connection.dbapi_connection, seconds))
+            db.exec_driver_sql(self._limits(db.connection.dbapi_connection, limited))
+
+    def _limits(self, connection: Any, limited: bool) -> str:
+        """Neither a held lock nor a client that freezes in mid-transaction may stall the others for long."""
+        is_mariadb = "mariadb" in connection.get_server_info().lower()
+        idle = "idle_transaction_timeout" if is_mariadb else "wait_timeout"
+        stall, lock_wait = (self._stall_seconds, _LOCK_WAIT_SECONDS) if limited else ("DEFAULT", "DEFAULT")
+        return f"SET SESSION {idle} = {stall}, innodb_lock_wait_timeout = {lock_wait}"
 
     def teach_clock(self, connection: Connection) -> None:
         """Give a caller's SQLite connection the clock function that ours have."""
@@ -134,12 +166,6 @@ class Pools:
         if not connection.info.get("queuety_now"):
             raw.create_function("queuety_now", 0, self._clock)
             connection.info["queuety_now"] = True
-
-
-def _stall_limit(connection: Any, seconds: int | str) -> str:
-    """A client that freezes or vanishes in mid-transaction must not keep its run locked."""
-    is_mariadb = "mariadb" in connection.get_server_info().lower()
-    return f"SET SESSION {'idle_transaction_timeout' if is_mariadb else 'wait_timeout'} = {seconds}"
 
 
 def system_clock() -> int:

@@ -11,6 +11,8 @@ from sqlalchemy import Connection, Select, TypeDecorator
 from sqlalchemy.dialects import mysql, sqlite
 from sqlalchemy.exc import DBAPIError
 
+from . import packets
+
 Convert = Callable[[Any, None], Any]
 
 _DIALECTS: dict[str, Any] = {"sqlite": sqlite.dialect(), "mysql": mysql.dialect(paramstyle="format")}
@@ -58,6 +60,7 @@ class Prepared:
         if not db.in_transaction():
             db.begin()
         cursor = db.connection.cursor()
+        packets.check(db, cursor, compiled.sql, arguments, None, False)
         try:
             cursor.execute(compiled.sql, arguments)
         except dialect.loaded_dbapi.Error as error:

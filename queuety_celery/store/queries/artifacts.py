@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Connection, select
+from sqlalchemy.exc import IntegrityError
 
 from ..tables.records import Row
 from ..tables.schema import artifacts
@@ -12,8 +13,11 @@ _c = artifacts.c
 
 
 def put(db: Connection, run_id: int, name: str, **values: Any) -> None:
-    db.execute(artifacts.delete().where(_c.run_id == run_id, _c.name == name))
-    db.execute(artifacts.insert(), {"run_id": run_id, "name": name, **values})
+    # Inserting first, since looking for a row that is not there would lock a gap in a caller's transaction.
+    try:
+        db.execute(artifacts.insert(), {"run_id": run_id, "name": name, **values})
+    except IntegrityError:
+        db.execute(artifacts.update().where(_c.run_id == run_id, _c.name == name).values(values))
 
 
 def read(db: Connection, run_id: int, name: str | None = None) -> Sequence[Row]:

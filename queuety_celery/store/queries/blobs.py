@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, bindparam, select
 
 from ...errors import WorkflowNotFound
+from ..db import packets
 from ..db.columns import insert_if_absent, pack, unpack
 from ..db.prepared import Prepared
 from ..tables.schema import blobs
@@ -21,18 +22,26 @@ _READ = (
 
 def insert(db: Connection, run_id: int, texts: Mapping[str, str]) -> None:
     packed = {digest: pack(text) for digest, text in texts.items()}
+    size = _PART_BYTES
+    if max(map(len, packed.values())) > packets.ALWAYS_FITS:
+        size = min(size, packets.largest_value(db))
     rows = [
-        {"run_id": run_id, "digest": digest, "part": part, "content": data[start : start + _PART_BYTES]}
+        {"run_id": run_id, "digest": digest, "part": part, "content": data[start : start + size]}
         for digest, data in packed.items()
-        for part, start in enumerate(range(0, len(data), _PART_BYTES))
+        for part, start in enumerate(range(0, len(data), size))
     ]
     _INSERT.insert(db, rows)
 
 
-def read(db: Connection, run_id: int, digest: str, *, latest: bool = False) -> str:
-    """``latest`` sees past the snapshot of a caller's REPEATABLE READ transaction."""
-    query = _READ.with_for_update(read=True) if latest else _READ
+def find(db: Connection, run_id: int, digest: str, *, lock: bool = False) -> str | None:
+    query = _READ.with_for_update() if lock else _READ
     parts = db.scalars(query, {"run_id": run_id, "digest": digest}).all()
-    if not parts:
+    return unpack(b"".join(parts)) if parts else None
+
+
+def read(db: Connection, run_id: int, digest: str) -> str:
+    """A replica may not have it yet, and a proxy sends a locking read to the primary."""
+    text = find(db, run_id, digest) or find(db, run_id, digest, lock=True)
+    if text is None:
         raise WorkflowNotFound(f"Part of workflow {run_id} is gone from queuety_blobs. Was it just purged?")
-    return unpack(b"".join(parts))
+    return text

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, bindparam, select
 from ..db.prepared import Prepared
 from ..tables.records import Row
 from ..tables.schema import branches
+from . import deleting
 
 _c = branches.c
 _OF_RUN = _c.run_id == bindparam("of_run")
@@ -22,6 +23,7 @@ _ENDED = (
     select(_c.position, _c.item, _c.output, _c.error)
     .where(_OF_RUN, _c.output.is_not(None) | _c.error.is_not(None))
     .order_by(_c.position)
+    .with_for_update()
 )
 _ROWS_PER_INSERT = 5000
 
@@ -48,5 +50,5 @@ def reopen_failed(db: Connection, run_id: int) -> None:
     db.execute(branches.update().where(_c.run_id == run_id, _c.error.is_not(None)).values(error=None))
 
 
-def delete(db: Connection, run_id: int) -> None:
-    db.execute(branches.delete().where(_c.run_id == run_id))
+def delete(db: Connection, run_id: int, *, by_key: bool) -> None:
+    deleting.delete(db, branches, _c.run_id == run_id, by_key=by_key)

@@ -18,10 +18,18 @@ def append(db: Connection, run_id: int, step: int, activation: int, number: int,
 
 
 def read(
-    db: Connection, run_id: int, step: int, activation: int, start: int, most: int | None = None
+    db: Connection,
+    run_id: int,
+    step: int,
+    activation: int,
+    start: int,
+    most: int | None = None,
+    *,
+    lock: bool = False,
 ) -> list[str]:
     query = select(_c.content).where(_c.run_id == run_id, _c.step == step, _c.activation == activation)
-    return list(db.scalars(query.where(_c.number >= start).order_by(_c.number).limit(most)))
+    query = query.where(_c.number >= start).order_by(_c.number).limit(most)
+    return list(db.scalars(query.with_for_update() if lock else query))
 
 
 def latest_activation(db: Connection, run_id: int, step: int) -> int:

@@ -1,8 +1,9 @@
 """A run's history. A step's event holds what it changed, never the whole state."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from ..db.prepared import Prepared
 from ..tables.records import Event
@@ -21,3 +22,13 @@ def of_run(db: Connection, run_id: int, kinds: Collection[str] | None = None) ->
     if kinds is not None:
         query = query.where(_c.kind.in_(kinds))
     return [Event(*row) for row in db.execute(query.order_by(_c.number))]
+
+
+def count(db: Connection, run_id: int) -> int:
+    return db.execute(select(func.count()).where(_c.run_id == run_id)).scalar_one()
+
+
+def last_failure(db: Connection, run_id: int) -> dict[str, Any]:
+    """The details of the run's last ``failed`` event."""
+    query = select(_c.details).where(_c.run_id == run_id, _c.kind == "failed")
+    return db.scalar(query.order_by(_c.number.desc()).limit(1)) or {}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, literal_column, null, or_, select
+from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, select
 
 from ...values.clock import Clock
 from ...values.formats import Damaged
@@ -15,7 +15,7 @@ from ..tables.job_details import JobKind
 from ..tables.records import Job, JobStatus, Run, member
 from ..tables.schema import outbox
 from ..tables.schema import runs as runs_table
-from . import runs
+from . import deleting, runs
 
 LARGEST = 2**62  # leaves room to add to a BIGINT
 _c = outbox.c
@@ -42,12 +42,15 @@ _CLAIM = Prepared(
     )
 )
 _JOB_WORDS = (_c.kind, _c.priority, _c.task_number, _c.due_at, _c.attempt)
+# A locking read, so that a proxy sends it to the primary. The run is in subqueries, which lock nothing.
+_RUN_PARTS = [
+    select(part).where(runs_table.c.id == bindparam("of_run")).scalar_subquery()
+    for part in (CommaJoined(*runs.RUN_WORDS), *runs.RUN_TEXTS)
+]
 _READ_CLAIMED = Prepared(
-    select(CommaJoined(*_JOB_WORDS, *runs.RUN_WORDS), _c.queue, _c.details, *runs.RUN_TEXTS)
-    .join_from(outbox, runs_table, runs_table.c.id == _c.run_id)
-    .where(*_IS_MINE)
+    select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, *_RUN_PARTS).where(*_IS_MINE).with_for_update()
 )
-_UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT))
+_UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT)).with_for_update()
 _SET_LEASE = outbox.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
 _UPDATE_MINE = outbox.update().where(*_IS_MINE)
 _REPLACE_MINE = Prepared(_UPDATE_MINE)
@@ -125,9 +128,13 @@ def claim(
     if _CLAIM.write(db, {**key, **mark}) != 1 and not again:
         return None
     asked_at = time.monotonic()
-    for words, queue, details, *run_texts in _READ_CLAIMED.read(db, {**key, "token": token}):
-        kind, priority, number, due_at, attempt, *run_words = words.split(",")
-        run, clock = runs.to_run(run_id, run_words, run_texts, asked_at)
+    for words, queue, details, run_words, *run_texts in _READ_CLAIMED.read(db, {**key, "token": token}):
+        if run_words is None:
+            return None  # recovery drops the jobs of a run that is gone
+        run, clock = runs.to_run(run_id, run_words.split(","), run_texts, asked_at)
+        if words.count(",") != len(_JOB_WORDS) - 1:
+            raise Damaged("the job has a bad kind or priority")
+        kind, priority, number, due_at, attempt = words.split(",")
         work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
         return (
             to_job((run_id, job_id, *work, "running", clock.reading + lease, token, worker, task_id)),
@@ -139,6 +146,16 @@ def claim(
 
 def unclaim(db: Connection, run_id: int, job_id: str, token: int) -> None:
     db.execute(_UNCLAIM, {"of_run": run_id, "job_id": job_id, "token": token})
+
+
+def give_back_if_mine(db: Connection, job: Job, pause: int) -> None:
+    """Undo the claim and its attempt, without the run's lock. The relay publishes the job after the pause."""
+    db.execute(_UNCLAIM.values(check_at=Now() + pause, details=job.details.to_document()), _fence(job))
+
+
+def try_a_write(db: Connection) -> None:
+    """It changes nothing, but a server that takes no writes refuses it."""
+    unclaim(db, 0, "", 0)
 
 
 def leave_to_newer_worker(
@@ -167,6 +184,17 @@ def set_lease_if_mine(db: Connection, job: Job, lease: int, **also: Any) -> bool
     return db.execute(_SET_LEASE, {**_fence(job), "lease": lease, **also}).rowcount == 1
 
 
+def renew_leases(db: Connection, jobs: Sequence[Job], lease: int) -> dict[int | None, bool]:
+    """For each claim that still holds, whether it was renewed. A locked row is not waited for."""
+    mine = or_(*(and_(_c.run_id == job.run_id, _c.id == job.id, _c.claim == job.claim) for job in jobs))
+    claims = select(_c.claim).where(mine)
+    free = db.scalars(claims.with_for_update(skip_locked=True)).all()
+    renewable = [and_(_c.run_id == job.run_id, _c.id == job.id) for job in jobs if job.claim in free]
+    if renewable:
+        db.execute(outbox.update().where(or_(*renewable)).values(check_at=Now() + lease))
+    return {claim: claim in free for claim in (free if len(free) == len(jobs) else db.scalars(claims))}
+
+
 def lock_if_mine(db: Connection, job: Job) -> bool:
     return db.execute(_LOCK_MINE, _fence(job)).first() is not None
 
@@ -180,9 +208,11 @@ def _of_kinds(run_id: int, kinds: Collection[JobKind]) -> tuple[Any, ...]:
     return _c.run_id == run_id, _c.kind.in_([kind.value for kind in kinds])
 
 
-def delete_unclaimed(db: Connection, run_id: int, kinds: Collection[JobKind]) -> None:
+def delete_unclaimed(
+    db: Connection, run_id: int, kinds: Collection[JobKind], *, by_key: bool = False
+) -> None:
     """The row lock decides a race with a claim: a job is either deleted or left running."""
-    db.execute(outbox.delete().where(*_of_kinds(run_id, kinds), ~has_status(JobStatus.RUNNING)))
+    deleting.delete(db, outbox, *_of_kinds(run_id, kinds), ~has_status(JobStatus.RUNNING), by_key=by_key)
 
 
 def ids(db: Connection, run_id: int, kinds: Collection[JobKind], limit: int | None = None) -> set[str]:

@@ -29,7 +29,7 @@ _NEXT_CHECKS = select(
         select(func.min(_c.check_at)).where(status).scalar_subquery()
         for status in (_PENDING, _SENT, _RUNNING)
     ),
-)
+).with_for_update()  # it locks nothing, but a proxy sends it to the primary
 _TAKE = (
     select(*JOB_COLUMNS)
     .where(_PENDING, _c.check_at <= bindparam("until"))
@@ -143,6 +143,15 @@ def countdowns_out(db: Connection, now: int, republish: int) -> int:
 
 def expired_leases(db: Connection, now: int) -> Sequence[Row]:
     return db.execute(_EXPIRED, {"now": now}).all()
+
+
+def touch_if_expired(db: Connection, run_id: int, job_id: str, now: int) -> bool:
+    """Write to the job's row, which shows that its worker could do so too. False if the row is locked."""
+    key, expired = {"of_run": run_id, "job_id": job_id}, (*IS_THIS, _RUNNING, _c.check_at <= now)
+    if db.scalar(select(_c.id).where(*expired).with_for_update(skip_locked=True), key) is None:
+        return False
+    db.execute(_MARK.values(check_at=_c.check_at + 1), key)
+    return True
 
 
 def overdue_lanes(db: Connection, now: int) -> Sequence[Row]:

@@ -112,32 +112,36 @@ def save_if_unchanged(db: Connection, run: Run, values: dict[str, Any]) -> bool:
     return True
 
 
-def _by_id(db: Connection, column: Any, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, Any]:
+def _by_id(
+    db: Connection, column: Any, run_ids: Sequence[int], *, lock: bool = False, wait: bool = True
+) -> dict[int, Any]:
     ordered, found = sorted(run_ids), {}
     for start in range(0, len(ordered), _IDS_PER_READ):
         query = select(_c.id, column).where(_c.id.in_(ordered[start : start + _IDS_PER_READ]))
         if lock:
+            # Only an exclusive lock can be skipped in the same words on both servers.
+            query = query.with_for_update(read=wait, skip_locked=not wait)
             # A covering index would be locked in place of the row, which is what writers lock.
-            query = query.with_for_update(read=True)
             for dialect in MYSQL:
                 query = query.with_hint(runs, "FORCE INDEX (PRIMARY)", dialect)
         found.update({row[0]: row[1] for row in db.execute(query)})
     return found
 
 
-def statuses(db: Connection, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, WorkflowStatus]:
-    return {
-        run_id: member(WorkflowStatus, text)
-        for run_id, text in _by_id(db, _c.status, run_ids, lock=lock).items()
-    }
+def statuses(
+    db: Connection, run_ids: Sequence[int], *, lock: bool = False, wait: bool = True
+) -> dict[int, WorkflowStatus]:
+    """With ``lock`` and without ``wait``, a run that somebody else has locked is left out."""
+    found = _by_id(db, _c.status, run_ids, lock=lock, wait=wait)
+    return {run_id: member(WorkflowStatus, text) for run_id, text in found.items()}
 
 
 def states(db: Connection, run_ids: Sequence[int]) -> dict[int, Entries]:
     return _by_id(db, _c.state, run_ids)
 
 
-def ledgers(db: Connection, run_ids: Sequence[int]) -> dict[int, Ledger]:
-    return {run_id: Ledger.loads(text) for run_id, text in _by_id(db, _c.ledger, run_ids).items()}
+def ledgers(db: Connection, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, Ledger]:
+    return {run_id: Ledger.loads(text) for run_id, text in _by_id(db, _c.ledger, run_ids, lock=lock).items()}
 
 
 def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:

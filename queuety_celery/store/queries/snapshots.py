@@ -25,7 +25,7 @@ def newest_stored(db: Connection, run_id: int, below: int | None) -> Row | None:
 
 def state_of(db: Connection, run_id: int, position: int) -> Entries:
     query = select(_c.state).where(_c.run_id == run_id, _c.position == position)
-    entries: Entries = db.execute(query).scalar_one()
+    entries: Entries = db.execute(query.with_for_update()).scalar_one()
     return entries
 
 

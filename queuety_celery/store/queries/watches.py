@@ -13,6 +13,7 @@ from ..tables import job_details
 from ..tables.job_details import JobKind, WakeDetails
 from ..tables.records import Row, member
 from ..tables.schema import watches
+from . import deleting
 
 _c = watches.c
 _INSERT = insert_if_absent(watches)
@@ -49,5 +50,5 @@ def parse_wake(packed: bytes) -> Wake:
     raise Damaged("bad queue or priority")
 
 
-def delete(db: Connection, run_id: int) -> None:
-    db.execute(watches.delete().where(_c.run_id == run_id))
+def delete(db: Connection, run_id: int, *, by_key: bool = False) -> None:
+    deleting.delete(db, watches, _c.run_id == run_id, by_key=by_key)

@@ -15,6 +15,7 @@ class JobKind(str, Enum):
     DEADLINE = "deadline"
     TIMEOUT = "timeout"
     WAKE = "wake"
+    FOLLOW_UP = "follow_up"
     NEWER = "newer"
     """Never stored. It stands for a kind of a later release."""
 
@@ -27,6 +28,7 @@ STEP_JOBS = (JobKind.STEP, JobKind.BRANCH)
 @dataclass(frozen=True, kw_only=True)
 class JobDetails:
     kind: ClassVar[JobKind]
+    format: ClassVar[int] = 1
 
     activation: int
     label: str
@@ -39,9 +41,18 @@ class JobDetails:
     """Since when the workers that took the job have lacked the code for it."""
     overran: float | int | None = None
     """The ``timeout`` for which its worker gave the lease up."""
+    unrecorded: str | None = None
+    """Why its worker, which is holding the result, cannot commit that yet."""
+    interruption: str | None = None
+    """The error of the environment for which it was last given back, with no attempt used."""
+    interruptions: int | None = None
+    interrupted_since: int | None = None
+    conflicts: int | None = None
+    """How many of the interruptions were deadlocks or lock time-outs in the handler's own statements."""
 
     def to_document(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        present = {name: value for name, value in vars(self).items() if value is not None}
+        return formats.numbered(present, self.format)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +119,16 @@ class WakeDetails(JobDetails):
 
     ended: str | None = None
     """The status with which an awaited run has ended."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowUpDetails(JobDetails):
+    """The part of an operation that could not be done in the caller's transaction."""
+
+    kind = JobKind.FOLLOW_UP
+    format = 2
+
+    retries_compensation: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

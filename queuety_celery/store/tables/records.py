@@ -102,7 +102,7 @@ class Ledger:
 
     uid: str
     format: int = 1
-    """The highest that any row of the run has. A worker that cannot read it leaves the run alone."""
+    """Of this document and of the definition. A worker that cannot read it leaves the run alone."""
     activation: int = 1
     events: int = 0
     transitions: int = 0
