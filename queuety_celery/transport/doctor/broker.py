@@ -1,0 +1,57 @@
+"""Checks of the broker and the result backend."""
+
+from typing import Any
+
+from ..publisher import BrokerDown
+from ..services import Services
+from .findings import OK, PROBLEM, Result
+
+_REDIS_VISIBILITY_SECONDS = 3600
+_RABBITMQ_CONSUMER_SECONDS = 1800
+
+
+def check_broker(services: Services) -> Result:
+    driver = services.relay.host.driver
+    try:
+        waiting = services.relay.publisher.depth("")
+    except BrokerDown as down:
+        cause = type(down.__cause__).__name__ if down.__cause__ else "still reconnecting"
+        return (
+            PROBLEM,
+            f"Cannot reach the {driver} broker ({cause}). Check that it is running, and broker_url.",
+        )
+    return OK, f"The {driver} broker answers, with {waiting} messages in the default queue."
+
+
+def check_chords(services: Services) -> Result:
+    host = services.relay.host
+    if not host.counts_chords:
+        return OK, "The result backend is not Redis, so the last branch of a fan-out queues its join."
+    try:
+        backend: Any = host.app.backend
+        backend.client.ping()
+    except Exception as error:
+        return PROBLEM, (
+            f"Cannot reach the Redis result backend ({type(error).__name__}), which slows every fan-out. "
+            "Check that it is running, and result_backend."
+        )
+    return OK, "The Redis result backend runs chords."
+
+
+def check_horizon(services: Services) -> Result:
+    host, horizon = services.relay.host, services.settings.countdown_horizon_seconds
+    if host.has_quorum_queues:
+        return OK, "With quorum queues, timers are published when they are due."
+    if host.driver == "redis":
+        options = host.app.conf.broker_transport_options or {}
+        limit = float(options.get("visibility_timeout") or _REDIS_VISIBILITY_SECONDS)
+        effect = f"Redis's visibility_timeout of {limit:g} s, so countdowns are delivered more than once"
+    elif host.driver == "amqp":
+        limit = _RABBITMQ_CONSUMER_SECONDS
+        effect = f"RabbitMQ's default consumer_timeout of {limit} s, so a countdown can stop a worker"
+    else:
+        return OK, f"Countdowns go out {horizon:g} s ahead."
+    if horizon >= limit:
+        remedy = f"Set queuety_countdown_horizon_seconds to {limit / 2:g} or less."
+        return PROBLEM, f"The countdown horizon of {horizon:g} s is not below {effect}. {remedy}"
+    return OK, f"Countdowns go out {horizon:g} s ahead, within the broker's limit of {limit:g} s."
