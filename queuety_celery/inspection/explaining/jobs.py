@@ -18,7 +18,9 @@ _START_RELAY = "No relay is running: start a worker, or “queuety relay”."
 def worst(view: View, deployment: Deployment) -> Finding | None:
     """Of the job that holds the run up most. None if the run waits for no job."""
     found = [examine(view, job, deployment) for job in representative(view) if _is_awaited(view, job)]
-    return min(found, key=lambda finding: _WORST_FIRST.index(finding.cause), default=None)
+    return min(
+        found, key=lambda finding: (_WORST_FIRST.index(finding.cause), not finding.error), default=None
+    )
 
 
 def _is_awaited(view: View, job: Job) -> bool:
@@ -39,7 +41,7 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
         return _claimed(view, job, summary, deployment)
     if summary.status != "scheduled":
         finding = _unclaimed(view, job, summary, deployment)
-        if finding.cause in STALLED or not summary.handler_missing:
+        if finding.cause in STALLED or not (summary.handler_missing or job.details.interruption):
             return finding
     subject = _subject(view, summary)
     if summary.handler_missing:
@@ -48,6 +50,9 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
             "Deploy a worker that registers it."
         )
         return Finding(view, "handler_missing", f"No worker has the handler “{summary.handler}”", text)
+    if reason := job.details.interruption:
+        text = with_error(f"{subject} was interrupted", reason) + " It will run again, with no attempt used."
+        return Finding(view, "backing_off", f"{subject} was interrupted", text, reason)
     due = moment(as_datetime(job.due_at))
     if summary.error:
         text = with_error(f"{subject} failed", summary.error) + f" Attempt {job.attempt + 1} is due at {due}."
@@ -67,6 +72,9 @@ def _subject(view: View, job: JobSummary) -> str:
 def _claimed(view: View, job: Job, summary: JobSummary, deployment: Deployment) -> Finding:
     subject, lease_end = _subject(view, summary), moment(as_datetime(job.check_at))
     if summary.status == "running" and not deployment.has_lost_worker(job, view.now):
+        if reason := job.details.unrecorded:
+            text = with_error(f"{subject} has ended, and {job.worker} cannot record that yet", reason)
+            return Finding(view, "running", f"{subject} waits to be recorded", text, reason)
         text = f"{subject} is running on {job.worker}, in attempt {job.attempt}."
         return Finding(view, "running", f"{subject} is running", text, summary.error)
     if summary.status == "running":
