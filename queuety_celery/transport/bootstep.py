@@ -1,4 +1,4 @@
-"""Runs the heartbeat and the relay's loop in threads of every ``celery worker``."""
+"""Runs the heartbeat, the watchdog and the relay's loop in threads of every ``celery worker``."""
 
 import os
 import threading
@@ -7,16 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from celery import Celery, bootsteps, signals
+from celery.concurrency import prefork
 
 from .. import log_context
 from ..errors import SetupError
 from ..store.queries.workers import Worker
 from ..values.formats import FORMAT
-from . import stopping
+from . import pool_process, stopping
 from .heartbeat import Heartbeat
 from .loop import RelayLoop
 from .messages import JOB_TASK
 from .services import GetServices, Services
+from .watchdog import Watchdog
 
 log = log_context.get_logger(__name__)
 
@@ -42,21 +44,35 @@ class _RelayStep(bootsteps.StartStopStep):
     _services: Services | None = None
     _loop: RelayLoop | None = None
     _heartbeat: Heartbeat | None = None
+    _watchdog: Watchdog | None = None
     _while_stopping: Worker | None = None
 
     def services(self) -> Services:
         raise NotImplementedError
 
     def create(self, worker: Any) -> None:
-        """Before the pool forks, so that its processes inherit the receivers."""
+        """Before the pool starts its processes."""
         try:
             self._services = self.services()
         except SetupError as error:
             log.error("Workflows are off in this worker. %s", error)
         else:
             _outlast_global_time_limits(worker, self._services)
-            signals.worker_process_shutdown.connect(self._finish_backlog)
             signals.worker_shutdown.connect(self._finish_backlog)
+        pool_process.announce(self._prefork_pool() if isinstance(worker.pool, prefork.TaskPool) else None)
+
+    def _prefork_pool(self) -> pool_process.Pool:
+        services = self._services
+        if services and hasattr(os, "waitid"):  # which macOS has from Python 3.13
+            try:
+                self._watchdog = Watchdog(services.database, services.settings.lease_seconds)
+            except OSError as error:
+                log.warning(
+                    "A step that holds the GIL will lose its lease, and one that ignores its timeout will not "
+                    "be ended. Set TMPDIR to a directory that this worker can write to. %s",
+                    error,
+                )
+        return pool_process.Pool(self._watchdog.directory if self._watchdog else None)
 
     def start(self, worker: Any) -> None:
         services = self._services
@@ -67,10 +83,14 @@ class _RelayStep(bootsteps.StartStopStep):
         if services.settings.embedded_relay:
             self._loop = RelayLoop(services.engine, services.relay)
             locks.append(self._loop.in_pass)
+        if self._watchdog is not None:
+            locks.append(self._watchdog.in_pass)
         _fork_between_passes(locks, services)
+        if self._watchdog is not None:
+            _in_thread("queuety-watchdog", self._watchdog.run)
         self._heartbeat_thread = _in_thread("queuety-heartbeat", self._heartbeat.run)
         # A warm shutdown stops this step first, and sends the signal once the pool has finished its tasks.
-        signals.worker_shutdown.connect(self._stop_heartbeat, sender=worker)
+        signals.worker_shutdown.connect(self._after_last_task, sender=worker)
         if self._loop is not None:
             self._relay_thread = _in_thread("queuety-relay", self._loop.run)
 
@@ -84,9 +104,11 @@ class _RelayStep(bootsteps.StartStopStep):
     def terminate(self, worker: Any) -> None:
         if self._loop is not None:
             self._loop.stop()
-        self._stop_heartbeat()
+        self._after_last_task()
 
-    def _stop_heartbeat(self, **_: Any) -> None:
+    def _after_last_task(self, **_: Any) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
         if self._heartbeat is not None:
             self._heartbeat.stop()
             self._heartbeat_thread.join(_STOP_WAIT_SECONDS)

@@ -74,7 +74,7 @@ def _queue(app: Celery, task: Any) -> str | None:
 
 class TaskStep:
     def __init__(self, task: Any, result_key: str | None) -> None:
-        self._task = task
+        self.task = task
         self._result_key = result_key
 
     def __call__(self, state: Mapping[str, Any], *branch: Any) -> Any:
@@ -86,20 +86,20 @@ class TaskStep:
 
     def _arguments(self, state: Mapping[str, Any], branch: dict[str, Any]) -> dict[str, Any]:
         arguments = {}
-        for name, parameter in inspect.signature(self._task.run).parameters.items():
+        for name, parameter in inspect.signature(self.task.run).parameters.items():
             if parameter.kind not in _BY_NAME:
                 continue
             if name in branch or name in state:
                 arguments[name] = branch[name] if name in branch else state[name]
             elif parameter.default is parameter.empty:
                 raise PermanentError(
-                    f"The task {self._task.name} needs its parameter {name!r}, which the state lacks. "
+                    f"The task {self.task.name} needs its parameter {name!r}, which the state lacks. "
                     "Put it in the payload, or return it from an earlier step."
                 )
         return arguments
 
     def _run(self, arguments: dict[str, Any]) -> Any:
-        task, step = self._task, step_context()
+        task, step = self.task, step_context()
         if _max_attempts(task) is None and step.attempt > task.max_retries:
             task = _without_retry_limit(task)  # the workflow allows more than Celery's default
         _task_stack.push(task)  # or current_task.retry() would retry the step's own message

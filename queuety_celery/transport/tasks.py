@@ -1,5 +1,6 @@
 """The Celery tasks that we add to the host's app."""
 
+from functools import partial
 from typing import Any
 
 from celery import Celery, Task
@@ -11,7 +12,8 @@ from ..engine.worker.attempt import Surroundings
 from ..engine.worker.execute import Delivery
 from ..engine.worker.recording import TaskResult
 from ..errors import DatabaseUnavailable, QueuetyError, describe
-from . import chords, probes, stopping
+from ..process import PerProcess
+from . import chords, pool_process, probes, stopping, task_base
 from .messages import JOB_TASK, PROBE_TASK
 from .services import GetServices
 
@@ -29,17 +31,23 @@ _PINNED: dict[str, Any] = {
     "rate_limit": 0,
     "typing": False,
 }
-_SURROUNDINGS = Surroundings(ends_the_process=stopping.ends_the_process)
 
 
-def register(app: Celery, services: GetServices) -> None:
-    @app.task(name=JOB_TASK, bind=True, **_PINNED)
+def register(app: Celery, get_services: GetServices) -> None:
+    services = PerProcess(lambda: pool_process.prepare(get_services())).get
+
+    @app.task(name=JOB_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
     def job(task: "Task[Any, Any]", run_id: int, job_id: str) -> str:
+        if isinstance(job_id, task_base.Body):
+            return job_id.run()
         if type(run_id) is not int or not isinstance(job_id, str) or not job_id.isascii():
             raise QueuetyError(f"{JOB_TASK} is sent only by the relay, with a run's id and a job's id.")
         request = task.request
         body, request.chord = request.chord, None
-        delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), bool(body), _SURROUNDINGS)
+        surroundings = Surroundings(
+            partial(task_base.call_in_base, task, run_id, job_id), stopping.ends_the_process
+        )
+        delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), bool(body), surroundings)
         with log_context.working_on(run_id) as log_fields:
             setattr(request, log_context.ATTRIBUTE, log_fields)
             result = services().executor.execute(delivery)

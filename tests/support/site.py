@@ -66,6 +66,7 @@ class Site:
             "COLUMNS": "200",
             "PYTHONPATH": str(PROJECT_ROOT),
             "PYTHONUNBUFFERED": "1",
+            "TMPDIR": str(self.directory),  # a killed worker leaves its files behind
         }
 
     def start_worker(self, *args, wait=True, **overrides):

@@ -44,7 +44,7 @@ _ATTEMPTS_WITHOUT_HANDLER = 5
 class Surroundings:
     """What the process that runs a handler has to say about it."""
 
-    call: Callable[[Callable[[], Any]], Any] = lambda handler: handler()
+    call: Callable[[Handler, Callable[[], Any]], Any] = lambda handler, call: call()
     ends_the_process: Callable[[BaseException], bool] = faults.ends_the_process
 
 
@@ -118,24 +118,30 @@ class Attempt:
     def _invoke(self, view: View, handler: Handler, arguments: Arguments, shared: Connection | None) -> Any:
         lease = self._recorder.lease
         context = JobContext(self._engine, view, lease, self._keeper, shared)
-        started, pid = time.monotonic(), os.getpid()
-        lease.time(handler.timeout)
+        started = time.monotonic()
+
+        def call() -> Any:
+            pid = os.getpid()
+            self._keeper.time(lease, handler.timeout)
+            try:
+                value = calling.call(handler, *arguments, context)
+                if os.getpid() != pid:
+                    raise SystemExit
+                return value
+            except BaseException as error:
+                if os.getpid() != pid:
+                    _end_forked_child(error)
+                raise
+            finally:
+                self._keeper.time(lease, None)
+
         self._in_handler = True
         try:
-            value = self._surroundings.call(lambda: calling.call(handler, *arguments, context))
-            if self._recorder.job.kind is JobKind.STEP:
-                value = view.step.returned(value)
-        except BaseException as error:
-            if os.getpid() != pid:
-                _end_forked_child(error)
-            raise
+            value = self._surroundings.call(handler, call)
+            return view.step.returned(value) if self._recorder.job.kind is JobKind.STEP else value
         finally:
-            lease.time(None)
             self._in_handler = False
             self._recorder.facts["duration"] = round(time.monotonic() - started, 6)
-        if os.getpid() != pid:
-            _end_forked_child(SystemExit())
-        return value
 
     def _call_in_transaction(self, view: View, handler: Handler, arguments: Arguments) -> Ending:
         """Leaving without the commit undoes the handler's writes, so it can always start again."""

@@ -49,6 +49,10 @@ class Executor:
         self._keeper = PerProcess(lambda: LeaseKeeper(self._database, self._lease_seconds))
         self._backlog = PerProcess(lambda: Backlog(self._database))
 
+    @property
+    def keeper(self) -> LeaseKeeper:
+        return self._keeper.get()
+
     def execute(self, delivery: Delivery) -> TaskResult:
         token = secrets.randbits(62)
         try:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,10 +31,10 @@ class Lease:
     started_at: float = 0
     lost: bool = False
 
-    def time(self, timeout: float | None) -> None:
-        """Give the lease up if the handler is still running after ``timeout``. None stops the count."""
-        self.started_at = time.monotonic()
-        self.timeout = timeout
+
+def overran(job: Job, timeout: float | None) -> dict[str, Any]:
+    """What tells recovery that a lease ended because of its handler's timeout."""
+    return {"details": job.with_details(overran=timeout).details.to_document()}
 
 
 class LeaseKeeper:
@@ -44,6 +45,8 @@ class LeaseKeeper:
         self._last_held_at = 0.0
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._telling = threading.Lock()
+        self.on_change: Callable[[Collection[Lease]], None] | None = None
 
     def hold(self, job: Job) -> Lease:
         lease = Lease(job)
@@ -52,11 +55,25 @@ class LeaseKeeper:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._keep, name="queuety-leases", daemon=True)
                 self._thread.start()
+        self._changed()
         return lease
+
+    def time(self, lease: Lease, timeout: float | None) -> None:
+        """Give the lease up if the handler is still running after ``timeout``. None stops the count."""
+        if timeout or lease.timeout:
+            lease.started_at = time.monotonic()
+            lease.timeout = timeout
+            self._changed()
+
+    def _changed(self) -> None:
+        if self.on_change is not None:
+            with self._telling:
+                self.on_change(self._held.copy())
 
     def release(self, lease: Lease) -> None:
         self._held.discard(lease)
         self._last_held_at = time.monotonic()
+        self._changed()
 
     def renew(self, lease: Lease, **also: Any) -> None:
         """An outage is no loss: the claim stands until recovery takes it."""
@@ -69,6 +86,7 @@ class LeaseKeeper:
     def surrender(self, lease: Lease, **also: Any) -> None:
         """End the lease now, so that recovery need not wait for it."""
         lease.lost = True
+        self._changed()
         with suppress(DatabaseUnavailable, SetupError):
             self._set(lease, 0, **also)
 
@@ -97,10 +115,12 @@ class LeaseKeeper:
         for lease in leases:
             timeout = lease.timeout
             if timeout and not lease.lost and now > lease.started_at + timeout + _OVERRUN_GRACE_SECONDS:
-                self.surrender(lease, details=lease.job.with_details(overran=timeout).details.to_document())
+                self.surrender(lease, **overran(lease.job, timeout))
         due = [lease for lease in leases if not lease.lost and now - lease.renewed_at >= self._seconds / 3]
         for start in range(0, len(due), _LEASES_PER_WRITE):
             self._renew_together(due[start : start + _LEASES_PER_WRITE])
+        if leases:
+            self._changed()
 
     def _renew_together(self, leases: list[Lease]) -> None:
         started, database = time.monotonic(), self._database

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, select
 
@@ -58,6 +58,12 @@ _DELETE_MINE = Prepared(outbox.delete().where(*_IS_MINE))
 _UNCLAIM = _UPDATE_MINE.values(status="pending", check_at=Now(), attempt=_c.attempt - 1, claim=null())
 _LOCK_MINE = select(_c.id).where(*_IS_MINE).with_for_update()
 _LOCK = select(*JOB_COLUMNS).where(*IS_THIS).with_for_update()
+
+
+class Claim(NamedTuple):
+    run_id: int
+    id: str
+    claim: int
 
 
 def key_of(job: Job) -> dict[str, Any]:
@@ -184,7 +190,7 @@ def set_lease_if_mine(db: Connection, job: Job, lease: int, **also: Any) -> bool
     return db.execute(_SET_LEASE, {**_fence(job), "lease": lease, **also}).rowcount == 1
 
 
-def renew_leases(db: Connection, jobs: Sequence[Job], lease: int) -> dict[int | None, bool]:
+def renew_leases(db: Connection, jobs: Sequence[Job | Claim], lease: int) -> dict[int | None, bool]:
     """For each claim that still holds, whether it was renewed. A locked row is not waited for."""
     mine = or_(*(and_(_c.run_id == job.run_id, _c.id == job.id, _c.claim == job.claim) for job in jobs))
     claims = select(_c.claim).where(mine)

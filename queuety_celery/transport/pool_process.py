@@ -1,0 +1,43 @@
+"""What a prefork worker tells its pool's processes. It uses the environment, which spawned ones get too."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from celery import signals
+
+from . import stopping
+from .lease_files import LeaseFile
+from .services import Services
+
+_VARIABLE = "QUEUETY_POOL"
+
+
+@dataclass(frozen=True)
+class Pool:
+    lease_directory: str | None
+
+
+def announce(pool: Pool | None) -> None:
+    if pool is None:
+        os.environ.pop(_VARIABLE, None)  # this worker may have been started by another's task
+    else:
+        os.environ[_VARIABLE] = json.dumps(asdict(pool))
+
+
+def announced() -> Pool | None:
+    return Pool(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
+
+
+def prepare(services: Services) -> Services:
+    """Before the first job or probe of a process."""
+
+    def finish_backlog(**_: Any) -> None:
+        services.executor.finish_backlog(at_once=stopping.is_terminating())
+
+    if pool := announced():
+        signals.worker_process_shutdown.connect(finish_backlog, weak=False)
+        if pool.lease_directory:
+            services.executor.keeper.on_change = LeaseFile(pool.lease_directory).write
+    return services
