@@ -18,8 +18,12 @@ from ..store.tables.job_details import BranchDetails
 from ..store.tables.records import Job
 from .host import Host
 from .messages import JOB_TASK, labels
+from .publisher import describe_failure
+from .reminders import Reminders
 
 log = log_context.get_logger(__name__)
+
+_reminders = Reminders()
 
 
 def _body_id(group: str) -> str:
@@ -55,19 +59,21 @@ def _addressed(host: Host, body: Any) -> dict[str, Any]:
 
 
 def conclude(task: Any, host: Host, body: Any, result: TaskResult) -> None:
-    """``body`` was taken off the request, and goes back only if Celery should count this task."""
+    """``body`` was taken off the request, so that Celery counts this task only when told to here."""
     request, part = task.request, result.chord_part
     try:
         if body and part:
             if part.size:
                 task.backend.set_chord_size(request.group, part.size)
             request.chord = _addressed(host, body)
-            if result.error is not None:
-                # A failure that the mode tolerates shows as FAILURE, but must not fail the chord.
-                task.backend.on_chord_part_return(request, states.SUCCESS, None)
-                request.chord = None
+            # A failure that the mode tolerates shows as FAILURE, but must not fail the chord.
+            task.backend.on_chord_part_return(request, states.SUCCESS, None)
         elif (group := result.joined_chord) and host.counts_chords and request.id != _body_id(group):
             task.backend.client.delete(*(task.backend.get_key_for_group(group, f".{s}") for s in "jtsd"))
     except Exception as error:
+        if _reminders.is_due():
+            log.warning(
+                "The result backend failed (%s). The join does not depend on it.", describe_failure(error)
+            )
+    finally:
         request.chord = None
-        log.warning("The result backend failed (%r). The join does not depend on it.", error)

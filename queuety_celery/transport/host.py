@@ -12,6 +12,8 @@ from ..errors import SetupError
 
 _LOWEST_FIRST = ("low", "normal", "high", "urgent")
 _REDIS_PRIORITIES = dict(zip(_LOWEST_FIRST, (9, 6, 3, 0), strict=True))
+# RabbitMQ 4.3 gives a message with no priority this one in a quorum queue. 4.0 to 4.2 favour those above it.
+_QUORUM_DEFAULT, _QUORUM_TOP = 4, 31
 
 
 class Host:
@@ -25,7 +27,8 @@ class Host:
         takes_json = accepted is None or "application/json" in (prepare_accept_content(accepted) or ())
         self.serializer: str = "json" if takes_json else app.conf.task_serializer
         found: Any = by_url(app.backend_cls or app.conf.result_backend, app.loader)
-        self.counts_chords = issubclass(found[0], RedisBackend)
+        self.has_redis_backend = issubclass(found[0], RedisBackend)
+        self.counts_chords = self.has_redis_backend and _reads_its_results(app.conf)
         declared: Any = app.amqp.queues
         types = [(queue.queue_arguments or {}).get("x-queue-type") for queue in declared.values()]
         types.append(app.conf.get("task_create_missing_queue_type"))
@@ -54,13 +57,25 @@ class Host:
         if self.driver != "amqp":
             return None
         arguments = queue.queue_arguments or {}
-        top = (
-            queue.max_priority
-            or arguments.get("x-max-priority")
-            or self.app.conf.task_queue_max_priority
-            or 9
-        )
-        return round(_LOWEST_FIRST.index(priority) * int(top) / 3)
+        rank = _LOWEST_FIRST.index(priority)
+        top = queue.max_priority or arguments.get("x-max-priority") or self.app.conf.task_queue_max_priority
+        default = self.app.conf.task_default_priority  # "normal" never ranks below the host's tasks
+        if top and arguments.get("x-queue-type") != "quorum":
+            third = int(top) / 3
+            middle = min(max(third, int(default or 0)), int(top))
+            return round((0, middle, (middle + int(top)) / 2, int(top))[rank])
+        # Also for a queue of no stated type: a virtual host can make it a quorum queue.
+        normal = _QUORUM_DEFAULT if default is None else int(default)
+        return min((0, normal, normal + 2, normal + 5)[rank], _QUORUM_TOP)
+
+
+def _reads_its_results(conf: Any) -> bool:
+    """A chord decodes its members' results. Under ``auth``, they are by default JSON, which is refused."""
+    accepted = conf.accept_content if conf.result_accept_content is None else conf.result_accept_content
+    if accepted is None:
+        return True
+    written = prepare_accept_content([conf.result_serializer]) or ()
+    return set(written) <= set(prepare_accept_content(accepted) or ())
 
 
 def _as_a_worker_declares(name: str, queues: Any) -> Queue:

@@ -17,9 +17,12 @@ class Message:
     args: tuple[Any, ...]
     task_id: str
     queue: str
-    priority: str
+    priority: str | int
+    """Our name for it, or the broker's number."""
     eta: datetime | None = None
     headers: dict[str, Any] = field(default_factory=dict)
+    own_headers: dict[str, Any] = field(default_factory=dict)
+    """Those that Celery does not know. A worker that does not know them either ignores them."""
 
 
 def labels(run_id: int, job_id: str, label: str) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def _probe(
                 return
     if database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, last, now, unanswered + 1)):
         probe = Message(PROBE_TASK, (queue, priority, now), str(uuid4()), queue, priority)
-        if not publisher.publish([probe]):
+        if not publisher.publish([probe]).sent:
             database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, now, last, unanswered))
 
 

@@ -1,37 +1,53 @@
-"""Private broker connections that fail fast, so that a broker outage never holds up a caller for long."""
+"""Publishing that fails fast, so that a broker outage never holds up a caller for long."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from amqp.exceptions import MessageNacked, PreconditionFailed
-from kombu import Producer, Queue
-from kombu.exceptions import ChannelError
+from amqp.exceptions import MessageNacked
+from kombu import Queue
 
 from .. import log_context
 from .host import Host
+from .link import TIMEOUT_SECONDS, Link
 from .messages import Message
+from .reminders import Reminders
 
 log = log_context.get_logger(__name__)
 
 T = TypeVar("T")
 
-_TIMEOUT_SECONDS = 2
-_RECONNECT_SECONDS = 0.5
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "redis": {
-        "socket_timeout": _TIMEOUT_SECONDS,
-        "socket_connect_timeout": _TIMEOUT_SECONDS,
-        "retry_on_timeout": False,
-    },
-    "amqp": {"confirm_publish": True, "read_timeout": _TIMEOUT_SECONDS, "write_timeout": _TIMEOUT_SECONDS},
-}
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5
+# Redis is full, is a replica, cannot save, or lacks replicas. redis-py has no class for some of these.
+_TAKES_NO_WRITES = re.compile("used memory > 'maxmemory'|read only replica|MISCONF|NOREPLICAS")
+_ALARM = "RabbitMQ blocks publishers, because it is short of disk space or memory"
+_SLOW_SECONDS = 1
 
 
 class BrokerDown(Exception):
     pass
+
+
+class TakesNoWrites(BrokerDown):
+    """The broker answers. The message says what it lacks."""
+
+
+class Refused(BrokerDown):
+    """The broker is up, and may take the messages of other queues."""
+
+
+@dataclass
+class Receipt:
+    sent: int = 0
+    """How many messages went out, counted from the first."""
+    dropped: list[Message] = field(default_factory=list)
+    """Those of them that a full queue did not keep."""
+    refusal: str | None = None
+    """Why the next one did not go out, unless the whole broker is down."""
 
 
 class Publisher:
@@ -39,110 +55,153 @@ class Publisher:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._idle: list[Producer] = []
-        self._reconnecting = threading.Lock()
+        self._idle: list[Link] = []
+        self._recovering = threading.Lock()
+        self._reminders = Reminders()
+        self._has_complained = False
+        self._pause = _SHORTEST_PAUSE
+        self._recovered_at = 0.0
+        self._closings = 0
 
     @property
     def ready(self) -> bool:
-        return not self._reconnecting.locked()
+        return not self._recovering.locked()
 
-    def publish(self, messages: Sequence[Message]) -> int:
-        """How many went out, counted from the first. If it is still ``ready``, the next one was refused."""
-        sent = 0
+    def publish(self, messages: Sequence[Message]) -> Receipt:
+        receipt = Receipt()
 
-        def publish_rest(producer: Producer) -> None:
-            nonlocal sent
-            for message in messages[sent:]:
-                self._publish_one(producer, message)
-                sent += 1
+        def publish_rest(link: Link) -> None:
+            for message in messages[receipt.sent :]:
+                started = time.monotonic()
+                try:
+                    self._publish_one(link, message)
+                except MessageNacked:
+                    # Not an outage: that would put this message first in line, ahead of every other queue's.
+                    receipt.dropped.append(message)
+                receipt.sent += 1
+                seconds = time.monotonic() - started
+                if seconds >= _SLOW_SECONDS and self._reminders.is_due("slow"):
+                    log.warning("The broker took %.1f s over one message, which slows workflows.", seconds)
 
-        with suppress(BrokerDown):
+        try:
             if messages:
-                self._using_producer(publish_rest)
-        return sent
+                self._using_link(publish_rest, self._host.queue(messages[0].queue))
+        except Refused as refused:
+            receipt.refusal = str(refused)
+        except BrokerDown:
+            pass
+        return receipt
 
     def depth(self, queue_name: str) -> int:
         """Messages in the queue that no worker has taken yet."""
+        queue = self._host.queue(queue_name)
+        return self._using_link(lambda link: link.depth(queue), queue)
 
-        def count(producer: Any) -> int:
-            # A missing queue closes an AMQP channel, so this gets its own.
-            channel: Any = producer.connection.channel()
-            try:
-                return int(
-                    channel.queue_declare(self._host.queue(queue_name).name, passive=True).message_count
-                )
-            except ChannelError:
-                return 0
-            finally:
-                channel.close()
-
-        return self._using_producer(count)
+    def try_a_write(self) -> None:
+        queue = self._host.queue("")
+        self._using_link(lambda link: link.try_a_write(queue), queue)
 
     def close(self) -> None:
-        while self._idle:
-            _discard(self._idle.pop())
+        self._closings += 1
+        self._discard_idle()
 
-    def _using_producer(self, work: Callable[[Producer], T]) -> T:
+    def _discard_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().discard()
+
+    def _using_link(self, work: Callable[[Link], T], queue: Queue) -> T:
+        """After a failure, ``queue`` is the one on which the broker is tried."""
         if not self.ready:
             raise BrokerDown
-        started, fresh = time.monotonic(), None
+        started = time.monotonic()
+
+        def timed_out() -> bool:
+            return time.monotonic() - started >= TIMEOUT_SECONDS * 0.9
+
+        link = None
         try:
             try:
-                return self._with(self._idle.pop(), work)
+                link = self._idle.pop()
+                return self._with(link, work)
             except Exception:
-                # No idle connection, or one that has died: only a time-out says that a new one is futile.
-                if time.monotonic() - started >= _TIMEOUT_SECONDS * 0.9:
+                # No idle connection, or one that has died. A new one may also lead to a new primary.
+                if timed_out():
                     raise
-                fresh = self._connect()
-                return self._with(fresh, work)
+                if link:
+                    link.discard()
+                link = None
+                link = Link(self._host)
+                return self._with(link, work)
         except Exception as error:
-            if fresh is not None and time.monotonic() - started < _TIMEOUT_SECONDS * 0.9:
-                log.warning("The broker is up, but refused a message (%r). Check its queue.", error)
-            else:
-                self._start_reconnecting(error)
-            raise BrokerDown from error
+            reason = _ALARM if link and link.is_blocked else describe_failure(error)
+            takes_no_writes = reason == _ALARM or _TAKES_NO_WRITES.search(reason)
+            if link and not timed_out() and not takes_no_writes:
+                raise Refused(reason) from error
+            self._start_recovering(reason, link, queue)
+            raise (TakesNoWrites(reason) if takes_no_writes else BrokerDown()) from error
 
-    def _with(self, producer: Producer, work: Callable[[Producer], T]) -> T:
+    def _with(self, link: Link, work: Callable[[Link], T]) -> T:
         try:
-            result = work(producer)
+            result = work(link)
         except BaseException:
-            _discard(producer)
+            if not link.is_blocked:
+                link.discard()
             raise
-        self._idle.append(producer)
+        self._idle.append(link)
         return result
 
-    def _connect(self) -> Producer:
-        connection: Any = self._host.app.connection_for_write(
-            connect_timeout=_TIMEOUT_SECONDS,
-            heartbeat=0,
-            transport_options={**_OPTIONS.get(self._host.driver, {}), "max_retries": 0},
-        )
-        try:
-            connection.ensure_connection(
-                max_retries=max(len(connection.alt) - 1, 0), interval_start=0, interval_step=0, interval_max=0
-            )
-            return Producer(connection.default_channel, auto_declare=False)
-        except BaseException:
-            connection.collect(socket_timeout=0.01)
-            raise
+    def _start_recovering(self, reason: str, link: Link | None, queue: Queue) -> None:
+        if not self._recovering.acquire(blocking=False):
+            if link:
+                link.discard()
+            return
+        if time.monotonic() - self._recovered_at > 2 * _LONGEST_PAUSE:
+            self._pause = _SHORTEST_PAUSE  # or else it is the same outage, and the pauses go on growing
+        self._complain(reason)
+        arguments = (link, queue, self._closings)
+        threading.Thread(target=self._recover, args=arguments, name="queuety-broker", daemon=True).start()
 
-    def _start_reconnecting(self, error: Exception) -> None:
-        if self._reconnecting.acquire(blocking=False):
-            log.warning(
-                "Cannot publish to the broker (%r). Workflows wait in the outbox until it is back.", error
-            )
-            threading.Thread(target=self._reconnect, name="queuety-broker", daemon=True).start()
-
-    def _reconnect(self) -> None:
-        self.close()
-        while True:
-            time.sleep(_RECONNECT_SECONDS)
+    def _recover(self, failed: Link | None, queue: Queue, closings: int) -> None:
+        self._discard_idle()
+        if failed:
+            # RabbitMQ cannot see a blocked connection close, so each new one would stay open there.
             with suppress(Exception):
-                self._idle.append(self._connect())
-                break
-        self._reconnecting.release()
+                while failed.is_blocked and self._closings == closings:
+                    self._complain(_ALARM)
+                    failed.listen()
+            failed.discard()
+        while self._closings == closings:
+            time.sleep(self._pause)
+            self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+            try:
+                self._try_broker(queue)
+            except Exception as error:
+                self._complain(describe_failure(error))
+                continue
+            if self._has_complained:
+                log.warning("The broker takes messages again.")
+            self._has_complained, self._recovered_at = False, time.monotonic()
+            break
+        self._recovering.release()
 
-    def _publish_one(self, producer: Producer, message: Message) -> None:
+    def _try_broker(self, queue: Queue) -> None:
+        link = Link(self._host)
+        try:
+            self._with(link, lambda link: link.declare(queue))  # on Redis, this is a write
+        except Exception as error:
+            # Any other error may be the queue's alone, which must not keep the rest waiting.
+            if _TAKES_NO_WRITES.search(str(error)):
+                raise
+
+    def _complain(self, reason: str) -> None:
+        if self._reminders.is_due():
+            self._has_complained = True
+            log.warning(
+                "Cannot publish to the broker (%s). Workflows wait in the outbox until it is back.", reason
+            )
+
+    def _publish_one(self, link: Link, message: Message) -> None:
         """Below ``send_task``, which would consult the host's routes and subscribe to the result."""
         host = self._host
         amqp: Any = host.app.amqp
@@ -157,34 +216,19 @@ class Publisher:
             **message.headers,
         )
         options: dict[str, Any] = (
-            {"mandatory": True, "timeout": _TIMEOUT_SECONDS} if host.driver == "amqp" else {}
+            {"mandatory": True, "timeout": TIMEOUT_SECONDS} if host.driver == "amqp" else {}
         )
-        if (priority := host.priority(queue, message.priority)) is not None:
+        priority = (
+            host.priority(queue, message.priority) if isinstance(message.priority, str) else message.priority
+        )
+        if priority is not None:
             options["priority"] = priority
-        _declare(producer.connection, queue)
+        link.declare(queue)
         options.update(queue=queue, declare=[], serializer=host.serializer, retry=False)
         options.update(exchange="", routing_key=queue.name)  # past the host's bindings, to this queue only
-        try:
-            amqp.send_task_message(producer, message.task, prepared, **options)
-        except MessageNacked:
-            # Not an outage: that would put this message first in line, ahead of every other queue's.
-            log.warning("The queue %r refused a message, which will be published again later.", queue.name)
+        amqp.send_task_message(link.producer, message.task, prepared, headers=message.own_headers, **options)
 
 
-def _declare(connection: Any, queue: Queue) -> None:
-    if hash(queue) in connection.declared_entities:
-        return
-    if connection.transport.driver_type != "amqp":
-        queue(connection.default_channel).declare()
-    else:
-        # A queue that exists with other arguments will do, but saying so closes the channel.
-        with connection.channel() as channel, suppress(PreconditionFailed):
-            queue(channel).declare()
-    connection.declared_entities.add(hash(queue))
-
-
-def _discard(producer: Producer) -> None:
-    # Without a goodbye, which a frozen broker would never answer.
-    with suppress(Exception):
-        connection: Any = producer.connection
-        connection.collect(socket_timeout=0.01)
+def describe_failure(error: Exception) -> str:
+    # After " : ", redis-py lists the Sentinels that it asked, in some releases with their passwords.
+    return f"{type(error).__name__}: {str(error).partition(' : ')[0]}"

@@ -21,12 +21,13 @@ from ..values.clock import Clock, micros
 from . import chords, messages
 from .host import Host
 from .publisher import Publisher
+from .reminders import Reminders
 
 log = log_context.get_logger(__name__)
 
 BATCH = 200
 MAX_COUNTDOWNS = 1000
-_AFTER_REFUSAL = micros(2)
+_SHORTEST_PAUSE, _LONGEST_PAUSE = micros(1), micros(15)
 
 
 class Relay:
@@ -40,6 +41,7 @@ class Relay:
         limit = app.conf.get("worker_eta_task_limit")
         self._max_countdowns = min(MAX_COUNTDOWNS, limit // 2) if limit else MAX_COUNTDOWNS
         self._publisher = PerProcess(lambda: Publisher(self.host))
+        self._reminders = Reminders()
 
     @property
     def publisher(self) -> Publisher:
@@ -52,21 +54,24 @@ class Relay:
         """Publish rows that are already marked sent."""
         ready = [(job, messages.for_job(job, clock, **chords.membership(self.host, job))) for job in jobs]
         unsent: list[tuple[Job, int]] = []
-        while ready := ready[self.publisher.publish([message for _, message in ready]) :]:
-            if not self.publisher.ready:
+        while ready:
+            receipt = self.publisher.publish([message for _, message in ready])
+            for queue in {self.host.queue(message.queue).name for message in receipt.dropped}:
+                if self._reminders.is_due(("dropped", queue)):
+                    log.warning("The queue %r refused a message, which will be published again later.", queue)
+            ready = ready[receipt.sent :]
+            if receipt.refusal is None:
                 unsent += [(job, clock.reading) for job, _ in ready]
                 break
-            # One queue that the broker refuses must not hold up the others.
-            job, _ = ready.pop(0)
-            queue = job.queue or self.host.app.conf.task_default_queue
-            log.warning(
-                "Could not put job %r of workflow %s on the queue %r.",
-                job.id,
-                job.run_id,
-                queue,
-                extra=log_context.about_job(job),
-            )
-            unsent.append((job, clock.now() + _AFTER_REFUSAL))
+            # One queue that the broker refuses must not hold up the others, nor be tried for each job.
+            (refused, _), *rest = ready
+            self._report_refusal(refused, receipt.refusal)
+            now = clock.now()
+            pause = min(max((now - refused.due_at) // 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            # It goes last, in case the fault is its own.
+            unsent.append((refused, now + 2 * pause))
+            unsent += [(job, now + pause) for job, _ in rest if job.queue == refused.queue]
+            ready = [(job, message) for job, message in rest if job.queue != refused.queue]
 
         def mark(db: Connection) -> None:
             for job, at in unsent:
@@ -75,6 +80,19 @@ class Relay:
         if unsent:
             with suppress(DatabaseUnavailable):
                 self._database.transact(mark, patience=0)
+
+    def _report_refusal(self, job: Job, reason: str) -> None:
+        queue = self.host.queue(job.queue).name
+        if self._reminders.is_due(("refused", queue)):
+            log.warning(
+                "Could not put job %r of workflow %s on the queue %r (%s). Its jobs wait in the outbox. "
+                "Check the queue, and the broker's permissions.",
+                job.id,
+                job.run_id,
+                queue,
+                reason,
+                extra=log_context.about_job(job),
+            )
 
     def send_due(self) -> int:
         return self._take_and_send(lambda db, now: outbox.lock_due(db, now, BATCH))

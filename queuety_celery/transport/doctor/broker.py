@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..publisher import BrokerDown
+from ..publisher import BrokerDown, Refused, TakesNoWrites
 from ..services import Services
 from .findings import OK, PROBLEM, Result
 
@@ -14,6 +14,12 @@ def check_broker(services: Services) -> Result:
     driver = services.relay.host.driver
     try:
         waiting = services.relay.publisher.depth("")
+        services.relay.publisher.try_a_write()
+    except (Refused, TakesNoWrites) as refusal:
+        return PROBLEM, (
+            f"The {driver} broker answers, but takes no messages ({refusal}). "
+            "Check its memory, its disk and its permissions."
+        )
     except BrokerDown as down:
         cause = type(down.__cause__).__name__ if down.__cause__ else "still reconnecting"
         return (
@@ -25,6 +31,11 @@ def check_broker(services: Services) -> Result:
 
 def check_chords(services: Services) -> Result:
     host = services.relay.host
+    if host.has_redis_backend and not host.counts_chords:
+        return (
+            OK,
+            "The app does not accept its result_serializer, so the last branch of a fan-out queues its join.",
+        )
     if not host.counts_chords:
         return OK, "The result backend is not Redis, so the last branch of a fan-out queues its join."
     try:
