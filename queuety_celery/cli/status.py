@@ -111,9 +111,10 @@ def waiting(run: WorkflowState) -> str | None:
     if run.wait_type == "handler":
         return f"for a worker that has the handler {_some(run.waiting_for)}"
     remaining = details["remaining"]
-    words = f"for {run.wait_type} {_some(remaining)}"
+    words = f"for {run.wait_type} {_some(remaining or run.waiting_for)}"
     if len(run.waiting_for) > 1:
-        words += f" ({run.wait_mode}; {len(details['matched']):,} of {len(run.waiting_for):,} so far)"
+        failed = f"; {len(details['failed']):,} failed" if details.get("failed") else ""
+        words += f" ({run.wait_mode}; {len(details['matched']):,} of {len(run.waiting_for):,} so far{failed})"
     if details["timeout_at"]:
         words += f", until {output.moment(details['timeout_at'])}"
     return words

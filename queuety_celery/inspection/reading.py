@@ -128,21 +128,25 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
 
 def _wait_fields(view: View, wait: Wait) -> dict[str, Any]:
     awaited = waits.awaited_by(view)
+    lost: set[str] = set()
+    details = dict(awaited.details)
     if isinstance(awaited, AwaitSignals):
         everything, matched = list(awaited.names), set(wait.matched)
     else:
         statuses = view.query(lambda db: runs.statuses(db, awaited.ids))
         everything = [str(run_id) for run_id in awaited.ids]
         matched = {str(run_id) for run_id, status in statuses.items() if status is WorkflowStatus.COMPLETED}
+        lost = {str(run_id) for run_id, status in statuses.items() if status in waits.LOST}
+        details["failed"] = [one for one in everything if one in lost]
     return {
         "wait_type": "signal" if wait.for_signals else "workflow",
         "wait_mode": awaited.mode,
         "waiting_for": everything,
         "wait_details": {
             "matched": [one for one in everything if one in matched],
-            "remaining": [one for one in everything if one not in matched],
+            "remaining": [one for one in everything if one not in matched and one not in lost],
             "result_key": None,
-            **awaited.details,
+            **details,
             "timeout_at": to_datetime(wait.timeout_at) if wait.timeout_at else None,
         },
     }

@@ -47,6 +47,8 @@ class AwaitSignals:
     timeout: float | None
     details: Mapping[str, Any]
     """For the run's status."""
+    match_key: int | None = None
+    """Every signal that the step accepts is stored under this key, or under none."""
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,54 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime, time
+from decimal import Decimal
+from hashlib import sha256
 from typing import Any
 
 from ..errors import DefinitionError
 from ..values import checks, codec
 from ..values.state import public_entries
-from .base import RunView, Signal
+from .base import RunView, Signal, Step
 from .outcomes import Advance, AwaitSignals, Fail
 from .waiting import Waiting
+
+_MATCHES_NOTHING = -1
 
 
 def _contains(whole: Any, part: Any) -> bool:
     if isinstance(part, dict):
         return isinstance(whole, dict) and all(k in whole and _contains(whole[k], v) for k, v in part.items())
     return bool(whole == part) and isinstance(whole, bool) == isinstance(part, bool)
+
+
+def _canonical(value: Any) -> Any:
+    """The same JSON for equal values, such as ``7``, ``7.0`` and ``Decimal("7.00")``. Others may share it.
+
+    Stored keys depend on it, so it can never change.
+    """
+    if isinstance(value, int | float | Decimal):
+        return float(value) + 0.0 if -(10**300) < value < 10**300 else None
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    if isinstance(value, dict):
+        return [[key, _canonical(value[key])] for key in sorted(value)]
+    if isinstance(value, datetime | time):
+        return None  # one moment has many spellings
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def match_key_of(signal_name: str, data: str, steps: Sequence[Step]) -> int | None:
+    """The key to store a signal under, so that waits which would refuse it need not read it.
+
+    It holds for these steps only. None, which every wait reads, if waits with different rules could take it.
+    """
+    waits = [step for step in steps if isinstance(step, WaitForSignal) and signal_name in step.signals]
+    if not waits:
+        return None
+    value = codec.decode(data) if any(step.match_payload or step.correlation_key for step in waits) else None
+    keys = {step.match_key_for(value) for step in waits} - {None}
+    return None if len(keys) > 1 else keys.pop() if keys else _MATCHES_NOTHING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +82,23 @@ class WaitForSignal(Waiting):
             "correlation_key": self.correlation_key,
             "correlation_value": run.state.get(self.correlation_key) if self.correlation_key else None,
         }
-        return AwaitSignals(self.signals, self.mode, self.timeout, details)
+        match_key = self._match_key(details["correlation_value"])
+        return AwaitSignals(self.signals, self.mode, self.timeout, details, match_key)
+
+    def _match_key(self, correlation_value: Any) -> int:
+        rule = codec.dump_json([self.match_payload, self.correlation_key, _canonical(correlation_value)])
+        return int.from_bytes(sha256(codec.to_bytes(rule)).digest()[:6], "big")
+
+    def match_key_for(self, data: Any) -> int | None:
+        """The key of the visits that could accept this data. None if no visit could."""
+        expected, key = codec.decode(self.match_payload) if self.match_payload else {}, self.correlation_key
+        if key:
+            if not isinstance(data, dict) or key not in data:
+                return None
+            expected[key] = data[key]
+        if expected and not _contains(data, expected):
+            return None
+        return self._match_key(data[key] if key else None)
 
     def signal_for(self, answer: str) -> str | None:
         """The signal by which a person gives this gate the answer approve, reject or input."""

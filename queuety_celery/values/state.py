@@ -6,10 +6,16 @@ snapshotting or branching over a large value costs nothing until somebody reads 
 
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from .. import log_context
 from ..errors import InvalidPayload
 from . import codec
+
+log = log_context.get_logger(__name__)
+
+_MOST_NAMED = 5
 
 Entry = str | Sequence[Any]
 """Encoded text, or the ``(digest, size)`` of text in the blob table."""
@@ -24,14 +30,34 @@ def public_entries(values: object, what: str) -> dict[str, str]:
         raise InvalidPayload(f"{what} must be a dict or None, got {type(values).__name__}.")
     encoder = codec.Encoder(what)
     entries = {}
-    for key, value in values.items():
+    for key, value in public_items(values, what):
         if not isinstance(key, str):
             raise InvalidPayload(f"{what} has the key {key!r:.80}, and keys must be strings.")
-        if not key.startswith("_"):
-            entries[str.__str__(key)] = encoder.text(value, key)
+        entries[str.__str__(key)] = encoder.text(value, key)
     if (size := size_of(entries)) > codec.MAX_BYTES:
         raise codec.too_large(what, size)
     return entries
+
+
+def public_items(values: Mapping[Any, Any], what: str) -> Iterator[tuple[Any, Any]]:
+    """All but the control keys. One that controls nothing is probably data, so losing it gets a warning."""
+    lost: list[str] = []
+    for key, value in values.items():
+        if not (isinstance(key, str) and key.startswith("_")):
+            yield key, value
+        elif len(lost) < _MOST_NAMED and (what, key) != ("output", "_next_step"):
+            lost.append(repr(key[:80]))
+    if lost:
+        _warn_once(what, ", ".join(lost), (log_context.current.get() or log_context.NO_RUN)["step_name"])
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(what: str, keys: str, step_name: str | None) -> None:
+    log.warning(
+        "Left %s out of the %s%s: top-level keys that start with '_' are not stored. "
+        "To keep such a value, rename its key or put it inside another dict.",
+        *(keys, what, f" in step {step_name!r}" if step_name else ""),
+    )
 
 
 def size_of(entries: Entries) -> int:

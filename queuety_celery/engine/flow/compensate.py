@@ -49,6 +49,19 @@ def begin(change: Change) -> None:
         run.compensation = RUNNING
 
 
+def why_final(change: Change) -> str:
+    """What has really become of a run since ``begin``, to follow "it is failed and"."""
+    run = change.run
+    if run.compensation == RUNNING:
+        return "its compensation has begun"
+    if run.compensation == FAILED:
+        return "its compensation has failed, which retry_compensation repeats"
+    if snapshots.has_step(change.db, run.id):
+        return "its steps are compensated"
+    cause = "a cancel" if run.status is WorkflowStatus.CANCELLED else "compensate_on_failure()"
+    return f"{cause} makes that final, although it had no step of its own to undo"
+
+
 def in_undoable_step(change: Change) -> bool:
     return not change.past_last_step and change.step.compensation is not None
 

@@ -1,5 +1,7 @@
 """Waits for signals and for other runs. A waiting run is only rows: it holds no worker and no message."""
 
+import heapq
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +18,8 @@ from ..transaction.view import View
 from . import failure, wakeups
 
 _SIGNALS_PER_READ = 20
-_LOST = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED)
+_MOST_NAMED = 10
+LOST = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED)
 
 
 def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail | None:
@@ -31,7 +34,7 @@ def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail |
         answer = _watch_runs(change, wait, awaited)
     if answer is None:
         change.run.status = wait.status
-        change.record("waiting")
+        change.record("waiting", note=_describe(awaited, wait))
         if awaited.timeout is not None:
             due_at = wait.timeout_at = change.now + micros(awaited.timeout)
             label = change.label(f"{change.step.name}.timeout")
@@ -40,6 +43,19 @@ def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail |
             )
             change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
     return answer
+
+
+def _describe(awaited: AwaitSignals | AwaitRuns, wait: Wait) -> str:
+    if isinstance(awaited, AwaitSignals):
+        noun, names = "signal", [name for name in awaited.names if name not in wait.matched]
+        needed = len(names) if awaited.mode == "all" else 1
+    else:
+        noun, names, needed = "workflow", [str(run_id) for run_id in awaited.ids], awaited.needed
+    if len(names) == 1:
+        return f"for {noun} {names[0]}"
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    share = "all" if needed == len(names) else f"{needed:,}"
+    return f"for {share} of the {noun}s {', '.join(names[:_MOST_NAMED])}{more}"
 
 
 def check(change: Change, wait: Wait) -> Advance | Fail | None:
@@ -94,22 +110,46 @@ def runs_referred_to(view: View, from_step: int = 0) -> set[int]:
 def _check_signals(change: Change, wait: Wait, awaited: AwaitSignals) -> Advance | Fail | None:
     run_id, needed = change.run.id, len(awaited.names) if awaited.mode == "all" else 1
     fresh: dict[int, Signal] = {}
-    while len(wait.matched) < needed:
-        found = signals.waiting(change.db, run_id, awaited.names, wait.seen, _SIGNALS_PER_READ)
-        for signal in (Signal(*row) for row in found):
-            wait.seen = signal.number
-            if (
-                len(wait.matched) < needed
-                and signal.name not in wait.matched
-                and change.step.accepts(change, signal)
-            ):
-                wait.matched[signal.name], fresh[signal.number] = signal.number, signal
-        if len(found) < _SIGNALS_PER_READ and len(wait.matched) < needed:
-            return None
+    for signal in _candidates(change, wait, awaited) if len(wait.matched) < needed else ():
+        if signal.name not in wait.matched and change.step.accepts(change, signal):
+            wait.matched[signal.name], fresh[signal.number] = signal.number, signal
+            if len(wait.matched) == needed:
+                break
+    if len(wait.matched) < needed:
+        return None
     numbers = [wait.matched[name] for name in awaited.names if name in wait.matched]
     signals.consume(change.db, run_id, numbers)
     matched = [fresh.get(number) or Signal(*signals.read(change.db, run_id, number)) for number in numbers]
     return change.step.signalled(change, matched)
+
+
+def _candidates(change: Change, wait: Wait, awaited: AwaitSignals) -> Iterator[Signal]:
+    """The signals that the wait has not examined, oldest first.
+
+    Signals that no wait takes pile up. Behind a pile, each name is looked up by its match key, or every
+    pass of a loop would read the pile again.
+    """
+    oldest = signals.waiting(change.db, change.run.id, awaited.names, wait.seen, _SIGNALS_PER_READ)
+    for signal in (Signal(*row) for row in oldest):
+        wait.seen = signal.number
+        if signal.name in awaited.names:
+            yield signal
+    if len(oldest) == _SIGNALS_PER_READ:
+        lookups = [
+            _under_key(change, wait, name, key) for name in awaited.names for key in {awaited.match_key, None}
+        ]
+        yield from heapq.merge(*lookups, key=lambda signal: signal.number)
+        wait.seen = change.run.ledger.events  # a signal has the number of its event
+
+
+def _under_key(change: Change, wait: Wait, name: str, match_key: int | None) -> Iterator[Signal]:
+    after, most = wait.seen, 1  # under the wait's own key, the first nearly always fits
+    while name not in wait.matched:
+        found = signals.waiting_under(change.db, change.run.id, name, match_key, after, most)
+        yield from (Signal(*row) for row in found)
+        if len(found) < most:
+            return
+        after, most = found[-1].number, _SIGNALS_PER_READ
 
 
 def _watch_runs(change: Change, wait: Wait, awaited: AwaitRuns) -> Advance | Fail | None:
@@ -134,7 +174,7 @@ def _check_runs(
     if unknown := [run_id for run_id in awaited.ids if run_id not in statuses]:
         return Fail(f"WorkflowNotFound: step {name!r} waits for workflow {unknown[0]}, which does not exist.")
     completed = [run_id for run_id in awaited.ids if statuses[run_id] is WorkflowStatus.COMPLETED]
-    lost = [run_id for run_id in awaited.ids if statuses[run_id] in _LOST]
+    lost = [run_id for run_id in awaited.ids if statuses[run_id] in LOST]
     wait.needed = awaited.needed - len(completed)
     wait.spare = len(awaited.ids) - len(lost) - awaited.needed
     if wait.needed <= 0:

@@ -38,7 +38,8 @@ def retry(change: Change) -> None:
     require_status("retry", run.id, run.status)
     if run.ledger.undoing:
         raise InvalidTransition(
-            f"Cannot retry workflow {run.id}: it is failed and its steps are compensated. Dispatch a new run."
+            f"Cannot retry workflow {run.id}: it is failed and {compensate.why_final(change)}. "
+            "Dispatch a new run."
         )
     # The parent needs no lock: it leaves a child under the child's.
     for parent_id, parent in runs.ledgers(

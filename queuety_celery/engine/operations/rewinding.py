@@ -18,7 +18,7 @@ _INHERITED = ("transitions", "cost", "repeats", "payload_keys", "written", "star
 def rewind(change: Change, to_step: int | str) -> None:
     run, ledger, index = change.run, change.run.ledger, change.step_index(to_step)
     if ledger.undoing:
-        raise _refusal(change, "its steps are compensated. Dispatch a new run")
+        raise _refusal(change, f"{compensate.why_final(change)}. Dispatch a new run")
     if change.tx.borrowed and events.count(change.db, run.id) != ledger.events:
         raise _refusal(change, "it has moved on since your transaction took its snapshot. Begin another")
     _require_waiting_parent(change)
@@ -111,6 +111,7 @@ def fork(source: Change, uid: str) -> int:
         ours.has_artifacts = True
         run_rows.insert(change.db, run_id, "artifacts", run_rows.read(source.db, source.run.id, "artifacts"))
     _record_start(change, "forked", note=f"from workflow {source.run.id}")
+    source.record("fork_created", note=f"as workflow {run_id}")
     advance.proceed(change)
     return run_id
 

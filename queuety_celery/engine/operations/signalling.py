@@ -8,9 +8,11 @@ from typing import Any
 from ...errors import InvalidTransition
 from ...model import WorkflowStatus, require_status
 from ...steps import WaitForSignal
+from ...steps.signals import match_key_of
 from ...store.queries import runs, signals
 from ...values import codec
-from ..flow import advance
+from ...values.state import public_items
+from ..flow import advance, compensate
 from ..transaction.change import Change
 
 _CONVENTIONAL = {"approve": ("approval", "approved"), "reject": ("rejected",), "input": ("input",)}
@@ -29,15 +31,14 @@ class NewSignal:
 
 def encode_data(data: Any) -> str | None:
     if isinstance(data, Mapping):
-        data = {
-            key: value for key, value in data.items() if not (isinstance(key, str) and key.startswith("_"))
-        }
+        data = dict(public_items(data, "signal"))
     return None if data is None else codec.encode(data, "signal")
 
 
 def send(change: Change, new: NewSignal) -> None:
     run = change.run
     name, expected = _gate_expects(change, new) if new.answer else (new.name, {})
+    data = new.data or codec.encode(expected)
     stored = signals.insert_unless_seen(
         change.db,
         run_id=run.id,
@@ -45,7 +46,8 @@ def send(change: Change, new: NewSignal) -> None:
         id_digest=runs.key_digest(new.signal_id or new.token),
         signal_id=new.signal_id,
         name=name,
-        data=new.data or codec.encode(expected),
+        data=data,
+        match_key=match_key_of(str(name), data, change.definition.steps),
         rejects=new.answer == "reject",
     )
     if not stored:
@@ -53,8 +55,8 @@ def send(change: Change, new: NewSignal) -> None:
     require_status("signal", run.id, run.status)
     if run.ledger.undoing:
         raise InvalidTransition(
-            f"Cannot signal workflow {run.id}: it is failed and its steps are compensated, so it will never "
-            "wait again. Undo whatever this signal reports, or dispatch a new run."
+            f"Cannot signal workflow {run.id}: it is failed and {compensate.why_final(change)}, so it will "
+            "never wait again. Undo whatever this signal reports, or dispatch a new run."
         )
     change.record("signal_received", note=f"{name} ({new.answer})" if new.answer else name)
     if run.status is WorkflowStatus.WAITING_FOR_SIGNAL:

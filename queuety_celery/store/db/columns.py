@@ -27,6 +27,13 @@ def short_bytes(length: int) -> Any:
     return LargeBinary().with_variant(VARBINARY(length), *MYSQL)
 
 
+def using_index(query: Any, table: Table, index: str) -> Any:
+    """For a query whose cost must not depend on the planner's statistics."""
+    for dialect in MYSQL:
+        query = query.with_hint(table, f"FORCE INDEX ({index})", dialect)
+    return query
+
+
 def pack(text: str) -> bytes:
     """JSON text as bytes. Long text is compressed, which keeps 8 MiB under a 16 MB packet once escaped."""
     data = codec.to_bytes(text)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, and_, bindparam, func, or_, select
 
 from ... import log_context
 from ...values.clock import SECOND, Clock
 from ...values.formats import Damaged
-from ..db.columns import Now
+from ..db.columns import Now, using_index
 from ..tables.job_details import TIME_LIMITS
 from ..tables.records import Job, JobStatus, Row
 from ..tables.schema import outbox
@@ -20,6 +20,7 @@ from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_jo
 log = log_context.get_logger(__name__)
 
 _SET_ASIDE = 300 * SECOND
+_LOOK_AHEAD = 400
 _c = outbox.c
 _PENDING, _SENT, _RUNNING = (has_status(s) for s in (JobStatus.PENDING, JobStatus.SENT, JobStatus.RUNNING))
 
@@ -37,9 +38,22 @@ _TAKE = (
     .limit(bindparam("most"))
     .with_for_update(skip_locked=True)
 )
+_SOONEST = (
+    using_index(select(_c.run_id, _c.id, _c.kind, _c.due_at, _c.check_at), outbox, "queuety_outbox_check")
+    .where(_PENDING, _c.check_at <= bindparam("until"))
+    .order_by(_c.check_at)
+    .limit(_LOOK_AHEAD)
+    .subquery()
+)
 # A pending row that is already due but has a later check_at is being left to somebody else for now.
 # Most deadlines and time-outs never come: published only when due, they leave no stale countdowns in workers.
-_TAKE_TIMERS = _TAKE.where(_c.due_at > bindparam("now"), *(_c.kind != kind.value for kind in TIME_LIMITS))
+_NEXT_TIMERS = (
+    select(_SOONEST.c.run_id, _SOONEST.c.id, _SOONEST.c.check_at)
+    .where(_SOONEST.c.due_at > bindparam("now"), *(_SOONEST.c.kind != kind.value for kind in TIME_LIMITS))
+    .order_by(_SOONEST.c.check_at)
+    .limit(bindparam("most"))
+)
+_TAKE_BY_KEY = using_index(select(*JOB_COLUMNS), outbox, "PRIMARY").with_for_update(skip_locked=True)
 _FIRST_PENDING = select(*JOB_COLUMNS).where(_PENDING).order_by(_c.check_at).limit(1)
 _MARK = outbox.update().where(*IS_THIS)
 _UNSEND = outbox.update().where(*IS_THIS, _SENT).values(status="pending", check_at=bindparam("at"))
@@ -91,7 +105,12 @@ def lock_due(db: Connection, now: int, most: int) -> list[Job]:
 
 
 def lock_timers(db: Connection, now: int, until: int, most: int) -> list[Job]:
-    return _readable(db, _TAKE_TIMERS, {"now": now, "until": until, "most": most})
+    """Among the rows that are due soonest. A timer behind many time-outs is taken as they clear."""
+    found = db.execute(_NEXT_TIMERS, {"now": now, "until": until, "most": most}).all()
+    if not found:
+        return []
+    unchanged = or_(*(and_(_c.run_id == run, _c.id == job, _c.check_at == at) for run, job, at in found))
+    return _readable(db, _TAKE_BY_KEY.where(_PENDING, unchanged), {})
 
 
 def _readable(db: Connection, query: Any, parameters: dict[str, Any]) -> list[Job]:

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, false, select
+from sqlalchemy import Connection, case, false, select
 from sqlalchemy.exc import IntegrityError
 
+from ..db.columns import using_index
 from ..tables.records import Row
 from ..tables.schema import events, signals
 
@@ -23,8 +24,20 @@ def insert_unless_seen(db: Connection, **values: Any) -> bool:
 
 
 def waiting(db: Connection, run_id: int, names: Collection[str], after: int, most: int) -> Sequence[Row]:
-    query = select(*_COLUMNS).where(_c.run_id == run_id, _c.consumed == false(), _c.number > after)
-    return db.execute(query.where(_c.name.in_(names)).order_by(_c.number).limit(most)).all()
+    """The oldest of any name, so that no more than ``most`` are read. Other names come without data."""
+    data = case((_c.name.in_(names), _c.data))
+    query = select(_c.number, _c.name, data, _c.rejects).where(_c.run_id == run_id, _c.consumed == false())
+    query = using_index(query, signals, "queuety_signals_waiting")
+    return db.execute(query.where(_c.number > after).order_by(_c.number).limit(most)).all()
+
+
+def waiting_under(
+    db: Connection, run_id: int, name: str, match_key: int | None, after: int, most: int
+) -> Sequence[Row]:
+    query = using_index(select(*_COLUMNS), signals, "queuety_signals_match").where(
+        _c.run_id == run_id, _c.consumed == false(), _c.name == name, _c.match_key == match_key
+    )
+    return db.execute(query.where(_c.number > after).order_by(_c.number).limit(most)).all()
 
 
 def read(db: Connection, run_id: int, number: int) -> Row:

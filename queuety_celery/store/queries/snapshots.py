@@ -3,6 +3,7 @@
 from sqlalchemy import Connection, select
 
 from ...values.state import Entries
+from ..db.columns import using_index
 from ..db.prepared import Prepared
 from ..tables.records import Row
 from ..tables.schema import snapshots
@@ -18,9 +19,15 @@ def insert(db: Connection, run_id: int, position: int, step_name: str, handler: 
 
 def newest_stored(db: Connection, run_id: int, below: int | None) -> Row | None:
     query = select(_c.position, _c.step_name, _c.handler).where(_c.run_id == run_id, _c.status == "stored")
+    query = using_index(query, snapshots, "queuety_snapshots_owed")
     if below is not None:
         query = query.where(_c.position < below)
     return db.execute(query.order_by(_c.position.desc()).limit(1)).first()
+
+
+def has_step(db: Connection, run_id: int) -> bool:
+    """As opposed to hooks alone."""
+    return db.scalar(select(_c.position).where(_c.run_id == run_id, _c.position > 0).limit(1)) is not None
 
 
 def state_of(db: Connection, run_id: int, position: int) -> Entries:

@@ -111,6 +111,7 @@ snapshots = _table(
     _required("handler", Name),
     _required("state", Document),
     Column("error", Text),
+    Index("queuety_snapshots_owed", "run_id", "status", "position"),
 )
 
 signals = _table(
@@ -123,8 +124,10 @@ signals = _table(
     _required("rejects", Boolean),
     _required("consumed", Boolean),
     Column("signal_id", Text),
+    Column("match_key", BigInteger),
     Index("queuety_signals_id", "run_id", "id_digest", unique=True),
     Index("queuety_signals_waiting", "run_id", "consumed", "number"),
+    Index("queuety_signals_match", "run_id", "consumed", "name", "match_key", "number"),
 )
 
 watches = _table(

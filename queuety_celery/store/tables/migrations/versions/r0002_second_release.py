@@ -15,6 +15,11 @@ NAME = sa.LargeBinary().with_variant(sa.VARBINARY(800), "mysql", "mariadb")
 
 def upgrade() -> None:
     _add_column("queuety_signals", "signal_id", BYTES)
+    _add_column("queuety_signals", "match_key", sa.BigInteger())
+    _add_index(
+        "queuety_signals", "queuety_signals_match", "run_id", "consumed", "name", "match_key", "number"
+    )
+    _add_index("queuety_snapshots", "queuety_snapshots_owed", "run_id", "status", "position")
     _add_column("queuety_relays", "format", sa.Integer())
     _add_table(
         "queuety_workers",
@@ -32,6 +37,11 @@ def _add_column(table: str, name: str, kind: Any) -> None:
     """Always nullable, because processes of the first release write rows without it."""
     if name not in {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}:
         op.add_column(table, sa.Column(name, kind))
+
+
+def _add_index(table: str, name: str, *columns: str) -> None:
+    if name not in {index["name"] for index in sa.inspect(op.get_bind()).get_indexes(table)}:
+        op.create_index(name, table, list(columns))
 
 
 def _add_table(name: str, *parts: Any) -> None:
