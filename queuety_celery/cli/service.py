@@ -48,8 +48,9 @@ def doctor(queuety: Queuety, skip: tuple[str, ...], as_json: bool) -> None:
         output.print_json(findings)
     else:
         colours = {checkup.OK: "green", checkup.WARNING: "yellow", checkup.PROBLEM: "red"}
+        width = max(map(len, checkup.CHECKS))
         for finding in findings:
             level = click.style(f"{finding.level:<8}", fg=colours[finding.level])
-            click.echo(f"{level} {finding.check:<10} {output.printable(finding.message)}")
+            click.echo(f"{level} {finding.check:<{width}} {output.printable(finding.message)}")
     if any(finding.level == checkup.PROBLEM for finding in findings):
         click.get_current_context().exit(1)

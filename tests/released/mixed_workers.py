@@ -9,7 +9,9 @@ import pytest
 from tests.released import tours, workflows
 from tests.released.conditions import ending
 from tests.released.releases import LATEST, Release
+from tests.support.doctor import finding
 from tests.support.lab import Lab
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
 
@@ -174,3 +176,16 @@ def test_either_relay_recovers_a_killed_worker_of_the_other_release(
     assert taken(site, run) == [f"slow@{one}", f"slow@{other}", f"charge@{other}"]
     second = site.effects.of(run, "slow")[1]
     assert (second.attempt, second.idempotency_key) == (2, first.idempotency_key)
+
+
+def test_doctor_names_the_released_worker_alone(pair):
+    site = pair.site
+    for worker in site.processes:
+        worker.wait_until((site.directory / f"{worker.pid}.ready").exists)
+
+    # A busy worker may miss a question, which doctor gives a second.
+    found = wait_for(lambda: "worker0@test" in (found := finding(site, "versions")) and found)
+
+    assert found.startswith("warning: These workers run an older release")
+    assert "A worker or relay of an older release was alive" in found
+    assert "worker1@test" not in found

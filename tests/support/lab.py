@@ -33,9 +33,11 @@ class Lab:
     def __exit__(self, *exception):
         self._cleanup.close()
 
-    def server(self, name, durable=False):
+    def server(self, name, durable=False, options=()):
         """Start a "mariadb", "mysql", "rabbitmq" or "redis" server that the caller is free to kill."""
-        return self._cleanup.enter_context(SERVER_CLASSES[name](self._new_directory(name), durable))
+        server = SERVER_CLASSES[name](self._new_directory(name), durable)
+        server.options += options
+        return self._cleanup.enter_context(server)
 
     def shared_server(self, name):
         if self._parent:

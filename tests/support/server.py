@@ -35,6 +35,7 @@ class Server:
         self.port = free_port()
         self.log_path = directory / f"{self.name}.log"
         self.process = None
+        self.options = []
 
     def command(self):
         raise NotImplementedError
@@ -45,7 +46,7 @@ class Server:
     def start(self):
         if self.process is None:
             self.initialise()
-        self.process = Process(self.command(), self.log_path, cwd=self.directory)
+        self.process = Process([*self.command(), *self.options], self.log_path, cwd=self.directory)
         self.process.wait_until(lambda: self.ready_message in self.process.log())
         return self
 

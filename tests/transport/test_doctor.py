@@ -1,45 +1,21 @@
-import json
 import re
-from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 from sqlalchemy import make_url, text
 
-from queuety_celery.cli.service import doctor
 from queuety_celery.store.db.pools import system_clock
 from queuety_celery.store.db.version import VERSION_TABLE
-from queuety_celery.store.queries import relays
+from queuety_celery.store.queries import relays, workers
 from queuety_celery.transport.doctor import CHECKS
 from queuety_celery.values.clock import SECOND
+from queuety_celery.values.formats import FORMAT
 from tests.app import basic
+from tests.support.doctor import PASSWORD, examine, finding, problem
 from tests.support.server import HOST, free_port
 from tests.support.site import CELERY_QUEUETY
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
-
-PASSWORD = "hunter2secret"
-
-
-def examine(site, *checks, without_handlers=(), **settings):
-    """The exit status, and each finding as "level: message"."""
-    app, _ = site.config(settings, without_handlers).build()
-    skips = [f"--skip={check}" for check in CHECKS if check not in checks]
-    with app:
-        result = CliRunner().invoke(
-            doctor, ["--json", *skips], obj=SimpleNamespace(app=app), catch_exceptions=False
-        )
-    assert PASSWORD not in result.output
-    findings = json.loads(result.stdout)
-    return result.exit_code, {found["check"]: f"{found['level']}: {found['message']}" for found in findings}
-
-
-def problem(site, check, **settings):
-    code, findings = examine(site, check, **settings)
-    assert (code, list(findings)) == (1, [check])
-    assert findings[check].startswith("problem: ")
-    return findings[check]
 
 
 def test_a_deployment_passes_once_its_queues_have_workers(private_site):
@@ -50,7 +26,7 @@ def test_a_deployment_passes_once_its_queues_have_workers(private_site):
     assert {"celery", "reports"} <= set(queues.split(","))
 
     site.start_worker("--pool=threads", f"--queues={queues}")
-    wait_for(lambda: site.count_rows("queuety_relays"))
+    wait_for(lambda: site.count_rows("queuety_relays") and site.count_rows("queuety_workers"))
     result = site.run(*CELERY_QUEUETY, "doctor")
 
     assert [line.split()[:2] for line in result.stdout.splitlines()] == [["ok", check] for check in CHECKS]
@@ -150,3 +126,24 @@ def test_handlers_that_live_runs_need(private_site):
     assert f"basic.look (run {run}). Keep" in problem(site, "handlers", without_handlers=[basic.look])
     site.queuety.cancel_workflow(run)
     assert examine(site, "handlers", without_handlers=[basic.look])[0] == 0
+
+
+@pytest.mark.databases("sqlite")
+def test_sqlite_is_written_to_and_has_no_limits(private_site):
+    code, findings = examine(private_site, "writes", "packets", "connections")
+
+    assert (code, [found.partition(":")[0] for found in findings.values()]) == (0, ["ok"] * 3)
+
+
+def test_workers_of_another_format_are_named(private_site):
+    """A worker of the first release has no row. mixed_workers.py has doctor find a real one."""
+    site, database = private_site, private_site.queuety._engine.database
+    for number, expected in [
+        (FORMAT, "ok: Found 1 worker(s)"),
+        (FORMAT - 1, "warning: These workers run an older release: one@shop. Upgrade every worker"),
+        (FORMAT + 1, "warning: These workers run a newer release: one@shop."),
+    ]:
+        worker = workers.Worker("one@shop", ["celery"], number, "solo", 1)
+        database.run(lambda db, worker=worker: workers.beat(db, "one", worker))
+
+        assert finding(site, "versions", worker_enable_remote_control=False).startswith(expected)

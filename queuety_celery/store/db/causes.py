@@ -23,6 +23,8 @@ _NO_SPACE = {3, 1021, 1026, 1030, 1114, 1197, 1637}
 _NO_GRANT = {1044, 1142, 1143}
 # A commit or its logging failed, or the account is past a quota.
 _NOT_NOW = {1180, 1226, 1598, 1665, 3100, 3101}
+# Percona XtraDB Cluster in strict mode, and MariaDB with Galera.
+_NO_NAMED_LOCKS = {1105, 1235}
 _NO_TABLE = 1146
 _PACKET_TOO_LARGE = 1153
 
@@ -59,6 +61,10 @@ def is_cut_off(error: DBAPIError) -> bool:
 def is_missing_table(error: DBAPIError) -> bool:
     missing = _code(error) == _NO_TABLE or str(_code(error)).startswith("no such table")
     return missing and "queuety_" in str(error.orig)
+
+
+def is_named_lock_denied(error: DBAPIError) -> bool:
+    return _code(error) in _NO_NAMED_LOCKS and "GET_LOCK" in str(error.orig)
 
 
 def is_packet_too_large(error: DBAPIError) -> bool:

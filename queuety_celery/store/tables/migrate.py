@@ -2,48 +2,63 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, func, inspect, select
 from sqlalchemy.exc import DBAPIError
 
+from ... import log_context
 from ...errors import DatabaseUnavailable, SetupError
+from ..db import causes, server
 from ..db.database import Database
 from ..db.version import REVISION, VERSION_TABLE
+
+log = log_context.get_logger(__name__)
 
 # Alembic's `op` and `context` are process-wide.
 _one_thread = threading.Lock()
 _WAIT_SECONDS = 3600
+_LOCK_TABLE = "queuety_migration_lock"
 
 
 def migrate(database: Database) -> None:
-    config = Config()
-    config.set_main_option("script_location", "queuety_celery.store.tables:migrations")
+    setting = None
     try:
-        with _one_thread, database.connect(database.pools.long_work) as db, _one_process(database, db):
-            context = MigrationContext.configure(db, opts={"version_table": VERSION_TABLE})
-            current = context.get_current_revision() or "0"
-            if not current.isdigit():
-                raise SetupError(
-                    f"{VERSION_TABLE} in {database} holds {current!r}, which no release wrote. "
-                    "Restore that row, or delete it and migrate again."
-                )
-            if int(current) == 0:
-                # Every migration skips what is already there, so starting over loses nothing.
-                db.exec_driver_sql(f"DROP TABLE IF EXISTS {VERSION_TABLE}")
-            if int(current) < REVISION:
-                config.attributes["connection"] = db
-                command.upgrade(config, "head")
-            db.commit()
+        with _one_thread, database.connect(database.pools.long_work) as db:
+            setting = server.setting_against_writes(db)
+            with _one_process(database, db):
+                _upgrade(database, db)
     except DBAPIError as error:
+        remedy = setting or "Check that the user may create and alter tables."
         raise SetupError(
-            f"Migrating {database} stopped: {error.orig}. Check that the user may create and alter "
-            "tables, and migrate again; it goes on from where it stopped."
+            f"Migrating {database} stopped: {error.orig}. {remedy} Then migrate again; it goes on from "
+            "where it stopped."
         ) from None
+    if setting:
+        # Not an error: an app that migrates as it starts must be able to start during a switchover.
+        log.warning("The workflow tables are up to date, but may not be writable. %s", setting)
+
+
+def _upgrade(database: Database, db: Connection) -> None:
+    context = MigrationContext.configure(db, opts={"version_table": VERSION_TABLE})
+    current = context.get_current_revision() or "0"
+    if not current.isdigit():
+        raise SetupError(
+            f"{VERSION_TABLE} in {database} holds {current!r}, which no release wrote. "
+            "Restore that row, or delete it and migrate again."
+        )
+    if int(current) == 0:
+        # Every migration skips what is already there, so starting over loses nothing.
+        db.exec_driver_sql(f"DROP TABLE IF EXISTS {VERSION_TABLE}")
+    if int(current) < REVISION:
+        config = Config(attributes={"connection": db})
+        config.set_main_option("script_location", "queuety_celery.store.tables:migrations")
+        command.upgrade(config, "head")
+    db.commit()
 
 
 @contextmanager
@@ -52,9 +67,32 @@ def _one_process(database: Database, db: Connection) -> Iterator[None]:
         yield  # its transactions already exclude each other, DDL included
         return
     name = "queuety_migrate_" + sha256(str(database.url.database).encode()).hexdigest()[:32]
-    if not db.scalar(select(func.get_lock(name, _WAIT_SECONDS))):
-        raise DatabaseUnavailable(f"Another migration of {database} has run for an hour. Wait for it to end.")
-    try:
+    with ExitStack() as held:
+        held.callback(db.invalidate)  # closing the session releases the lock, whatever state it is in
+        try:
+            is_locked = db.scalar(select(func.get_lock(name, _WAIT_SECONDS)))
+        except DBAPIError as error:
+            if not causes.is_named_lock_denied(error):
+                raise
+            db.detach()  # the smallest pool has room for only one of the two
+            holder = held.enter_context(database.connect(database.pools.long_work))
+            held.callback(holder.invalidate)
+            _lock_a_row(holder)
+            is_locked = True
+        if not is_locked:
+            raise DatabaseUnavailable(
+                f"Another migration of {database} has run for an hour. Wait for it to end."
+            )
         yield
-    finally:
-        db.invalidate()  # closing the session releases the lock, whatever state it is in
+
+
+def _lock_a_row(holder: Connection) -> None:
+    """For clusters that deny GET_LOCK. It takes a connection of its own, because DDL commits."""
+    holder.exec_driver_sql(f"SET SESSION innodb_lock_wait_timeout = {_WAIT_SECONDS}")
+    # In a cluster, DDL on a table aborts the transactions that use it, and so would end another's lock.
+    if not inspect(holder).has_table(_LOCK_TABLE):
+        holder.exec_driver_sql(f"CREATE TABLE IF NOT EXISTS {_LOCK_TABLE} (id INT PRIMARY KEY) ENGINE=InnoDB")
+    holder.exec_driver_sql(f"INSERT INTO {_LOCK_TABLE} VALUES (1) ON DUPLICATE KEY UPDATE id = 1")
+    # If that insert were rolled back in the end, those who wait for it would deadlock.
+    holder.commit()
+    holder.exec_driver_sql(f"SELECT id FROM {_LOCK_TABLE} WHERE id = 1 FOR UPDATE")

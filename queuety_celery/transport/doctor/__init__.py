@@ -7,12 +7,26 @@ from sqlalchemy.exc import DBAPIError
 
 from ...errors import QueuetyError
 from ..services import GetServices, Services
-from . import broker, database, workers
+from . import broker, connections, database, workers
 from .findings import OK, PROBLEM, WARNING, Finding, Result
 
 __all__ = ["CHECKS", "OK", "PROBLEM", "WARNING", "Finding", "examine"]
 
-CHECKS = ("settings", "database", "schema", "broker", "chords", "horizon", "relay", "consumers", "handlers")
+CHECKS = (
+    "settings",
+    "database",
+    "schema",
+    "writes",
+    "packets",
+    "connections",
+    "broker",
+    "chords",
+    "horizon",
+    "relay",
+    "consumers",
+    "versions",
+    "handlers",
+)
 
 
 def examine(get_services: GetServices, queues: Collection[str], skip: Collection[str]) -> Iterator[Finding]:
@@ -26,11 +40,15 @@ def examine(get_services: GetServices, queues: Collection[str], skip: Collection
         "settings": (_settings, set()),
         "database": (database.check_database, set()),
         "schema": (database.check_schema, {"database"}),
+        "writes": (database.check_writes, {"database", "schema"}),
+        "packets": (database.check_packets, {"database", "schema"}),
+        "connections": (connections.check_connections, {"database", "schema"}),
         "broker": (broker.check_broker, set()),
         "chords": (broker.check_chords, set()),
         "horizon": (broker.check_horizon, set()),
         "relay": (workers.check_relay, {"database", "schema"}),
         "consumers": (partial(workers.check_consumers, named=queues), {"database", "schema", "broker"}),
+        "versions": (workers.check_versions, {"database", "schema"}),
         "handlers": (workers.check_handlers, {"database", "schema"}),
     }
     failed: set[str] = set()

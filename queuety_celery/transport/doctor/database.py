@@ -2,9 +2,19 @@
 
 from typing import Any
 
+from sqlalchemy.exc import DBAPIError
+
+from ...errors import DatabaseUnavailable
+from ...store.db import packets, server
 from ...store.db.database import read_clock
+from ...store.queries import trial
+from ...values.codec import MAX_BYTES
 from ..services import Services
 from .findings import OK, PROBLEM, WARNING, Result
+
+# Escaping can double a value.
+_ENOUGH_PACKET_BYTES = 2 * MAX_BYTES
+_LOCK_WAIT_SECONDS = 5
 
 
 def check_database(services: Services) -> Result:
@@ -27,3 +37,29 @@ def check_database(services: Services) -> Result:
 def check_schema(services: Services) -> Result:
     services.database.check_schema()
     return OK, "The tables are up to date."
+
+
+def check_writes(services: Services) -> Result:
+    database = services.database
+    setting = database.run(server.setting_against_writes)
+    try:
+        database.transact(trial.write, patience=_LOCK_WAIT_SECONDS)
+    except (DatabaseUnavailable, DBAPIError):
+        if setting is None:
+            raise
+        return PROBLEM, f"A write was refused. {setting}"
+    if setting:
+        return WARNING, f"A write was committed, but only because this user or database is exempt. {setting}"
+    return OK, "A write was committed, and the user may change every table."
+
+
+def check_packets(services: Services) -> Result:
+    if services.database.is_sqlite:
+        return OK, "SQLite has no max_allowed_packet."
+    limit = services.database.run(packets.limit)
+    if limit < _ENOUGH_PACKET_BYTES:
+        return WARNING, (
+            f"max_allowed_packet is {limit:,} bytes, so some values within the size limit of {MAX_BYTES:,} "
+            f"bytes are refused. Raise it to {_ENOUGH_PACKET_BYTES // 2**20}M or more."
+        )
+    return OK, f"max_allowed_packet is {limit:,} bytes, for values of up to {MAX_BYTES:,}."

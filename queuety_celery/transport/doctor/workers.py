@@ -2,7 +2,10 @@
 
 from collections.abc import Collection
 
-from ...store.queries import outbox, relays, runs
+from ...store.queries import outbox, relays, runs, workers
+from ...values.formats import FORMAT
+from ..messages import JOB_TASK
+from ..publisher import BrokerDown
 from ..services import Services
 from .findings import OK, PROBLEM, WARNING, Result
 
@@ -27,7 +30,7 @@ def check_consumers(services: Services, named: Collection[str]) -> Result:
     if not used or (not named and not all(handler.queue for handler in handlers)):
         used.add("")
     needed = {host.queue(name).name for name in used}
-    if not host.app.conf.worker_enable_remote_control or host.driver not in ("redis", "amqp"):
+    if not _can_ask_workers(services):
         return (
             WARNING,
             f"Workers cannot be asked here. Check by hand that they consume {', '.join(sorted(needed))}.",
@@ -37,6 +40,51 @@ def check_consumers(services: Services, named: Collection[str]) -> Result:
     if idle:
         return PROBLEM, f"No worker consumes {', '.join(idle)}. Start one with `worker -Q {','.join(idle)}`."
     return OK, f"Workers consume {', '.join(sorted(needed))}."
+
+
+def _can_ask_workers(services: Services) -> bool:
+    host = services.relay.host
+    return bool(host.app.conf.worker_enable_remote_control) and host.driver in ("redis", "amqp")
+
+
+def check_versions(services: Services) -> Result:
+    """Never a problem, because releases are mixed during every upgrade, and doctor is run before it."""
+    database = services.database
+    answering = _workers_that_answer(services)
+    running = database.run(workers.alive)
+    found = []
+    if older := {worker.name for worker in running if worker.format < FORMAT}:
+        found.append(f"These workers run an older release: {_listed(older)}.")
+    if unrecorded := answering - {worker.name for worker in running}:
+        found.append(f"These workers run an older release, or use another database: {_listed(unrecorded)}.")
+    age = database.run(lambda db: relays.seconds_since_last_beat(db, first_release=True))
+    if relays.is_alive(age, services.settings.poll_seconds):
+        found.append(f"A worker or relay of an older release was alive {age:.0f} s ago.")
+    if found:
+        return WARNING, f"{' '.join(found)} Upgrade every worker before you use a feature that is new."
+    if newer := {worker.name for worker in running if worker.format > FORMAT}:
+        return WARNING, (
+            f"These workers run a newer release: {_listed(newer)}. This code cannot read runs that use its "
+            "new features. Upgrade queuety_celery here."
+        )
+    return OK, f"Found {len(running)} worker(s) that read this release's runs, and no older one."
+
+
+def _workers_that_answer(services: Services) -> set[str]:
+    """With its relay off, a worker of the first release leaves no trace in the database."""
+    if not _can_ask_workers(services):
+        return set()
+    try:
+        services.relay.publisher.depth("")
+    except BrokerDown:
+        return set()  # the broker's own check reports it
+    replies = services.relay.host.app.control.inspect(timeout=_INSPECT_SECONDS).registered() or {}
+    # A task's name may be followed by some of its options.
+    return {name for name, tasks in replies.items() if JOB_TASK in (task.split()[0] for task in tasks)}
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names))
 
 
 def check_handlers(services: Services) -> Result:

@@ -1,0 +1,49 @@
+"""The settings of a MySQL or MariaDB server that bear on workflows."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+# The strictest comes first, because super_read_only turns read_only on too.
+_READ_ONLY = ("innodb_read_only", "super_read_only", "read_only", "transaction_read_only", "tx_read_only")
+
+
+@dataclass(frozen=True)
+class ConnectionLimit:
+    setting: str
+    most: int
+    in_use: int | None
+    """Unknown for an account's own limit, since the server counts all accounts together."""
+
+
+def _variables(db: Connection, *names: str) -> dict[str, str]:
+    """Leaves out those that this kind of server lacks."""
+    listed = ", ".join(f"'{name}'" for name in names)
+    rows = db.exec_driver_sql(f"SHOW VARIABLES WHERE Variable_name IN ({listed})")
+    return {name: value for name, value in rows}
+
+
+def setting_against_writes(db: Connection) -> str | None:
+    """Names it, with the remedy. A privileged user may be able to write all the same."""
+    if db.dialect.name == "sqlite":
+        return None
+    found = _variables(db, *_READ_ONLY, "log_bin", "sql_log_bin", "binlog_format")
+    for name in _READ_ONLY:
+        if found.get(name, "OFF") != "OFF":
+            return f"The server has {name} on. Point queuety_url at the primary, or turn {name} off."
+    if found.get("log_bin") == found.get("sql_log_bin") == "ON" and found.get("binlog_format") == "STATEMENT":
+        return (
+            "The server has binlog_format=STATEMENT, which cannot log the READ COMMITTED transactions that "
+            "workflows use. Set binlog_format to ROW."
+        )
+    return None
+
+
+def connection_limit(db: Connection) -> ConnectionLimit:
+    """The server's, or the account's if that is lower."""
+    found = _variables(db, "max_connections", "max_user_connections")
+    server, account = int(found["max_connections"]), int(found["max_user_connections"])
+    if 0 < account < server:
+        return ConnectionLimit("max_user_connections", account, None)
+    _, in_use = db.exec_driver_sql("SHOW GLOBAL STATUS LIKE 'Threads_connected'").one()
+    return ConnectionLimit("max_connections", server, int(in_use))
