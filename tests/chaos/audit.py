@@ -2,21 +2,26 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 
 import sqlalchemy
 
+from queuety_celery.errors import DatabaseUnavailable
 from queuety_celery.store.tables import schema
+from tests.chaos.recipes import may_fail
 from tests.proof.invariants import violations
 
-_CONTENTION = re.compile(r"deadlock|lock wait|DatabaseBusy", re.IGNORECASE)
+_MOST_RUNS_KEPT = 500
 _ENDED = ("completed", "failed", "cancelled")
 
 
 def audit(cluster, driver):
     """Figures by name, and a line for each violation."""
     effects = cluster.outside.effects()
-    found = violations(cluster.queuety, effects, driver.expected_states())
     cluster.supervise()
+    found = violations(
+        cluster.queuety, effects, cluster.outside.calls(), driver.expected_states(), cluster.halts
+    )
     found += cluster.unknown_exits
     runs = cluster.rows("SELECT id, status, compensation, parent_id, error FROM queuety_runs")
     top = [run for run in runs if run.parent_id is None]
@@ -35,9 +40,12 @@ def audit(cluster, driver):
         sqlalchemy.select(events.run_id, events.details).where(events.kind == "attempt_failed")
     )
     errors = [(run_id, details["error"]) for run_id, details in failures]
-    found += [
-        f"contention: run {run} used an attempt on {text}" for run, text in errors if _CONTENTION.search(text)
-    ]
+    # The driver retries a failed run, which would hide that it had no reason to fail.
+    for run_id, details in cluster.rows(
+        sqlalchemy.select(events.run_id, events.details).where(events.kind == "failed")
+    ):
+        if run_id in driver.recipes and not may_fail(driver.recipes[run_id].parts):
+            found.append(f"outcome: run {run_id} failed for no reason of its own: {details.get('error')}")
     figures = {
         "runs": len(top),
         "child runs": len(runs) - len(top),
@@ -60,12 +68,14 @@ def report(cluster, figures, found):
     lines = [f"{name:<24}{_show(value)}" for name, value in {**figures, "violations": len(found)}.items()]
     if found:
         kept = cluster.keep_logs()
-        with (kept / "timelines.txt").open("w") as file:
-            for run_id in {
-                int(number) for number in re.findall(r": run (\d+) (?!does not)", "\n".join(found[:50]))
-            }:
-                print(run_id, *cluster.queuety.workflow_timeline(run_id), sep="\n", file=file)
-        lines += [*found[:50], f"Logs and timelines are in {kept}"]
+        (kept / "violations.txt").write_text("\n".join([*lines, *found, ""]))
+        numbers = re.findall(r": run (\d+) ", "\n".join(found[:_MOST_RUNS_KEPT]))
+        # A round that ran out of time may have left the database down.
+        with (kept / "events.txt").open("w") as file, suppress(DatabaseUnavailable):
+            for run_id in sorted(set(map(int, numbers))):
+                events = schema.events.select().where(schema.events.c.run_id == run_id)
+                print(*cluster.rows(events.order_by(schema.events.c.number)), sep="\n", file=file)
+        lines += [*found[:50], f"The logs, and the events of those runs, are in {kept}"]
     return "\n".join(lines)
 
 

@@ -1,9 +1,12 @@
 """Three prefork workers and two relays, on durable servers of their own."""
 
+import math
 import os
 import re
 import shutil
+import signal
 import tempfile
+import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,9 +16,12 @@ import psutil
 import redis
 import sqlalchemy
 
+from queuety_celery.store.db.pools import system_clock
+from tests.chaos.administrator import Administrator
 from tests.chaos.outside import OutsideInFiles
-from tests.chaos.proxy import CommitCutter
+from tests.chaos.proxy import Proxy
 from tests.proof import workload
+from tests.proof.invariants import Halt
 from tests.support.lab import Lab
 from tests.support.server import HOST
 from tests.support.site import CELERY_QUEUETY
@@ -23,6 +29,7 @@ from tests.support.site import CELERY_QUEUETY
 LEASE_SECONDS = 3
 REPUBLISH_SECONDS = 3
 WORKERS, RELAYS = 3, 2
+_GRACE_SECONDS = 45
 _SETTINGS = {
     "queuety_lease_seconds": LEASE_SECONDS,
     "queuety_republish_seconds": REPUBLISH_SECONDS,
@@ -45,33 +52,40 @@ def server_options(command):
 
 
 @contextmanager
-def cluster_on(database, broker):
+def cluster_on(database, broker, fork_celery=True):
     # These outrank an app's own settings, and would point the faults at someone's real broker.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
     with Lab() as lab, ExitStack() as stack:
         server = lab.server(database, durable=True)
-        proxy = stack.enter_context(CommitCutter(lab.directory / "proxy", server))
-        yield Cluster(lab, server, proxy, lab.server(broker, durable=True))
+        administrator = Administrator(server)
+        proxy = stack.enter_context(Proxy(lab.directory / "proxy", server, administrator))
+        yield Cluster(lab, server, administrator, proxy, lab.server(broker, durable=True), fork_celery)
 
 
 class Cluster:
-    def __init__(self, lab, database, proxy, broker):
+    def __init__(self, lab, database, administrator, proxy, broker, fork_celery):
+        self.administrator = administrator
         self._lab, self.database, self.proxy, self.broker = lab, database, proxy, broker
         self.redis = broker if broker.name == "redis" else lab.shared_server("redis")
         self.redis_client = redis.Redis(HOST, self.redis.port)
         self.site = lab.site(proxy, broker, _SETTINGS)
+        self.site.fork_celery = fork_celery
         self.queuety = self.site.queuety
         self.outside = OutsideInFiles(self.site.directory)
         workload.register(self.queuety, self.outside)
         workload.payments.create(self.site.engine)
+        administrator.grant_table_by_table()
+        administrator.close_connections()
+        self.halts, self.retiring = [], {}
         self.known_exits, self.unknown_exits = Counter(), []
         self.workers = [self.start_worker() for _ in range(WORKERS)]
         self.relays = [self.start_relay() for _ in range(RELAYS)]
         self.wait_until_ready()
 
-    def start_worker(self):
-        return self.site.start_worker("--include=tests.chaos.handlers", "--loglevel=WARNING", wait=False)
+    def start_worker(self, lacking=()):
+        options = ("--include=tests.chaos.handlers", "--loglevel=WARNING")
+        return self.site.start_worker(*options, wait=False, settings={"lacking_handlers": lacking})
 
     def start_relay(self):
         return self.site.start("relay", [*CELERY_QUEUETY, "relay"])
@@ -82,19 +96,49 @@ class Cluster:
         else:
             self.relays[self.relays.index(process)] = self.start_relay()
 
+    def redeploy(self, worker, lacking=()):
+        """Start its successor, and ask it for a warm shutdown, which must cost no job an attempt."""
+        successor = self.workers[self.workers.index(worker)] = self.start_worker(lacking)
+        if worker.alive:
+            os.kill(worker.pid, signal.SIGTERM)
+        self.retiring[worker] = time.monotonic() + _GRACE_SECONDS
+        return successor
+
+    @contextmanager
+    def halting(self, process, child=None):
+        """Notes that the block kills or freezes the process, which may therefore lose its leases."""
+        halt = Halt(f"{process.log_path.stem}@test", child and child.pid, system_clock(), math.inf)
+        self.halts.append(halt)
+        try:
+            yield halt
+        finally:
+            halt.until = system_clock()
+
     def supervise(self, leave=()):
-        """Restart what has exited by itself, as a service manager would."""
+        """Restart what has exited by itself, and kill what will not stop, as a service manager would."""
         for process in (*self.workers, *self.relays):
             if process not in leave and not process.alive:
-                log = process.log()
-                cause = next((cause for cause, sign in _KNOWN_EXITS.items() if re.search(sign, log)), None)
-                if cause:
-                    self.known_exits[cause] += 1
-                else:
-                    self.unknown_exits.append(
-                        f"exit: {process.log_path.stem} ended with status {process.exit_code}"
-                    )
+                self.note_exit(process)
                 self.replace(process)
+        for worker, kill_at in list(self.retiring.items()):
+            if not worker.alive:
+                del self.retiring[worker]
+                if worker.exit_code:
+                    self.note_exit(worker)
+            elif time.monotonic() > kill_at:
+                del self.retiring[worker]
+                with self.halting(worker):
+                    worker.kill()
+                self.known_exits["killed after a warm shutdown hung"] += 1
+
+    def note_exit(self, process):
+        with self.halting(process) as halt:
+            halt.since = 0  # nobody saw when it died
+        log = process.log()
+        if cause := next((cause for cause, sign in _KNOWN_EXITS.items() if re.search(sign, log)), None):
+            self.known_exits[cause] += 1
+        else:
+            self.unknown_exits.append(f"exit: {process.log_path.stem} ended with status {process.exit_code}")
 
     def is_ready(self, process):
         if not process.alive:
@@ -124,4 +168,5 @@ class Cluster:
         kept = Path(tempfile.mkdtemp(prefix="queuety-logs-"))
         for path in (*self._lab.log_paths(), *self.site.directory.glob("*.jsonl")):
             shutil.copy(path, kept)
+        (kept / "halts.txt").write_text("".join(f"{halt}\n" for halt in self.halts))
         return kept

@@ -14,7 +14,7 @@ from tests.proof.reference import fault_free_state
 
 SLEEP_SECONDS = 0.5
 # The load waits for the workers, so that the time to recover is not the time to work off a backlog.
-_MOST_JOBS_QUEUED = 40
+SHORT_QUEUE = 40
 _RUNS_PER_TURN = 5
 _MOST_RETRIES = 3
 _QUEUED = "SELECT COUNT(*) FROM queuety_outbox WHERE status IN ('pending', 'sent')"
@@ -39,7 +39,7 @@ class Driver:
         self._orders = (self._order(recipe, meddling) for recipe in itertools.cycle(recipes))
         self._next_order = next(self._orders)
         self._agenda, self._attended, self._retries = [], set(), Counter()
-        self.dispatched = 0
+        self.dispatched, self.most_jobs_queued = 0, SHORT_QUEUE
         self.recipes, self.cancelled, self.operations = {}, set(), Counter()
 
     def expected_states(self):
@@ -51,7 +51,7 @@ class Driver:
     def turn(self, up_to):
         """Do what there is to do. Whatever an outage interrupts is repeated in a later turn."""
         try:
-            if self.dispatched < up_to and self._cluster.rows(_QUEUED)[0][0] < _MOST_JOBS_QUEUED:
+            if self.dispatched < up_to and self._cluster.rows(_QUEUED)[0][0] < self.most_jobs_queued:
                 for _ in range(min(up_to - self.dispatched, _RUNS_PER_TURN)):
                     self._dispatch()
                     self._follow_agenda()

@@ -7,5 +7,7 @@ from tests.chaos.outside import OutsideInFiles
 from tests.proof import workload
 from tests.support.site_app import app, config, queuety
 
-workload.register(queuety, OutsideInFiles(Path(config.directory)))
+workload.register(
+    queuety, OutsideInFiles(Path(config.directory)), without=config.settings["lacking_handlers"]
+)
 census.answer_in(app, Path(config.directory))

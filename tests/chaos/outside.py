@@ -1,7 +1,6 @@
 """The world beyond the database, as files that outlive any process."""
 
 import json
-import os
 import time
 
 from tests.proof import workload
@@ -13,14 +12,16 @@ _HANDLER_SECONDS = 0.015
 class OutsideInFiles(workload.Outside):
     def __init__(self, directory):
         self._directory = directory
-        self._log = directory / "effects.jsonl"
-        self._log.touch()
+        self._effects, self._calls = directory / "effects.jsonl", directory / "calls.jsonl"
+        self._effects.touch()
+        self._calls.touch()
 
     def happen(self, effect):
-        # One unbuffered append, so that lines neither interleave nor die with a killed process.
-        with self._log.open("ab", buffering=0) as file:
-            file.write(json.dumps([os.getpid(), *effect]).encode() + b"\n")
+        _append(self._effects, effect)
         time.sleep(_HANDLER_SECONDS)
+
+    def note(self, call):
+        _append(self._calls, call)
 
     def is_broken(self, run_id):
         return run_id % 4 != 0 and not (self._directory / f"{run_id}.mended").exists()
@@ -29,15 +30,34 @@ class OutsideInFiles(workload.Outside):
         (self._directory / f"{run_id}.mended").touch()
 
     def effects(self):
-        return [workload.Effect(*json.loads(line)[1:]) for line in self._log.read_bytes().splitlines()]
+        return [workload.Effect(*row) for row in _read(self._effects)]
 
-    def next_busy_pid(self, seconds):
-        """The process that next enters a handler, if one does in time."""
-        give_up_at = time.monotonic() + seconds
-        with self._log.open("rb") as file:
-            file.seek(0, os.SEEK_END)
-            while time.monotonic() < give_up_at:
-                if (line := file.readline()).startswith(b"["):
-                    return int(line[1:].partition(b",")[0])
-                time.sleep(0.001)
+    def calls(self, start=0):
+        """``start`` is an earlier value of ``end_of_calls``."""
+        return [workload.Call(*row) for row in _read(self._calls, start)]
+
+    def end_of_calls(self):
+        return self._calls.stat().st_size
+
+    def next_call(self, seconds):
+        """The next entry into a handler, if there is one in time."""
+        start, give_up_at = self.end_of_calls(), time.monotonic() + seconds
+        while time.monotonic() < give_up_at:
+            for call in self.calls(start):
+                if call.stage == "entered":
+                    return call
+            time.sleep(0.002)
         return None
+
+
+def _append(path, row):
+    # One unbuffered append, so that lines neither interleave nor die with a killed process.
+    with path.open("ab", buffering=0) as file:
+        file.write(json.dumps(row).encode() + b"\n")
+
+
+def _read(path, start=0):
+    with path.open("rb") as file:
+        file.seek(start)
+        # A reader can see the first part of a line that is being written, and may start at its second.
+        return [json.loads(line) for line in file if line.startswith(b"[") and line.endswith(b"\n")]

@@ -1,4 +1,5 @@
-"""A TCP proxy before the database that can drop a connection in the middle of a commit."""
+"""A TCP proxy before the database. It can drop a connection in the middle of a commit, and it can leave
+the open connections read-only for good, as a switchover does."""
 
 import asyncio
 import os
@@ -12,17 +13,19 @@ from sqlalchemy import make_url
 from tests.support.server import HOST, Server
 
 _COMMIT_PACKET = b"\x07\x00\x00\x00\x03COMMIT"
+_DEMOTION_PACKET = b"\x22\x00\x00\x00\x03SET SESSION TRANSACTION READ ONLY"
+_ERROR_MARK = b"\x01\xff"
 _ORDERS = {"before": signal.SIGUSR1, "after": signal.SIGUSR2}
 CUTS_PER_ORDER = 5
 
 
-class CommitCutter(Server):
+class Proxy(Server):
     name = "proxy"
     ready_message = "listening"
 
-    def __init__(self, directory, database):
+    def __init__(self, directory, database, administrator):
         super().__init__(directory)
-        self._database = database
+        self._database, self._administrator = database, administrator
 
     def command(self):
         python = ["env", f"PYTHONPATH={Path(__file__).resolve().parents[2]}", sys.executable, "-u"]
@@ -31,11 +34,25 @@ class CommitCutter(Server):
     def create_database(self):
         # The proxy has to read the packets.
         url = make_url(self._database.create_database())
-        return str(url.set(port=self.port, query={"ssl_disabled": "true"}))
+        return str(
+            url.set(
+                username=self._administrator.create_user(url.database),
+                port=self.port,
+                query={"ssl_disabled": "true"},
+            )
+        )
 
     def cut(self, when):
         """Cut the next few commits "before" or "after" they reach the database."""
         os.kill(self.process.pid, _ORDERS[when])
+
+    def demote_connections(self):
+        os.kill(self.process.pid, signal.SIGHUP)
+
+    def errors(self, *codes):
+        """How often the database has answered a statement with one of these."""
+        log = self.process.log()
+        return sum(log.count(f"error {code}\n") for code in codes)
 
     def cuts(self, when):
         return self.process.log().count(f"cut {when}")
@@ -57,7 +74,8 @@ class _End(asyncio.Protocol):
 
 
 class _DatabaseEnd(_End):
-    swallows_answer = False
+    swallows_answer = spoke_last = False
+    held_back = None
 
     def __init__(self, client):
         self.peer, client.peer = client, self
@@ -69,16 +87,29 @@ class _DatabaseEnd(_End):
     def data_received(self, data):
         if self.swallows_answer:
             self.transport.close()
+        elif self.held_back is not None:  # this answers the demotion
+            self.transport.write(self.held_back)
+            self.held_back = None
         else:
+            if data[3:5] == _ERROR_MARK:
+                print("error", int.from_bytes(data[5:7], "little"))
+            self.spoke_last = True
             self.peer.transport.write(data)
 
 
 class _ClientEnd(_End):
-    def __init__(self, database_port, cuts):
-        self._database_port, self._cuts = database_port, cuts
+    awaits_demotion = False
+
+    def __init__(self, database_port, cuts, clients):
+        self._database_port, self._cuts, self._clients = database_port, cuts, clients
+
+    def connection_lost(self, error):
+        super().connection_lost(error)
+        self._clients.remove(self)
 
     def connection_made(self, transport):
         super().connection_made(transport)
+        self._clients.add(self)
         transport.pause_reading()
         self._connecting = asyncio.create_task(self._connect())
 
@@ -95,13 +126,26 @@ class _ClientEnd(_End):
             print(f"cut {cut}")
         if cut == "before":
             self.transport.close()
+            return
+        database = self.peer
+        database.swallows_answer = cut == "after"
+        # Packets are numbered from 0 within each command.
+        starts_command, database.spoke_last = database.spoke_last and data[3:4] == b"\x00", False
+        if database.held_back is not None:
+            database.held_back += data
+        elif self.awaits_demotion and starts_command and not cut:
+            self.awaits_demotion, database.held_back = False, data
+            database.transport.write(_DEMOTION_PACKET)
         else:
-            self.peer.swallows_answer = cut == "after"
-            self.peer.transport.write(data)
+            database.transport.write(data)
 
 
 async def _serve(port, database_port):
-    loop, cuts = asyncio.get_running_loop(), deque()
+    loop, cuts, clients = asyncio.get_running_loop(), deque(), set()
+
+    def demote():
+        for client in clients:
+            client.awaits_demotion = True
 
     def arm(when):
         cuts.extend([when] * CUTS_PER_ORDER)
@@ -109,7 +153,8 @@ async def _serve(port, database_port):
 
     for when, number in _ORDERS.items():
         loop.add_signal_handler(number, arm, when)
-    server = await loop.create_server(lambda: _ClientEnd(database_port, cuts), HOST, port)
+    loop.add_signal_handler(signal.SIGHUP, demote)
+    server = await loop.create_server(lambda: _ClientEnd(database_port, cuts, clients), HOST, port)
     print("listening")
     await server.serve_forever()
 

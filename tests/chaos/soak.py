@@ -107,7 +107,7 @@ def soak(cluster, seed, steps, seconds, say):
 @click.option("--minutes", type=click.FloatRange(0), default=90, help="Fail if the load takes longer.")
 def main(database, broker, seed, steps, minutes):
     """Run a long load. Exits with 1 if anything grows after warm-up, or on any violation."""
-    with cluster_on(database, broker) as cluster:
+    with cluster_on(database, broker, fork_celery=False) as cluster:
         figures, found = soak(cluster, seed, steps, minutes * 60, click.echo)
         click.echo(report(cluster, {"servers": f"{database}, {broker}", **figures}, found))
     sys.exit(bool(found))

@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from tests.chaos import recipes, recovery
 from tests.chaos.audit import audit
 from tests.chaos.cluster import LEASE_SECONDS, REPUBLISH_SECONDS
-from tests.chaos.driver import Driver
-from tests.chaos.faults import Faults, schedule
+from tests.chaos.driver import SHORT_QUEUE, Driver
+from tests.chaos.faults import MUST_BITE, Faults, schedule
 
 RECOVERY_BOUND = LEASE_SECONDS + REPUBLISH_SECONDS
 RECOVERY = "seconds to recover"
 LEAST_RUNS = 100
 _RUNS_FOR_FINALE = 40
 _PATIENCE_SECONDS = 30
+# Jobs whose messages are lost, or lie in a frozen worker, count as queued. They must not idle the others.
+_LONG_QUEUE = 120
 
 
 def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
@@ -24,9 +26,13 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
     started = time.monotonic()
     chance = random.Random(seed)
     driver = Driver(cluster, random.Random(f"{seed} load"), recipes.pool(chance), meddling=0.1)
+    driver.most_jobs_queued = _LONG_QUEUE
     kinds = schedule(chance, faults)
     injector = Faults(cluster, chance)
     share = (runs - _RUNS_FOR_FINALE) / (faults + 1)
+
+    def tell(news):
+        say(f"{time.monotonic() - started:6.0f} s {driver.dispatched:7} runs  {news}")
 
     with _Load(driver).running() as load:
 
@@ -41,22 +47,28 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
             while not condition():
                 check()
                 injector.proceed()
+                if injector.need_load:
+                    load.allow(driver.dispatched + 1)
                 time.sleep(0.01)
 
         try:
             for number, kind in enumerate(kinds, 1):
                 # The load may get one share ahead, so that each fault meets work in progress.
-                load.up_to = round(share * (number + 1))
+                load.allow(round(share * (number + 1)))
                 proceed_until(lambda n=number: driver.dispatched >= int(share * n) and injector.has_room)
-                say(f"{time.monotonic() - started:6.0f} s {driver.dispatched:7} runs  fault {number}: {kind}")
+                tell(f"fault {number} of {faults}: {kind}")
                 injector.begin(kind)
-            load.up_to = runs - _RUNS_FOR_FINALE
+            driver.most_jobs_queued = SHORT_QUEUE
+            load.allow(runs - _RUNS_FOR_FINALE)
             proceed_until(lambda: injector.mended and driver.dispatched >= load.up_to)
-            load.up_to = runs
-            proceed_until(lambda: not cluster.proxy.armed)
+            before_finale = driver.dispatched
+            load.allow(before_finale + _RUNS_FOR_FINALE)
+            # A dispatch shows that the queue is short again.
+            proceed_until(lambda: driver.dispatched > before_finale and not cluster.proxy.armed)
+            tell("the last two faults")
             for _ in injector.finale():
                 # Should the load run dry first, it goes on for as long as the finale needs it.
-                load.up_to = max(load.up_to, driver.dispatched + 1)
+                load.allow(driver.dispatched + 1)
                 check()
                 time.sleep(0.01)
             recovered_in, outstanding = recovery.measure(cluster, _PATIENCE_SECONDS)
@@ -64,14 +76,19 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
         except TimeoutError as error:
             return {"faults": injector.done}, [str(error)]
 
+    tell("waiting for the runs to end")
     driver.settle(_PATIENCE_SECONDS)
     load_seconds = time.monotonic() - started
+    tell("checking the invariants")
     figures, found = audit(cluster, driver)
+    bites = {kind: injector.bit[kind] for kind in MUST_BITE if injector.done[kind]}
+    found += [f"harmless: the fault {kind} never bit" for kind, count in bites.items() if not count]
     return {
         "seed": seed,
         **figures,
         "faults": injector.done.total(),
         "faults by kind": injector.done,
+        "faults seen to bite": bites,
         "commits cut": {when: cluster.proxy.cuts(when) for when in ("before", "after")},
         "jobs at the last fault": outstanding,
         RECOVERY: recovered_in,
@@ -97,6 +114,9 @@ class _Load:
             finally:
                 self._stopping.set()
         self.require_health()
+
+    def allow(self, runs):
+        self.up_to = max(self.up_to, runs)
 
     def require_health(self):
         if self._future.done():

@@ -11,10 +11,11 @@ from tests.chaos.storm import storm
 @pytest.mark.usefixtures("session_lab")
 def test_nothing_is_lost_through_one_fault_of_every_kind():
     with cluster_on("mariadb", "redis") as cluster:
-        figures, found = storm(cluster, seed=1, runs=170, faults=len(faults.KINDS), seconds=120)
+        figures, found = storm(cluster, seed=1, runs=170, faults=len(faults.KINDS), seconds=240)
         assert not found, report(cluster, figures, found)
 
     assert set(figures["faults by kind"]) == set(faults.KINDS)
+    assert figures["faults seen to bite"] == dict.fromkeys(faults.MUST_BITE, 1)
     assert min(figures["commits cut"].values()) > 0
     assert figures["steps undone"] > 0
 

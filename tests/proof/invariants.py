@@ -1,6 +1,7 @@
 """What must hold of the tables and of the effect log once the system is quiet."""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import sqlalchemy
 
@@ -18,15 +19,32 @@ SUCCESSES = (
     "compensation_completed",
     "hook_completed",
 )
+CLAIM_ENDS = (*SUCCESSES, "result_dropped", "attempt_failed")
 
 
-def violations(queuety, effects, expected_states):
-    """One line for each. ``effects`` are in the order logged, and ``expected_states`` by run id."""
+@dataclass
+class Halt:
+    """A worker, or only the process ``pid`` of its pool, was killed or frozen. Times are as in events."""
+
+    worker: str
+    pid: int | None
+    since: float
+    until: float
+
+
+def violations(queuety, effects, calls, expected_states, halts=None):
+    """One line for each. ``effects`` and ``calls`` are in the order logged, and ``expected_states`` by run id.
+
+    With ``halts``, a lease may be lost only through one of them. Without, it may be lost at any time.
+    """
     engine = queuety._engine
     tables = engine.database.run(_Tables)
     by_run = defaultdict(list)
     for order, effect in enumerate(effects):
         by_run[effect.run_id].append((order, effect))
+    calls_by_run = defaultdict(list)
+    for call in calls:
+        calls_by_run[call.run_id].append(call)
     found = [
         f"orphan rows: {name} has some for run {run_id}, which does not exist"
         for name, counts in tables.rows.items()
@@ -36,7 +54,7 @@ def violations(queuety, effects, expected_states):
         f"lost: run {run_id} does not exist" for run_id in expected_states.keys() - tables.statuses.keys()
     ]
     for run_id in tables.statuses:
-        run = _Run(engine, tables, run_id, by_run, expected_states.get(run_id))
+        run = _Run(engine, tables, run_id, by_run, calls_by_run[run_id], expected_states.get(run_id), halts)
         for check in CHECKS:
             found += [f"{check.__name__}: run {run_id} {problem}" for problem in check(run)]
     return found
@@ -59,22 +77,30 @@ class _Tables:
             sqlalchemy.select(signals.run_id, signals.name).where(~signals.consumed)
         ):
             self.unconsumed[run_id].add(name)
-        for run_id, request in db.execute(workload.payments.select()):
-            self.payments[run_id].append(request)
+        for payment in db.execute(workload.payments.select()):
+            self.payments[payment.run_id].append(payment)
 
 
 class _Run:
-    def __init__(self, engine, tables, run_id, effects_by_run, expected):
+    def __init__(self, engine, tables, run_id, effects_by_run, calls, expected, halts):
         self.view = engine.view(run_id)
         self.id, self.row, self.tables, self.expected = run_id, self.view.run, tables, expected
         self.events = self.view.query(lambda db: events.of_run(db, run_id))
-        self._effects_by_run = effects_by_run
+        self._effects_by_run, self.halts = effects_by_run, halts
+        # In the order of entry, each at the last stage that it reached.
+        self.calls = {call.claim: call for call in calls}
+        self.claim_ends = [
+            event for event in self.events if event.kind in CLAIM_ENDS and "attempt" in event.details
+        ]
 
     def owns(self, table):
         return self.tables.rows[f"queuety_{table}"][self.id]
 
     def step_of(self, event):
         return self.view.definition.steps[event.details["step_index"]]
+
+    def is_transactional(self, call):
+        return any(effect.key == call.key for _, effect in self.first_calls("pay"))
 
     def first_calls(self, action, run_id=None):
         """Handlers run at least once, so only the first call with each key has a place in the order."""
@@ -121,16 +147,60 @@ def commits_each_activation_once(run):
 
 
 def takes_nothing_from_a_lost_lease(run):
-    recorded = set()
-    for event in run.events:
-        if event.kind in ("retried", "compensation_retried"):
-            # Attempts count from 1 again, and a message from before may claim the new job.
-            recorded.clear()
-        elif event.kind in (*SUCCESSES, "attempt_failed") and "task_id" in event.details:
-            attempt = event.details["task_id"], event.details["attempt"]
-            if attempt in recorded:
-                yield f"recorded attempt {attempt} twice"
-            recorded.add(attempt)
+    """Taking a lease back is the one end of its claim, so nothing else may be recorded for that claim."""
+    ends = {}
+    for event in run.claim_ends:
+        first = ends.setdefault(event.details["claim"], event)
+        if first is not event:
+            yield f"recorded {event.kind} in event {event.number}, for a claim that ended in event {first.number}"
+
+
+def uses_no_attempt_on_the_environment(run):
+    """Only a handler's own error, or a halt of its process, uses an attempt, and each leaves an event."""
+    failures = Counter()
+    for event in run.claim_ends:
+        details = event.details
+        job, attempt = (details.get("step_name"), details.get("branch")), details["attempt"]
+        if attempt > 1 and not failures[job, attempt - 1]:
+            yield f"reached attempt {attempt} in event {event.number}, and no attempt {attempt - 1} had failed"
+        elif attempt > 1:
+            failures[job, attempt - 1] -= 1
+        if event.kind != "attempt_failed":
+            continue
+        failures[job, attempt] += 1
+        call = run.calls.get(details["claim"])
+        if not _is_lost_lease(event):
+            if call is None or call.stage != "declined":
+                yield f"used an attempt in event {event.number} on {details['error']}"
+        elif run.halts is not None and not any(_explains(halt, run, event, call) for halt in run.halts):
+            stage = call.stage if call else "was not called"
+            yield f"lost a lease in event {event.number}, though {details['worker']} was well (handler {stage})"
+
+
+def _is_lost_lease(event):
+    return event.kind == "attempt_failed" and event.details["error"].startswith("WorkerLost")
+
+
+def _explains(halt, run, loss, call):
+    """No record has the time of a claim, nor its process unless it got as far as a handler."""
+    is_its_process = halt.worker == loss.details["worker"] and (call is None or halt.pid in (None, call.pid))
+    return is_its_process and halt.since <= loss.created_at and halt.until >= run.events[0].created_at
+
+
+def repeats_no_handler_that_returned(run):
+    """Unless its lease was lost, which is also how a death shows, or its transaction was."""
+    ended_in = {event.details["claim"]: event.number for event in run.claim_ends}
+    lost = {event.details["claim"] for event in run.claim_ends if _is_lost_lease(event)}
+    committed = {payment.claim for payment in run.tables.payments[run.id]}
+    returned = {}
+    for claim, call in run.calls.items():
+        if earlier := returned.get(call.key):
+            # A worker that froze just after its claim enters the handler later than its replacement.
+            if not (claim in lost and ended_in[claim] < ended_in.get(earlier.claim, 0)):
+                yield f"called a handler again, with the key {call.key}, after attempt {earlier.attempt} returned"
+        elif call.stage == "returned" and claim not in lost:
+            if claim in committed or not run.is_transactional(call):
+                returned[call.key] = call
 
 
 def has_the_fault_free_state(run):
@@ -206,7 +276,7 @@ def undoes_its_child_first(run):
 
 
 def writes_transactionally_once(run):
-    rows = run.tables.payments[run.id]
+    rows = [payment.request for payment in run.tables.payments[run.id]]
     paid = [
         event
         for event in run.events
@@ -233,6 +303,8 @@ CHECKS = (
     ends_or_waits_for_a_reason,
     commits_each_activation_once,
     takes_nothing_from_a_lost_lease,
+    uses_no_attempt_on_the_environment,
+    repeats_no_handler_that_returned,
     has_the_fault_free_state,
     consumes_each_signal_once,
     undoes_newest_first,

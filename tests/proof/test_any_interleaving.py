@@ -14,7 +14,7 @@ from tests.proof import workload
 from tests.proof.invariants import violations
 from tests.proof.reference import fault_free_state
 from tests.proof.workload import NESTING_KINDS, SIMPLE_KINDS, Part, Recipe
-from tests.proof.world import World
+from tests.proof.world import RELAY_CRASH_POINTS, TASK_CRASH_POINTS, World
 
 SEED = int(os.environ.get("QUEUETY_SEED", "1"))
 STORM_MOVES = 300
@@ -40,7 +40,7 @@ recipes = st.builds(
     Recipe, sequences(parts, 4, least=2), st.booleans(), st.sampled_from([None, None, 20_000])
 )
 picks = st.integers(0, 7)
-crash_points = st.none() | st.integers(0, 3)
+crash_points = st.none() | st.integers(0, TASK_CRASH_POINTS - 1)
 
 
 def pick(among, number):
@@ -107,11 +107,11 @@ class Deployment(RuleBasedStateMachine):
         elif self.world.in_flight:
             self.world.proceed(pick(self.world.in_flight, which), crash_at)
 
-    @rule(seconds=st.sampled_from(JUMPS), crash_at=crash_points)
+    @rule(seconds=st.sampled_from(JUMPS), crash_at=st.none() | st.integers(0, RELAY_CRASH_POINTS - 1))
     def pass_time(self, seconds, crash_at):
         """Past back-offs, the republish interval, delays, leases and deadlines; or back."""
         self.world.jump(seconds)
-        self.world.relay_pass(None if crash_at is None else crash_at * 2)
+        self.world.relay_pass(crash_at)
 
     @rule(
         which=picks, name=st.sampled_from(["go", "also", "approval"]), signal_id=st.none() | st.just("same")
@@ -138,7 +138,8 @@ class Deployment(RuleBasedStateMachine):
         for _ in range(STORM_MOVES):
             if not (self.world.in_flight or self.world.messages) and len(self.unfinished()) < 3:
                 self.dispatch(workload.random_recipe(chance, deadline), None)
-            which, crash_at = chance.randrange(8), chance.choice([None, None, 0, 1, 2, 3])
+            which, crash_at = chance.randrange(8), chance.choice([None, *range(TASK_CRASH_POINTS)])
+            relay_crash_at = chance.choice([None, chance.randrange(RELAY_CRASH_POINTS)])
             yes = chance.random() < 0.3
             self.work(chance.randint(1, 3), chance.randrange(1000))
             move, *arguments = chance.choice(
@@ -147,7 +148,7 @@ class Deployment(RuleBasedStateMachine):
                     *[(self.operate, which, chance.choice(operations), crash_at)] * 3,
                     *[(self.deliver, which, crash_at, yes)] * 2,
                     *[(self.lose, which, yes)] * 2,
-                    (self.pass_time, chance.choice(JUMPS), crash_at),
+                    (self.pass_time, chance.choice(JUMPS), relay_crash_at),
                     (self.end_handler, which, crash_at, yes),
                     (self.signal, which, "go", None),
                 ]
@@ -198,7 +199,7 @@ class Deployment(RuleBasedStateMachine):
     def teardown(self):
         try:
             self.recover()
-            assert violations(self.queuety, self.world.effects, self.expected) == []
+            assert violations(self.queuety, self.world.effects, self.world.calls, self.expected) == []
         finally:
             self.world.close()
 

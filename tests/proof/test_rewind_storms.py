@@ -43,7 +43,7 @@ def test_no_run_is_stranded(storm):
     try:
         deployment.storm(f"travel {storm}", may_abandon=storm % 2)
         deployment.recover()
-        found = violations(deployment.queuety, deployment.world.effects, {})
+        found = violations(deployment.queuety, deployment.world.effects, deployment.world.calls, {})
     finally:
         deployment.world.close()
 

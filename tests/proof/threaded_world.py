@@ -16,7 +16,7 @@ from queuety_celery import InvalidTransition
 from queuety_celery.settings import Settings
 from queuety_celery.store.tables.schema import outbox, runs
 from tests.proof import workload
-from tests.proof.world import World
+from tests.proof.world import RELAY_CRASH_POINTS, TASK_CRASH_POINTS, World
 
 SETTINGS = Settings(lease_seconds=1, republish_seconds=0.2)
 SLEEP_SECONDS = 0.1
@@ -86,8 +86,8 @@ class ThreadedWorld(World):
             self.happened[fault] += strikes
         return strikes
 
-    def _crash_point(self):
-        return self._own.chance.randrange(4) if self._strikes("crash", 0.04) else None
+    def _crash_point(self, points=TASK_CRASH_POINTS):
+        return self._own.chance.randrange(points) if self._strikes("crash", 0.04) else None
 
     def _collect_messages(self):
         with self._lock:
@@ -108,7 +108,7 @@ class ThreadedWorld(World):
         return 0
 
     def _run_relay(self):
-        self.relay_pass(self._crash_point())
+        self.relay_pass(self._crash_point(RELAY_CRASH_POINTS))
         return self._own.chance.uniform(0, 0.1)
 
     def _operate(self):

@@ -1,8 +1,14 @@
 """Workflows made from a list of parts. Every step leaves its name in ``trail``, so a step that is lost,
 doubled or out of order changes the final state. What may rightly differ between runs goes under ``noise``."""
 
+import inspect
+import os
+import random
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from typing import NamedTuple
+from zlib import crc32
 
 import sqlalchemy
 
@@ -11,12 +17,15 @@ from queuety_celery import PermanentError, RetryAfter, step_context
 PAYLOAD = {"trail": [], "items": [1, 2, 3]}
 CHUNKS = ["one", "two", "three"]
 SIGNAL_DATA = {"ok": True}
+BULK_BYTES = 24_000
+"""How much of a bulky step's output is left, at least, after compression."""
 
 payments = sqlalchemy.Table(
     "payments",
     sqlalchemy.MetaData(),
     sqlalchemy.Column("run_id", sqlalchemy.BigInteger),
     sqlalchemy.Column("request", sqlalchemy.String(36)),
+    sqlalchemy.Column("claim", sqlalchemy.BigInteger),
 )
 
 
@@ -30,17 +39,65 @@ class Effect(NamedTuple):
     trail: list
 
 
+class Call(NamedTuple):
+    """Logged outside the database when a handler is entered, and again when it is left."""
+
+    run_id: int
+    key: str
+    claim: int
+    attempt: int
+    pid: int
+    stage: str
+    """First "entered", and then "returned", "declined" (it raised by its own choice) or "interrupted", if ever."""
+
+
 class Outside:
     """The world beyond the database, as the handlers meet it."""
 
     def happen(self, effect):
         """Log the effect. Any fault may strike before this returns."""
 
+    def note(self, call):
+        """Log the call."""
+
     def is_broken(self, run_id):
         return False
 
 
-def register(queuety, outside):
+def _claim():
+    return step_context()._job.claim
+
+
+def _logging_calls(handler, outside):
+    @contextmanager
+    def logged():
+        step = step_context()
+        call = Call(step.workflow_id, step.idempotency_key, _claim(), step.attempt, os.getpid(), "entered")
+        outside.note(call)
+        try:
+            yield
+        except BaseException as error:
+            is_own = isinstance(error, _Declined | RetryAfter)
+            outside.note(call._replace(stage="declined" if is_own else "interrupted"))
+            raise
+        outside.note(call._replace(stage="returned"))
+
+    def function(*arguments):
+        with logged():
+            return handler(*arguments)
+
+    def generator(*arguments):
+        with logged():
+            return (yield from handler(*arguments))
+
+    return wraps(handler)(generator if inspect.isgeneratorfunction(handler) else function)
+
+
+class _Declined(PermanentError):
+    """Unlike its base class, the engine never raises this inside a handler."""
+
+
+def register(queuety, outside, without=()):
     def perform(action, state):
         step = step_context()
         outside.happen(Effect(step.workflow_id, action, step.step_name, step.idempotency_key, state["trail"]))
@@ -61,16 +118,21 @@ def register(queuety, outside):
     def broken(state):
         perform("do", state)
         if outside.is_broken(step_context().workflow_id):
-            raise PermanentError("declined")
+            raise _Declined("declined")
         return marked(state)
 
     def pay(state):
         step = step_context()
         step.connection.execute(
-            payments.insert(), {"run_id": step.workflow_id, "request": step.idempotency_key}
+            payments.insert(),
+            {"run_id": step.workflow_id, "request": step.idempotency_key, "claim": _claim()},
         )
         perform("pay", state)
         return marked(state)
+
+    def bulky(state):
+        perform("do", state)
+        return {**marked(state), "bulk": random.Random(0).randbytes(BULK_BYTES).hex()}
 
     def stream(state):
         for chunk in CHUNKS[len(step_context().chunks) :]:
@@ -88,7 +150,7 @@ def register(queuety, outside):
 
     def picky(state, item_, index):
         if index == 1:
-            raise PermanentError("bad item")
+            raise _Declined("bad item")
         return item(state, item_, index)
 
     def reduce(state, aggregate):
@@ -118,9 +180,11 @@ def register(queuety, outside):
     def hook(state):
         perform("hook", state)
 
-    for handler in (work, flaky, broken, stream, side, item, picky, reduce, plan, gather, count, undo, hook):
-        queuety.handler(name=handler.__name__, backoff=[0.3])(handler)
-    queuety.handler(name="pay", transactional=True, backoff=[0.3])(pay)
+    steps = (work, flaky, broken, pay, bulky, stream, plan, gather, count)
+    for handler in (*steps, side, item, picky, reduce, undo, hook):
+        if handler.__name__ not in without:
+            add = queuety.handler(name=handler.__name__, transactional=handler is pay, backoff=[0.3])
+            add(_logging_calls(handler, outside))
 
 
 @dataclass(frozen=True)
@@ -145,6 +209,7 @@ SIMPLE_KINDS = (
         "flaky",
         "broken",
         "pay",
+        "bulky",
         "stream",
         "parallel",
         "all",
@@ -230,7 +295,12 @@ def answer(queuety, status):
 
 
 def comparable(state):
-    return {key: value for key, value in state.items() if key != "noise"}
+    """The bulk becomes a checksum, so that a report can show the state."""
+    return {
+        key: crc32(value.encode()) if key == "bulk" else value
+        for key, value in state.items()
+        if key != "noise"
+    }
 
 
 def random_recipe(chance, deadline):

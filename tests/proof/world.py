@@ -32,6 +32,8 @@ from queuety_celery.values.clock import micros
 from tests.proof import workload
 
 SETTINGS = Settings(lease_seconds=600)
+# Reads commit too. So many crash points reach past the last write of a task, and of a relay's pass.
+TASK_CRASH_POINTS, RELAY_CRASH_POINTS = 6, 24
 _queue_numbers = itertools.count()
 
 
@@ -75,9 +77,14 @@ class MortalDatabase(Database):
         if self.life.dead:
             raise Crash
 
-    def run(self, work, **options):
+    def run(self, work):
         self.require_life()
-        result = super().run(work, **options)
+        return super().run(work)
+
+    def run_autocommit(self, work, **options):
+        """Its statements commit by themselves, so the dialect sees no commit."""
+        self.crash_point()
+        result = super().run_autocommit(work, **options)
         self.crash_point()
         return result
 
@@ -100,6 +107,7 @@ class World(workload.Outside):
         self._folder = tempfile.TemporaryDirectory(prefix="queuety-world-")
         self._skipped = 0
         self.messages, self.in_flight, self.effects, self.mended = [], [], [], set()
+        self.calls = []
         app = Celery("world", broker="memory://", set_as_current=False)
         app.conf.task_default_queue = f"world{next(_queue_numbers)}"
         self.queuety = Queuety(app)
@@ -139,6 +147,9 @@ class World(workload.Outside):
         self.effects.append(effect)
         if effect.action != "pay":  # it holds SQLite's only write lock
             greenlet.getcurrent().parent.switch()
+
+    def note(self, call):
+        self.calls.append(call)
 
     def is_broken(self, run_id):
         return run_id not in self.mended

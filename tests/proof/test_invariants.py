@@ -1,0 +1,142 @@
+"""The invariants can fail. Each test does to a real history what a faulty engine would have done."""
+
+import math
+from contextlib import closing
+
+import pytest
+
+from queuety_celery.engine.worker import faults
+from queuety_celery.errors import DatabaseUnavailable
+from queuety_celery.store.queries import jobs
+from queuety_celery.store.tables.schema import outbox
+from tests.proof import workload
+from tests.proof.invariants import Halt, violations
+from tests.proof.workload import Part, Recipe
+from tests.proof.world import RELAY_CRASH_POINTS, SETTINGS, TASK_CRASH_POINTS, World
+
+
+@pytest.fixture
+def world():
+    with closing(World()) as world:
+        yield world
+
+
+def dispatch(world, kind="work"):
+    with world.process():
+        return workload.build(world.queuety, Recipe((Part(kind),))).dispatch(workload.PAYLOAD)
+
+
+def start_handler(world):
+    world.deliver(world.messages.pop())
+    return world.in_flight[-1]
+
+
+def job(world):
+    return world.database.run(lambda db: db.execute(outbox.select()).one())
+
+
+def alter_job(world, **values):
+    world.database.run(lambda db: db.execute(outbox.update().values(**values)))
+
+
+def lose_lease(world):
+    world.jump(SETTINGS.lease_seconds + 1)
+    world.relay_pass()
+
+
+def broken_at_the_end(world, run, halts=None):
+    for _ in range(20):
+        while world.in_flight:
+            world.proceed(world.in_flight[0])
+        if world.messages:
+            world.deliver(world.messages.pop())
+        else:
+            world.jump(1)
+            world.relay_pass()
+    assert world.queuety.workflow_status(run).status == "completed"
+    found = violations(world.queuety, world.effects, world.calls, {}, halts)
+    return {line.partition(":")[0] for line in found}
+
+
+@pytest.mark.parametrize("fence_holds", [True, False])
+def test_a_result_from_a_lease_that_was_lost_before_a_retry_is_found(world, fence_holds):
+    run = dispatch(world, "broken")
+    stale, its_claim = start_handler(world), job(world).claim
+    lose_lease(world)
+    world.proceed(start_handler(world))
+    world.mended.add(run)
+    with world.process():
+        world.queuety.retry_workflow(run)
+    start_handler(world)
+    assert job(world).attempt == 1  # as the stale worker's is
+    if not fence_holds:
+        alter_job(world, claim=its_claim)
+    world.proceed(stale)
+
+    assert broken_at_the_end(world, run) == (set() if fence_holds else {"takes_nothing_from_a_lost_lease"})
+
+
+@pytest.mark.parametrize("is_blamed", [False, True])
+def test_an_outage_that_is_blamed_on_the_handler_is_found(world, monkeypatch, is_blamed):
+    if is_blamed:
+        monkeypatch.setattr(faults, "of_handler_error", lambda *_, **__: faults.Fault.HANDLER)
+    run = dispatch(world)
+    with world.process():
+        start_handler(world).throw(DatabaseUnavailable("an outage"))
+
+    assert broken_at_the_end(world, run) == ({"uses_no_attempt_on_the_environment"} if is_blamed else set())
+
+
+def test_an_attempt_that_is_used_without_an_event_is_found(world):
+    run = dispatch(world)
+    alter_job(world, attempt=1)
+
+    assert broken_at_the_end(world, run) == {"uses_no_attempt_on_the_environment"}
+
+
+@pytest.mark.parametrize(
+    ("halt", "explains"),
+    [
+        (Halt("world", None, 0, math.inf), True),
+        (Halt("another worker", None, 0, math.inf), False),
+        (Halt("world", -1, 0, math.inf), False),
+        (Halt("world", None, 0, 1), False),
+        (Halt("world", None, math.inf, math.inf), False),
+    ],
+    ids=["its own", "another worker's", "another process's", "an earlier one", "a later one"],
+)
+def test_a_lost_lease_needs_a_halt_of_its_own_process(world, halt, explains):
+    run = dispatch(world)
+    start_handler(world)
+    lose_lease(world)
+
+    assert broken_at_the_end(world, run, [halt]) == (
+        set() if explains else {"uses_no_attempt_on_the_environment"}
+    )
+
+
+def test_a_result_that_is_thrown_away_is_found(world):
+    run = dispatch(world)
+    start_handler(world)
+    claimed = job(world)
+    world.database.run(lambda db: jobs.unclaim(db, run, claimed.id, claimed.claim))
+
+    assert broken_at_the_end(world, run) == {"repeats_no_handler_that_returned"}
+
+
+def test_a_worker_can_die_between_its_claim_and_its_handler(world):
+    dispatch(world)
+    world.deliver(world.messages.pop(), crash_at=1)
+
+    assert (job(world).status, world.calls, world.in_flight) == ("running", [], [])
+
+
+def test_the_crash_points_reach_the_end_of_a_task_and_of_a_relay_pass(world):
+    dispatch(world, "pay")
+    world.deliver(world.messages.pop(), crash_at=TASK_CRASH_POINTS)
+    assert len(world.messages) == 1
+
+    start_handler(world)
+    world.jump(SETTINGS.lease_seconds + 1)
+    world.relay_pass(crash_at=RELAY_CRASH_POINTS)
+    assert len(world.messages) == 1
