@@ -1,9 +1,11 @@
 """The handlers that this process may run, by name."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 from ..errors import DefinitionError
@@ -12,6 +14,8 @@ from ..values import checks
 from . import backoff as backoffs
 
 HandlerRef = Callable[..., Any] | str
+
+_MAIN = ("__main__", "__mp_main__")
 
 
 @dataclass(frozen=True)
@@ -53,29 +57,68 @@ def _default_name(target: Callable[..., Any]) -> str:
     module = target.__module__
     main = sys.modules.get("__main__")
     # A script that dispatches is "__main__" to itself, but the worker imports it by its file name.
-    if module == "__main__" and (file := getattr(main, "__file__", None)):
+    if module in _MAIN and (file := getattr(main, "__file__", None)):
         module = getattr(getattr(main, "__spec__", None), "name", None) or Path(file).stem
     return f"{module}.{target.__qualname__}"
 
 
-def _is_reimport(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
-    """Lambdas and closures share a qualified name without being the same code, so they never count."""
+def _module_being_run() -> FrameType | None:
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame
+
+
+def _body(target: Callable[..., Any]) -> object:
+    inner = inspect.unwrap(target)
+    return getattr(inner, "__code__", inner)
+
+
+def _is_reimport(old: Callable[..., Any], new: Callable[..., Any], *, file_runs_again: bool) -> bool:
+    """Lambdas and closures share a qualified name without being the same code, so they never count.
+
+    Nor do two wrappers that one import makes around one function.
+    """
     qualname = getattr(new, "__qualname__", "<")
-    return "<" not in qualname and hasattr(old, "__qualname__") and _default_name(old) == _default_name(new)
+    same_name = (
+        "<" not in qualname and hasattr(old, "__qualname__") and _default_name(old) == _default_name(new)
+    )
+    return same_name and (file_runs_again or _body(old) is not _body(new))
 
 
 class Registry:
     def __init__(self) -> None:
         self._by_name: dict[str, Handler] = {}
         self._names_by_target: dict[Callable[..., Any], set[str]] = {}
+        self._registered_by: dict[str, CodeType | None] = {}
+        self.modules: list[str] = []
+        """What a new interpreter has to import to have this registry."""
+        self._note_module()
+
+    def _note_module(self) -> CodeType | None:
+        if (frame := _module_being_run()) is None:
+            return None
+        name = frame.f_globals.get("__name__")
+        if name in sys.modules and name not in (*_MAIN, *self.modules):
+            self.modules.append(name)
+        return frame.f_code
 
     def add(self, handler: Handler) -> None:
-        old = self._by_name.get(handler.name)
-        if old and old.target != handler.target and not _is_reimport(old.target, handler.target):
+        old, before, now = (
+            self._by_name.get(handler.name),
+            self._registered_by.get(handler.name),
+            self._note_module(),
+        )
+        again = bool(before and now and before is not now and before.co_filename == now.co_filename)
+        if (
+            old
+            and old.target != handler.target
+            and not _is_reimport(old.target, handler.target, file_runs_again=again)
+        ):
             raise DefinitionError(
                 f"Another handler is already named {handler.name!r}. Give this one its own name=..."
             )
-        self._by_name[handler.name] = handler
+        self._by_name[handler.name], self._registered_by[handler.name] = handler, now
         self._names_by_target.setdefault(handler.target, set()).add(handler.name)
 
     def get(self, name: str) -> Handler | None:

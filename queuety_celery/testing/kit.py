@@ -3,7 +3,10 @@
 import dataclasses
 import tempfile
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
@@ -16,16 +19,19 @@ from ..client import Queuety
 from ..engine.core import Engine
 from ..engine.transaction.change import Transaction
 from ..engine.transaction.view import Context
+from ..engine.worker.attempt import Surroundings
 from ..engine.worker.execute import Delivery, Executor
-from ..errors import QueuetyError
-from ..handlers.registry import HandlerRef
+from ..errors import DefinitionError, PermanentError, QueuetyError, describe
+from ..handlers.calling import AttemptFailed
+from ..handlers.registry import Handler, HandlerRef
 from ..inspection.reading import is_over
 from ..model import WorkflowState
 from ..settings import Settings
 from ..store.db.database import Database
 from ..store.db.pools import system_clock
-from ..store.queries import outbox
+from ..store.queries import browsing, outbox
 from ..store.tables import schema
+from ..store.tables.job_details import JobKind
 from ..store.tables.records import Job
 from ..values import checks
 from ..values.clock import Clock, micros, to_datetime
@@ -64,8 +70,10 @@ class _KitEngine(Engine):
 class WorkflowKit:
     """While it is entered, ``queuety`` stores its runs in the kit, and nothing runs until you say so."""
 
-    def __init__(self, queuety: Queuety) -> None:
+    def __init__(self, queuety: Queuety, *, max_steps: int = 10_000) -> None:
+        """A call raises once it has taken one run through ``max_steps`` steps and attempts."""
         self.queuety = queuety
+        self.max_steps = max_steps
         self._skipped = 0
         self._stand_ins = StandIns(queuety._registry)
         self._exit = ExitStack()
@@ -89,6 +97,9 @@ class WorkflowKit:
     def __exit__(self, *exception: object) -> None:
         self._entered = False
         self._exit.close()
+        if self._stand_ins.unused and exception[0] is None:
+            names = ", ".join(sorted(self._stand_ins.unused))
+            warnings.warn(f"The test replaced or failed handlers that never ran: {names}.", stacklevel=2)
 
     def _require_entered(self) -> None:
         if not self._entered:
@@ -130,6 +141,26 @@ class WorkflowKit:
         self._require_entered()  # or the run would go to the real database
         return self.finish(workflow.dispatch(payload))
 
+    def call(self, handler: HandlerRef, state: Mapping[str, Any] | None = None) -> Any:
+        """Run one attempt at a handler, with a ``step_context()``. Returns or raises as it does."""
+        self._require_entered()
+        name = self.queuety._registry.name_of(handler)
+        if self._stand_ins.get(name) is None:
+            raise DefinitionError(f"No handler is named {name!r}. Import the module that registers it.")
+        outcome: Future[Any] = Future()
+
+        def keep_outcome(call: Callable[[], Any]) -> None:
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error.error if isinstance(error, AttemptFailed) else error)
+                raise PermanentError(describe(error)) from error
+
+        run_id = self.queuety.workflow("call").then(name, name.rpartition(".")[2]).dispatch(state)
+        (job,) = self._database.run(lambda db: browsing.first_jobs(db, run_id, 1))
+        self._execute(job, keep_outcome)
+        return outcome.result(timeout=0)
+
     def replace(self, handler: HandlerRef, stand_in: Callable[..., Any]) -> None:
         """Run ``stand_in`` in the handler's place, with the handler's options."""
         self._stand_ins.change(handler, lambda real: dataclasses.replace(real, target=stand_in))
@@ -143,10 +174,28 @@ class WorkflowKit:
 
     def _run_until(self, limit: Callable[[], int]) -> int:
         self._require_entered()
+        steps: Counter[int] = Counter()
         for ran in range(_MOST_JOBS):
             job = self._database.run(outbox.first_pending)
             if job is None or job.check_at > limit():
                 return ran
             self._skipped += max(job.check_at - self._now(), 0)
-            self._executor.execute(Delivery(job.run_id, job.id, job.next_task_id, "test-kit"))
+            # Branches and other runs' endings come in numbers that the workflow's input bounds.
+            steps[job.run_id] += job.kind is not JobKind.BRANCH and not getattr(job.details, "ended", None)
+            if steps[job.run_id] > self.max_steps:
+                raise QueuetyError(
+                    f"Workflow {job.run_id} has taken {self.max_steps:,} steps and goes on, now at "
+                    f"{job.details.label}. If its loop is meant to be endless, use dispatch() and "
+                    "kit.skip(). If it is only long, raise kit.max_steps."
+                )
+            self._execute(job)
         raise QueuetyError(f"{_MOST_JOBS:,} jobs have run and more keep coming. Does a loop never end?")
+
+    def _execute(self, job: Job, around: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
+        def call_handler(handler: Handler, call: Callable[[], Any]) -> Any:
+            self._stand_ins.unused.discard(handler.name)
+            return around(call)
+
+        self._executor.execute(
+            Delivery(job.run_id, job.id, job.next_task_id, "test-kit", False, Surroundings(call_handler))
+        )

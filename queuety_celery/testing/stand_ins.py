@@ -18,12 +18,14 @@ class StandIns(Registry):
         super().__init__()
         self._real = real
         self._changed: dict[str, Handler] = {}
+        self.unused: set[str] = set()
 
     def get(self, name: str) -> Handler | None:
         return self._changed.get(name) or self._real.get(name)
 
     def change(self, handler: HandlerRef, alter: Callable[[Handler], Handler]) -> None:
         name = self._real.name_of(handler)
+        self.unused.add(name)
         self._changed[name] = alter(self.get(name) or Handler(name, _unreplaced))
 
     def fail(self, handler: HandlerRef, error: Exception, times: int | None) -> None:

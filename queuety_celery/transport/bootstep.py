@@ -68,11 +68,12 @@ class _RelayStep(bootsteps.StartStopStep):
                 self._watchdog = Watchdog(services.database, services.settings.lease_seconds)
             except OSError as error:
                 log.warning(
-                    "A step that holds the GIL will lose its lease, and one that ignores its timeout will not "
-                    "be ended. Set TMPDIR to a directory that this worker can write to. %s",
+                    "A step that holds the GIL will lose its lease, and one that ignores its timeout will "
+                    "not be ended. Set TMPDIR to a directory that this worker can write to. %s",
                     error,
                 )
-        return pool_process.Pool(self._watchdog.directory if self._watchdog else None)
+        modules = services.engine.context.registry.modules if services else []
+        return pool_process.Pool(self._watchdog.directory if self._watchdog else None, modules)
 
     def start(self, worker: Any) -> None:
         services = self._services
@@ -127,10 +128,10 @@ def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:
 def _describe(worker: Any) -> Worker:
     # Until it has connected to the broker, it has only the queues that it was started with.
     consumer = worker.consumer.task_consumer
-    queues = [queue.name for queue in consumer.queues] if consumer else worker.app.amqp.queues.consume_from
+    queues = consumer.queues if consumer else worker.app.amqp.queues.consume_from.values()
     return Worker(
         name=worker.hostname,
-        queues=sorted(queues),
+        queues=sorted(name for queue in queues for name in (queue.name, queue.alias) if name),
         format=FORMAT,
         pool=worker.pool_cls.__module__.rpartition(".")[2],
         concurrency=getattr(worker, "max_concurrency", None) or worker.pool.num_processes,

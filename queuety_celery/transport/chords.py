@@ -17,7 +17,7 @@ from ..engine.worker.recording import TaskResult
 from ..store.tables.job_details import BranchDetails
 from ..store.tables.records import Job
 from .host import Host
-from .messages import JOB_TASK, labels
+from .messages import DATABASE_HEADER, JOB_TASK, labels
 from .publisher import describe_failure
 from .reminders import Reminders
 
@@ -30,7 +30,7 @@ def _body_id(group: str) -> str:
     return str(uuid5(UUID(group), "body"))
 
 
-def membership(host: Host, job: Job) -> dict[str, Any]:
+def membership(host: Host, job: Job, database: str) -> dict[str, Any]:
     """The headers that make the job's message a chord member, if it is one."""
     details = job.details
     if not isinstance(details, BranchDetails) or details.chord is None or not host.counts_chords:
@@ -43,6 +43,7 @@ def membership(host: Host, job: Job) -> dict[str, Any]:
         "queue": queue.name,
         "priority": host.priority(queue, priority),
         "serializer": host.serializer,
+        "headers": {DATABASE_HEADER: database},
     }
     body = {"task": JOB_TASK, "args": [job.run_id, join_id], "options": options, "immutable": True}
     return {"group_id": group, "group_index": details.branch, "chord": body}

@@ -46,7 +46,9 @@ class Host:
         if name not in self._queues:
             # Indexing the app's queues would add the name to them, and a worker might start consuming it.
             queues: Any = self.app.amqp.queues
-            self._queues[name] = queues.get(name) or _as_a_worker_declares(name, queues)
+            self._queues[name] = (
+                queues.aliases.get(name) or queues.get(name) or _as_a_worker_declares(name, queues)
+            )
         return self._queues[name]
 
     def priority(self, queue: Any, priority: str) -> int | None:

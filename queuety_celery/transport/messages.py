@@ -9,6 +9,7 @@ from ..values.clock import Clock
 
 JOB_TASK = "queuety.job"
 PROBE_TASK = "queuety.probe"
+DATABASE_HEADER = "queuety_database"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def labels(run_id: int, job_id: str, label: str) -> dict[str, Any]:
     return {"shadow": label, "argsrepr": f"(workflow_id={run_id}, job={job_id!r})", "kwargsrepr": "{}"}
 
 
-def for_job(job: Job, clock: Clock, **headers: Any) -> Message:
+def for_job(job: Job, clock: Clock, database: str, **headers: Any) -> Message:
     # The wait is measured on the database's clock and added to this machine's, as a countdown is.
     # Counted from the reading, it errs late.
     wait = job.due_at - clock.reading if job.due_at > clock.now() else 0
@@ -42,4 +43,5 @@ def for_job(job: Job, clock: Clock, **headers: Any) -> Message:
         job.priority,
         eta=datetime.now(timezone.utc) + timedelta(microseconds=wait) if wait > 0 else None,
         headers={**labels(job.run_id, job.id, job.details.label), "retries": job.attempt, **headers},
+        own_headers={DATABASE_HEADER: database},
     )

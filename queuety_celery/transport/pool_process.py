@@ -17,6 +17,8 @@ _VARIABLE = "QUEUETY_POOL"
 @dataclass(frozen=True)
 class Pool:
     lease_directory: str | None
+    modules: list[str]
+    """Those that made the ``Queuety`` and registered its handlers."""
 
 
 def announce(pool: Pool | None) -> None:

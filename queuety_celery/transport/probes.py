@@ -12,7 +12,7 @@ from ..settings import Settings
 from ..store.db.database import Database
 from ..store.queries import lanes, outbox
 from ..values.clock import SECOND, micros
-from .messages import PROBE_TASK, Message
+from .messages import DATABASE_HEADER, PROBE_TASK, Message
 from .publisher import BrokerDown, Publisher
 
 _LONGEST_PAUSE = 3600 * SECOND
@@ -39,7 +39,14 @@ def _probe(
             if now - last < (doubled if unanswered < max(waiting, depth - unanswered) else _LONGEST_PAUSE):
                 return
     if database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, last, now, unanswered + 1)):
-        probe = Message(PROBE_TASK, (queue, priority, now), str(uuid4()), queue, priority)
+        probe = Message(
+            PROBE_TASK,
+            (queue, priority, now),
+            str(uuid4()),
+            queue,
+            priority,
+            own_headers={DATABASE_HEADER: database.identity},
+        )
         if not publisher.publish([probe]).sent:
             database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, now, last, unanswered))
 

@@ -52,7 +52,11 @@ class Relay:
 
     def send(self, jobs: list[Job], clock: Clock) -> None:
         """Publish rows that are already marked sent."""
-        ready = [(job, messages.for_job(job, clock, **chords.membership(self.host, job))) for job in jobs]
+        ours = self._database.identity
+        ready = [
+            (job, messages.for_job(job, clock, ours, **chords.membership(self.host, job, ours)))
+            for job in jobs
+        ]
         unsent: list[tuple[Job, int]] = []
         while ready:
             receipt = self.publisher.publish([message for _, message in ready])

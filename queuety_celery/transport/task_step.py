@@ -5,11 +5,11 @@ import sys
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import takewhile
-from typing import Any
+from typing import Any, NoReturn
 
 from celery import Celery, Task
 from celery._state import _task_stack  # type: ignore[attr-defined]
-from celery.app import routes, trace
+from celery.app import trace
 from celery.app.autoretry import add_autoretry_behaviour
 from celery.exceptions import Retry
 
@@ -18,6 +18,7 @@ from ..handlers.calling import AttemptFailed
 from ..handlers.context import step_context
 from ..handlers.registry import Handler
 from ..values import checks
+from . import task_routes
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -39,7 +40,7 @@ def handler_for(app: Celery, task: Any, result_key: str | None) -> Handler:
         name_for(task, result_key),
         max_attempts=_max_attempts(task),
         timeout=task.soft_time_limit or task.time_limit or None,
-        queue=_queue(app, task),
+        queue=task_routes.queue_of(app, task),
     )
 
 
@@ -63,13 +64,14 @@ def _without_retry_limit(task: Any) -> Any:
     return twin
 
 
-def _queue(app: Celery, task: Any) -> str | None:
-    # A router of our own, because the app's is built once, on first use.
-    router: Any = routes.Router(routes.prepare(app.conf.task_routes), app=app)
-    route = router.lookup_route(task.name, (), {}, {}, task) or {}
-    queue = getattr(task, "queue", None) or (route if isinstance(route, str) else route.get("queue"))
-    name: str | None = getattr(queue, "name", queue)
-    return name
+class _NoReplacing:
+    """``Task.replace`` adds 1 to this field of the request before it runs or publishes anything."""
+
+    def __add__(self, other: int) -> NoReturn:
+        raise PermanentError(
+            "A task that is a step cannot call replace(), since the workflow would lose track of the "
+            "replacement. Make that task a step of its own."
+        )
 
 
 class TaskStep:
@@ -113,8 +115,10 @@ class TaskStep:
             called_directly=False,
             is_eager=True,
             delivery_info={"is_eager": True},
+            replaced_task_nesting=_NoReplacing(),
         )
         try:
+            task.before_start(task.request.id, (), arguments)
             value = (task if trace.task_has_custom(task, "__call__") else task.run)(**arguments)
             if isinstance(value, Retry):
                 raise value  # self.retry(throw=False)

@@ -13,13 +13,14 @@ from ..engine.worker.execute import Delivery
 from ..engine.worker.recording import TaskResult
 from ..errors import DatabaseUnavailable, QueuetyError, describe
 from ..process import PerProcess
-from . import chords, pool_process, probes, stopping, task_base
+from . import chords, pool_process, probes, shared_queues, stopping, task_base
 from .messages import JOB_TASK, PROBE_TASK
 from .services import GetServices
 
 # Whatever is not pinned here comes from the host's configuration. Leases recover a lost worker,
 # so a late acknowledgement would only add redeliveries of long steps.
 _PINNED: dict[str, Any] = {
+    "__module__": f"{__package__}.spawned",
     "shared": False,
     "ignore_result": True,
     "store_errors_even_if_ignored": False,
@@ -31,6 +32,7 @@ _PINNED: dict[str, Any] = {
     "rate_limit": 0,
     "typing": False,
 }
+_FOREIGN = "passed on: it belongs to another database"
 
 
 def register(app: Celery, get_services: GetServices) -> None:
@@ -44,6 +46,8 @@ def register(app: Celery, get_services: GetServices) -> None:
             raise QueuetyError(f"{JOB_TASK} is sent only by the relay, with a run's id and a job's id.")
         request = task.request
         body, request.chord = request.chord, None
+        if shared_queues.turn_away(services(), request):
+            return _FOREIGN
         surroundings = Surroundings(
             partial(task_base.call_in_base, task, run_id, job_id), stopping.ends_the_process
         )
@@ -54,8 +58,10 @@ def register(app: Celery, get_services: GetServices) -> None:
             chords.conclude(task, services().relay.host, body, result)
         return _end(result)
 
-    @app.task(name=PROBE_TASK, **_PINNED)
-    def probe(queue: str, priority: str, sent_at: int) -> str:
+    @app.task(name=PROBE_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
+    def probe(task: "Task[Any, Any]", queue: str, priority: str, sent_at: int) -> str:
+        if shared_queues.turn_away(services(), task.request):
+            return _FOREIGN
         try:
             return f"{probes.arrived(services().database, queue, priority, sent_at)} to publish again"
         except DatabaseUnavailable as error:

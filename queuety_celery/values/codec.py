@@ -7,10 +7,11 @@ A type that JSON lacks is written as ``{"$type": tag, "value": ...}``. A user's 
 import json
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
 from math import isfinite
+from types import NoneType
 from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -21,8 +22,11 @@ from .formats import Damaged
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 100
 _TAG = "$type"
+_ENVELOPE_BYTES = 20
 # Python refuses to print or parse much longer integers in decimal.
 _MAX_PLAIN_INT_BITS = 2000
+_LARGEST_PLAIN_NUMBER = 1e300
+_LONG_LIST, _NUMBERS_AT_ONCE = 16, 10_000
 
 Moment = TypeVar("Moment", datetime, time)
 
@@ -78,6 +82,7 @@ class Encoder:
 
     def text(self, value: Any, *under: str) -> str:
         self._path = list(under)
+        self._spend(sum(len(key) + 3 for key in under))
         text = dump_json(self._plain(value, 0))
         if (size := byte_length(text)) > self._max_bytes:
             raise too_large(self._where(), size)
@@ -94,7 +99,11 @@ class Encoder:
     def _spend(self, size: int) -> None:
         self._least_bytes += size
         if self._least_bytes > self._max_bytes:
-            raise too_large(f"{self._root} (up to {self._where()})", self._least_bytes, at_least=True)
+            self._require_room(0)
+
+    def _require_room(self, size: int) -> None:
+        if (least := self._least_bytes + size) > self._max_bytes:
+            raise too_large(f"{self._root} (up to {self._where()})", least, at_least=True)
 
     def _plain(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
@@ -113,10 +122,28 @@ class Encoder:
         if isinstance(value, list | tuple | Mapping):
             if depth >= self._max_depth:
                 raise self._refuse(f"is nested deeper than {MAX_DEPTH} levels, or contains itself.")
+            self._spend(len(value))  # the commas
             if isinstance(value, Mapping):
                 return self._mapping(value, depth + 1)
+            self._require_room(len(value))
+            if len(value) >= _LONG_LIST and self._takes_as_numbers(value):
+                return value
             return [self._member(index, item, depth + 1) for index, item in enumerate(value)]
         return self._envelope(value)
+
+    def _takes_as_numbers(self, values: Sequence[Any]) -> bool:
+        """Numbers are the shortest members, so walking them one by one would take longest."""
+        if not set(map(type, values)) <= {int, float, bool, NoneType}:
+            return False
+        size = 0
+        for start in range(0, len(values), _NUMBERS_AT_ONCE):
+            some = values[start : start + _NUMBERS_AT_ONCE]
+            if not all(map(_LARGEST_PLAIN_NUMBER.__gt__, map(abs, filter(None, some)))):
+                return False  # NaN too
+            size += len(dump_json(some)) - len(some) - 1
+            self._require_room(size)
+        self._spend(size)
+        return True
 
     def _member(self, key: str | int, value: Any, depth: int) -> Any:
         self._path.append(key)
@@ -135,21 +162,26 @@ class Encoder:
             plain[key] = self._member(key, item, depth)
         return _wrap("dict", list(plain.items())) if _TAG in plain else plain
 
+    def _wrap(self, tag: str, text: str) -> dict[str, Any]:
+        self._spend(_ENVELOPE_BYTES + len(text))
+        return _wrap(tag, text)
+
     def _envelope(self, value: Any) -> dict[str, Any]:
         if isinstance(value, datetime | time):
             zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
             tag = "datetime" if isinstance(value, datetime) else "time"
+            self._spend(_ENVELOPE_BYTES)
             return _wrap(tag, [value.isoformat(), zone, value.fold])
         if isinstance(value, date):
-            return _wrap("date", value.isoformat())
+            return self._wrap("date", value.isoformat())
         if isinstance(value, Decimal):
             if not value.is_finite():
                 raise self._refuse(
                     f"is {value!r}, and NaN and infinities cannot be stored. Use None or text."
                 )
-            return _wrap("decimal", str(value))
+            return self._wrap("decimal", str(value))
         if isinstance(value, UUID):
-            return _wrap("uuid", str(value))
+            return self._wrap("uuid", str(value))
         if isinstance(value, bytes):
             self._spend(len(value))
             return _wrap("bytes", b64encode(value).decode("ascii"))

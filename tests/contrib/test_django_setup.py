@@ -98,6 +98,43 @@ def test_djangos_password_and_socket_are_used_and_the_password_is_never_shown(sh
     assert "rd:1" not in accepted.stdout + refused.stdout
 
 
+def make_user(site, name, password):
+    with site.engine.begin() as db:
+        db.exec_driver_sql(f"CREATE OR REPLACE USER {name}@'127.0.0.1' IDENTIFIED BY %s", (password,))
+        db.exec_driver_sql(f"GRANT ALL ON {site.engine.url.database}.* TO {name}@'127.0.0.1'")
+        db.exec_driver_sql(f"KILL USER {name}")
+
+
+def test_each_new_connection_gets_djangos_current_token(shop, tmp_path):
+    backend = json.dumps({"ENGINE": "tests.support.django_project.token_backend"})
+    token = tmp_path / "token"
+    with Shop(shop.site, DB_USER="rotating", SHOP_DATABASE=backend, SHOP_TOKEN=str(token)) as rotating:
+        for password in ("first", "second"):
+            token.write_text(password)
+            make_user(shop.site, "rotating", password)
+            assert "up to date" in rotating.call("manage", "queuety", "migrate")
+
+
+@pytest.mark.parametrize("driver", ["pymysql", "mysqlclient"])
+def test_the_whole_login_may_come_from_an_option_file(shop, tmp_path, driver):
+    url, options = shop.site.engine.url, tmp_path / "my.cnf"
+    blank = dict.fromkeys(["NAME", "USER", "PASSWORD", "HOST", "PORT"], "")
+    settings = json.dumps({**blank, "OPTIONS": {"read_default_file": str(options)}})
+    run = shop.site.queuety.workflow("from a file").wait_for_approval().dispatch()
+    with Shop(shop.site, driver, SHOP_DATABASE=settings) as filed:
+        for password in ("first", "second"):
+            login = {
+                "host": url.host,
+                "port": url.port,
+                "database": url.database,
+                "user": "filed",
+                "password": password,
+            }
+            options.write_text("[client]\n" + "".join(f"{key} = {value}\n" for key, value in login.items()))
+            make_user(shop.site, "filed", password)
+            assert "from a file" in filed.call("manage", "queuety", "status", str(run))
+
+
 def test_postgresql_is_refused_until_a_url_is_set(shop, tmp_path):
     postgresql = json.dumps({"ENGINE": "django.db.backends.postgresql", "HOST": str(tmp_path)})
 

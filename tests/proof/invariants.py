@@ -33,7 +33,7 @@ class Halt:
 
 
 def violations(queuety, effects, calls, expected_states, halts=None):
-    """One line for each. ``effects`` and ``calls`` are in the order logged, and ``expected_states`` by run id.
+    """One line for each. ``effects`` and ``calls`` are in the order logged; ``expected_states`` is by run.
 
     With ``halts``, a lease may be lost only through one of them. Without, it may be lost at any time.
     """
@@ -152,7 +152,7 @@ def takes_nothing_from_a_lost_lease(run):
     for event in run.claim_ends:
         first = ends.setdefault(event.details["claim"], event)
         if first is not event:
-            yield f"recorded {event.kind} in event {event.number}, for a claim that ended in event {first.number}"
+            yield f"recorded {event.kind} in event {event.number}, for a claim ended in event {first.number}"
 
 
 def uses_no_attempt_on_the_environment(run):
@@ -162,7 +162,7 @@ def uses_no_attempt_on_the_environment(run):
         details = event.details
         job, attempt = (details.get("step_name"), details.get("branch")), details["attempt"]
         if attempt > 1 and not failures[job, attempt - 1]:
-            yield f"reached attempt {attempt} in event {event.number}, and no attempt {attempt - 1} had failed"
+            yield f"reached attempt {attempt} in event {event.number}, and the one before had not failed"
         elif attempt > 1:
             failures[job, attempt - 1] -= 1
         if event.kind != "attempt_failed":
@@ -174,7 +174,7 @@ def uses_no_attempt_on_the_environment(run):
                 yield f"used an attempt in event {event.number} on {details['error']}"
         elif run.halts is not None and not any(_explains(halt, run, event, call) for halt in run.halts):
             stage = call.stage if call else "was not called"
-            yield f"lost a lease in event {event.number}, though {details['worker']} was well (handler {stage})"
+            yield f"lost a lease in event {event.number} on the healthy {details['worker']} ({stage})"
 
 
 def _is_lost_lease(event):
@@ -197,10 +197,13 @@ def repeats_no_handler_that_returned(run):
         if earlier := returned.get(call.key):
             # A worker that froze just after its claim enters the handler later than its replacement.
             if not (claim in lost and ended_in[claim] < ended_in.get(earlier.claim, 0)):
-                yield f"called a handler again, with the key {call.key}, after attempt {earlier.attempt} returned"
-        elif call.stage == "returned" and claim not in lost:
-            if claim in committed or not run.is_transactional(call):
-                returned[call.key] = call
+                yield f"called the handler of {call.key} again after attempt {earlier.attempt} returned"
+        elif (
+            call.stage == "returned"
+            and claim not in lost
+            and (claim in committed or not run.is_transactional(call))
+        ):
+            returned[call.key] = call
 
 
 def has_the_fault_free_state(run):

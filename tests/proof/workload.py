@@ -48,7 +48,7 @@ class Call(NamedTuple):
     attempt: int
     pid: int
     stage: str
-    """First "entered", and then "returned", "declined" (it raised by its own choice) or "interrupted", if ever."""
+    """First "entered", and then perhaps "returned", "declined" (its own error) or "interrupted"."""
 
 
 class Outside:

@@ -94,7 +94,7 @@ def test_a_setting_that_stops_writes_is_named(empty_site, database, name):
 
     with setting(site, **values):
         assert named in problem(site, "writes", **user)
-        with pytest.raises(DatabaseUnavailable, match="(?i)binlog_format|read.only"):
+        with pytest.raises(DatabaseUnavailable, match=r"(?i)binlog_format|read.only"):
             new_client(site, **user).workflow("w").then(basic.look).dispatch()
     assert (site.count_rows("queuety_runs"), site.count_rows("queuety_workers")) == (0, 0)
 

@@ -74,6 +74,21 @@ def routed():
     return None
 
 
+class Prepared(Task):
+    def before_start(self, task_id, args, kwargs):
+        self.request.tenant = kwargs["tenant"].upper()
+
+
+@app.task(name="legacy.prepared", bind=True, base=Prepared)
+def prepared(self, tenant):
+    return {"tenant": self.request.tenant}
+
+
+@app.task(name="legacy.replacing", bind=True)
+def replacing(self):
+    raise self.replace(start.s("quote", {"quantity": 404}))
+
+
 def register(name, task, max_attempts=3):
     queuety.register_workflow(queuety.workflow(name).max_attempts(max_attempts).then(queuety.task_step(task)))
 
@@ -85,7 +100,7 @@ queuety.register_workflow(
     .then(queuety.task_step(price))
 )
 queuety.register_workflow(queuety.workflow("double").for_each("items", queuety.task_step(double), "doubled"))
-for task in (broken, patient, queued, routed):
+for task in (broken, patient, queued, routed, prepared, replacing):
     register(task.__name__, task)
 for name, options in {
     "retry": {},

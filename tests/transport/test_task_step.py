@@ -80,6 +80,17 @@ def test_a_base_class_still_wraps_the_task(site):
     assert site.finish(start(site, "inherited", failures=0)).state["wrapped"] is True
 
 
+def test_before_start_runs_first(site):
+    assert site.finish(start(site, "prepared", tenant="acme")).state == {"tenant": "ACME"}
+
+
+def test_replace_is_refused_before_the_replacement_starts(site):
+    run = start(site, "replacing")
+
+    assert "cannot call replace()" in site.finish(run).error
+    assert site.queuety.list_workflows(limit=1)[0].workflow_id == run
+
+
 def test_the_countdown_of_a_retry_is_kept_in_the_database(site):
     run = start(site, "patient")
     wait_for(lambda: failed_attempts(site, run))

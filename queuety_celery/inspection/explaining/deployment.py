@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from ...engine.core import Engine
-from ...store.queries import browsing, lanes, relays, workers
+from ...store.queries import browsing, identity, lanes, relays, workers
 from ...store.tables.records import Job
 from ...values.clock import SECOND, micros
 
@@ -24,6 +24,10 @@ class Deployment:
     def has_relay(self) -> bool:
         age = self._read(relays.seconds_since_last_beat)
         return self.simulated or relays.is_alive(age, self._settings.poll_seconds)
+
+    @cached_property
+    def shared_queue(self) -> str | None:
+        return self._read(identity.shared_queue)
 
     def is_working_on(self, queue: str) -> bool:
         """Whether any job of this queue is running now."""

@@ -2,6 +2,7 @@
 
 from ...engine.transaction.view import View
 from ...model import Cause
+from ...store.queries import identity
 from ...store.tables.job_details import STEP_JOBS, TIME_LIMITS, JobKind
 from ...store.tables.records import Job, JobStatus
 from ...values.clock import SECOND
@@ -111,4 +112,5 @@ def _unclaimed(view: View, job: Job, summary: JobSummary, deployment: Deployment
             f"is overdue on the queue “{queue}”, and only a relay can replace a lost message. {_START_RELAY}"
         )
         return found("no_relay", "may have lost its message", rest)
-    return found("queued", "is queued", f"is on the queue “{queue}”, and waits for a free worker.")
+    shared = f" {identity.describe_sharing(queue)}" if deployment.shared_queue == queue else ""
+    return found("queued", "is queued", f"is on the queue “{queue}”, and waits for a free worker.{shared}")

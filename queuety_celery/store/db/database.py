@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from hashlib import sha256
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, column, event, select, table
+from sqlalchemy import Connection, Engine, column, event, func, literal, select, table
 from sqlalchemy.exc import DBAPIError
 
 from ...errors import DatabaseBusy, DatabaseUnavailable, QueuetyError, SetupError
@@ -64,11 +65,14 @@ class Database:
         pool_size: int = 10,
     ) -> None:
         host_engine = target if isinstance(target, Engine) else None
-        self.url = urls.parse(target.url if isinstance(target, Engine | urls.Address) else target)
-        address = urls.Address(self.url, target.connect_args if isinstance(target, urls.Address) else {})
+        given = target.url if isinstance(target, Engine) else target
+        address = given if isinstance(given, urls.Address) else urls.Address(urls.parse(given))
+        self.url = address.url
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._pools = PerProcess(lambda: Pools(address, host_engine, stall_seconds, clock, pool_size))
         self._schema_checked = False
+        self.identity = ""
+        """Tells this database's messages from another's. It is read with the schema's revision."""
 
     def __str__(self) -> str:
         return urls.show(self.url)
@@ -221,7 +225,17 @@ class Database:
                 f"The workflow tables in {self} are outdated: they are at revision {found or 'none'}, "
                 f"and this release needs {REVISION:04}. {MIGRATE}"
             )
+        self.read_identity()
         self._schema_checked = True
+
+    def read_identity(self) -> str:
+        """With the database's name, so that a copy that is restored under another name differs too."""
+        name = literal("") if self.is_sqlite else func.database()
+        query: Any = select(column("token"), name).select_from(table("queuety_identity"))
+        self.identity = sha256(
+            repr(self._run(lambda db: [*map(tuple, db.execute(query))])).encode()
+        ).hexdigest()[:16]
+        return self.identity
 
     @contextmanager
     def borrow(self, given: Any) -> Iterator[Connection]:

@@ -26,13 +26,13 @@ def default_address() -> Address | None:
     if django_db.settings_dict["ENGINE"] == "django.db.backends.dummy":
         return None
     url = _url_of(django_db)
-    if django_db.vendor == "sqlite":
-        return Address(url)
-    # Django's own arguments, so that TLS, sockets and option files all carry over.
-    arguments = {
-        k: v for k, v in django_db.get_connection_params().items() if k not in ("conv", "autocommit")
-    }
-    return Address(url, arguments)
+    return Address(url) if django_db.vendor == "sqlite" else Address(url, _connect_args)
+
+
+def _connect_args() -> dict[str, Any]:
+    """Django's own, so that TLS, sockets, option files and a backend's tokens all carry over."""
+    django_db: Any = connections["default"]
+    return {k: v for k, v in django_db.get_connection_params().items() if k not in ("conv", "autocommit")}
 
 
 def _url_of(django_db: Any) -> URL:

@@ -103,7 +103,7 @@ class Pools:
         unset_limits = {key: value for key, value in limits.items() if key not in self._url.query}
         engine = self._create(
             poolclass=SharingPool,
-            connect_args={**unset_limits, **self._connect_args},
+            connect_args=unset_limits,
             isolation_level="READ COMMITTED",
             # Also what moves a process that only reads off a demoted primary.
             pool_recycle=self._stall_seconds // 2 if limited else 3600,
@@ -115,6 +115,10 @@ class Pools:
         )
         event.listen(engine, "before_cursor_execute", packets.check)
         driver_error = engine.dialect.loaded_dbapi.Error
+
+        @event.listens_for(engine, "do_connect")
+        def log_in(dialect: Any, record: Any, arguments: Any, options: dict[str, Any]) -> Any:
+            return dialect.connect(*arguments, **{**options, **self._connect_args()})
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:

@@ -20,7 +20,7 @@ def _variables(db: Connection, *names: str) -> dict[str, str]:
     """Leaves out those that this kind of server lacks."""
     listed = ", ".join(f"'{name}'" for name in names)
     rows = db.exec_driver_sql(f"SHOW VARIABLES WHERE Variable_name IN ({listed})")
-    return {name: value for name, value in rows}
+    return {row[0]: row[1] for row in rows}
 
 
 def setting_against_writes(db: Connection) -> str | None:

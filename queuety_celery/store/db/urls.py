@@ -1,6 +1,6 @@
 """Reading and showing the database's address."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,8 @@ class Address:
     """A URL with driver arguments that no URL can carry."""
 
     url: URL
-    connect_args: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    connect_args: Callable[[], Mapping[str, Any]] = field(default=dict, repr=False)
+    """Asked for each new connection, since a password may be a token that expires."""
 
 
 def parse(target: object) -> URL:

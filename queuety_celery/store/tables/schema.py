@@ -3,6 +3,7 @@
 There are no foreign keys: every write holds its run's row lock already, and they would add more locks.
 """
 
+import secrets
 from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
@@ -172,6 +173,15 @@ workers = _table(
     _required("seen_at", BigInteger),
 )
 
+# One row. Messages carry a hash of its token.
+identity = _table(
+    "identity",
+    _key("id", Integer),
+    _required("token", String(32)),
+    Column("shared_queue", Name),
+    Column("shared_at", BigInteger),
+)
+
 lanes = _table(
     "lanes",
     _key("queue", Name),
@@ -184,4 +194,5 @@ lanes = _table(
 def create_all(db: Connection) -> None:
     """What the migrations would build, quickly, for a database that is thrown away afterwards."""
     metadata.create_all(db, checkfirst=False)
+    db.execute(identity.insert().values(id=1, token=secrets.token_hex(16)))
     db.exec_driver_sql(f"CREATE TABLE {VERSION_TABLE} AS SELECT '{REVISION:04}' AS version_num")

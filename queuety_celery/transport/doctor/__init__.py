@@ -24,6 +24,7 @@ CHECKS = (
     "horizon",
     "relay",
     "consumers",
+    "sharing",
     "versions",
     "handlers",
 )
@@ -48,6 +49,7 @@ def examine(get_services: GetServices, queues: Collection[str], skip: Collection
         "horizon": (broker.check_horizon, set()),
         "relay": (workers.check_relay, {"database", "schema"}),
         "consumers": (partial(workers.check_consumers, named=queues), {"database", "schema", "broker"}),
+        "sharing": (workers.check_sharing, {"database", "schema"}),
         "versions": (workers.check_versions, {"database", "schema"}),
         "handlers": (workers.check_handlers, {"database", "schema"}),
     }

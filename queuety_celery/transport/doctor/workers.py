@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ...store.queries import outbox, relays, runs, workers
+from ...store.queries import identity, outbox, relays, runs, workers
 from ...values.formats import FORMAT
 from ..messages import JOB_TASK
 from ..publisher import BrokerDown
@@ -40,6 +40,12 @@ def check_consumers(services: Services, named: Collection[str]) -> Result:
     if idle:
         return PROBLEM, f"No worker consumes {', '.join(idle)}. Start one with `worker -Q {','.join(idle)}`."
     return OK, f"Workers consume {', '.join(sorted(needed))}."
+
+
+def check_sharing(services: Services) -> Result:
+    if (queue := services.database.run(identity.shared_queue)) is not None:
+        return PROBLEM, identity.describe_sharing(queue)
+    return OK, "No worker has met a message of another database in the last five minutes."
 
 
 def _can_ask_workers(services: Services) -> bool:

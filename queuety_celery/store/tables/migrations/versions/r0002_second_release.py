@@ -1,5 +1,6 @@
 """What the second release adds. Each part skips what is there, so it can be repeated after a crash."""
 
+import secrets
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,6 +22,15 @@ def upgrade() -> None:
     )
     _add_index("queuety_snapshots", "queuety_snapshots_owed", "run_id", "status", "position")
     _add_column("queuety_relays", "format", sa.Integer())
+    _add_table(
+        "queuety_identity",
+        sa.Column("id", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("token", sa.String(32), nullable=False),
+        sa.Column("shared_queue", NAME),
+        sa.Column("shared_at", sa.BigInteger()),
+    )
+    if op.get_bind().scalar(sa.text("SELECT id FROM queuety_identity")) is None:
+        op.execute(f"INSERT INTO queuety_identity (id, token) VALUES (1, '{secrets.token_hex(16)}')")
     _add_table(
         "queuety_workers",
         sa.Column("id", sa.String(32), primary_key=True, autoincrement=False),
