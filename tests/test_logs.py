@@ -109,9 +109,11 @@ def test_the_librarys_records_need_no_set_up(offline_queuety, caplog, hosts_reco
     with WorkflowKit(offline_queuety) as kit:
         run = kit.run(flow, {"text": HOSTILE}).workflow_id
 
-    [record] = [record for record in caplog.records if record.name.startswith("queuety_celery")]
-    assert (record.workflow_id, record.step_name, record.attempt) == (run, "pay", 1)
-    assert record.getMessage().endswith(f"ValueError: {ESCAPED}")
+    records = [record for record in caplog.records if record.name.startswith("queuety_celery")]
+    assert [record.levelname for record in records] == ["WARNING", "ERROR"]
+    for record in records:
+        assert (record.workflow_id, record.step_name, record.attempt) == (run, "pay", 1)
+        assert record.getMessage().endswith(f"ValueError: {ESCAPED}")
 
 
 def test_the_filter_keeps_given_values_and_survives_a_bad_format():

@@ -76,7 +76,8 @@ class Link:
     def try_a_write(self, queue: Queue) -> None:
         """It queues nothing, but a broker that takes no messages does not take this either."""
         if self._connection.transport.driver_type == "amqp":
-            self.producer.publish(b"", exchange="", routing_key="", timeout=TIMEOUT_SECONDS)
+            for _ in range(2):  # RabbitMQ blocks a connection only after its first message
+                self.producer.publish(b"", exchange="", routing_key="", timeout=TIMEOUT_SECONDS)
         else:
             self.declare(queue)
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from sqlalchemy import event, text
 
 from queuety_celery import PermanentError, step_context
-from tests.support.inside import perform, record
+from tests.support.effects import EffectLog
+from tests.support.inside import perform, record, site_directory
 from tests.support.registration import handler
 
 transactional = handler(transactional=True, backoff=[0.05])
@@ -67,7 +68,8 @@ def debit_slowly(state):
 @transactional
 def lose_the_connection(state):
     write("debit")
-    if step_context().attempt == 1:
+    record("lose_the_connection")
+    if len(EffectLog(site_directory()).of(step_context().workflow_id)) == 1:
         db = step_context().connection
         with db.engine.connect() as other:
             other.execute(text(f"KILL {db.scalar(text('SELECT CONNECTION_ID()'))}"))

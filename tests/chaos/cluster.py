@@ -39,6 +39,8 @@ _SETTINGS = {
 _KNOWN_EXITS = {
     # Celery 5.7 closes its dead connection twice, and the second time crashes on unacknowledged messages.
     "Celery lost Redis": r"Unrecoverable error: AttributeError.* has no attribute 'hostname'",
+    # kombu's consumer writes to Redis, and takes a refusal for fatal.
+    "Celery met a full Redis": r"Unrecoverable error: .*OutOfMemoryError",
     # It cannot tell an outage from a wrong URL, and says so.
     "relay began in an outage": r"\AError: Cannot reach the database",
 }

@@ -291,7 +291,7 @@ def test_a_signal_to_a_run_that_failed_and_was_undone_is_refused(site, flow):
     run = flow.wait_for_signal("paid", timeout=0).compensate_on_failure().dispatch()
     assert site.finish(run).status == "failed"
 
-    with pytest.raises(InvalidTransition, match="compensated"):
+    with pytest.raises(InvalidTransition, match="will never wait again"):
         site.queuety.signal(run, "paid")
 
 

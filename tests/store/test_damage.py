@@ -167,7 +167,8 @@ def test_a_queue_that_redis_refuses_and_foreign_messages(private_site):
 
     assert_complete(site, healthy)
     assert [len(site.effects.of(run)) for run in healthy] == [2] * len(healthy)
-    wait_for(lambda: all(f"of workflow {run} on the queue 'reports'" in worker.log() for run in refused))
+    wait_for(lambda: any(f"of workflow {run} on the queue 'reports'" in worker.log() for run in refused))
+    assert {job.run_id for job in site.jobs(*refused)} == set(refused)
 
     site.broker.delete(*refusing)
     site.app.control.add_consumer("reports")

@@ -44,7 +44,7 @@ def test_a_restored_run_repeats_its_keys_and_no_id_is_used_twice(private_site):
     site, queuety = private_site, private_site.queuety
     worker = site.start_worker("--pool=threads")
     family = queuety.workflow("family").wait_for_signal("go").then(order.reserve)
-    family = family.run_workflow(queuety.workflow("payment").then(order.charge))
+    family = family.run_workflow("payment", queuety.workflow("payment").then(order.charge))
     family = family.start_workflows("shops", queuety.workflow("parcel").then(order.ship), payload_key="shop")
     parent = family.dispatch({"shops": ["north", "south"], "note": "naïve \\ ' \0" * 500})
     site.gates.hold("look")

@@ -21,11 +21,14 @@ def test_a_fan_out_is_not_taken_for_a_loop(desk):
 
 
 def test_a_stand_in_that_never_ran_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"never ran: typo\.$"), Desk() as desk:
-        flow = desk.flow("a")
-        desk.fail("typo")
-        desk.replace("a", lambda state: None)
-        desk.run(flow)
+    desk = Desk().__enter__()
+    flow = desk.flow("a")
+    desk.fail("typo")
+    desk.replace("a", lambda state: None)
+    desk.run(flow)
+
+    with pytest.warns(UserWarning, match=r"never ran: typo\.$"):
+        desk.__exit__(None, None, None)
 
 
 def test_a_handler_is_called_once_with_a_context(desk):

@@ -34,7 +34,7 @@ def test_a_rabbitmq_alarm_leaks_no_connection_and_holds_up_one_dispatch_only(lab
     assert [job.status for job in site.jobs(*runs[-5:])] == ["pending"] * 5
     assert not site.queuety._engine.relay.ready()
     assert int(rabbit.evaluate("length(rabbit_networking:connections())")) <= 1 + 2
-    assert caplog.text.count(CANNOT) == 1
+    assert caplog.text.count(CANNOT) == 1 + 2  # each doctor has a publisher of its own
     rabbit.evaluate("rabbit_disk_monitor:set_disk_free_limit(1)")
     wait_for(site.queuety._engine.relay.ready)
     site.start_worker()
@@ -122,8 +122,10 @@ def test_a_fan_out_does_not_wait_for_a_chord_under_the_auth_serializer(lab, tmp_
     # Setting up security changes kombu for the whole process, so the dispatch has one of its own.
     run = int(site.run(sys.executable, "-m", "tests.support.signed", settings=settings).stdout)
     # With no relay, only a branch or the chord can start the join.
-    worker = site.start_worker(
-        "--include=tests.support.signed", settings={**settings, "queuety_embedded_relay": False}
+    worker = site.start(
+        "worker",
+        [sys.executable, "-m", "celery", "-A", "tests.support.signed", "worker", "--concurrency=1"],
+        settings={**settings, "queuety_embedded_relay": False},
     )
 
     assert site.finish(run).status == "completed"

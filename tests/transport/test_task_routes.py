@@ -13,11 +13,15 @@ QUEUES = [
 ]
 
 
+def convert():
+    pass
+
+
 def step_routed(lab, **route):
     site = lab.site("sqlite")
     app = Celery("media", broker=site.broker_url, set_as_current=False)
     app.conf.update(task_queues=QUEUES, task_routes={"convert": route})
-    task = app.task(name="convert", shared=False)(lambda: None)
+    task = app.task(name="convert", shared=False)(convert)
     queuety = Queuety(app, site.database_url)
     return site, task, queuety
 

@@ -129,10 +129,11 @@ class Recorder:
             return write(tx.lock(self.job.run_id))
 
         own = partial(self._engine.database.transact, patience=0 if self._is_waiting else _PATIENCE_SECONDS)
-        try:
-            return self._engine.write(in_transaction, transact=shared.commit_after if shared else own)
-        except Outdated:
-            return self._engine.write(in_transaction, transact=own)
+        with log_context.working_on(self.job.run_id, self.job.details.step, self.job.attempt):
+            try:
+                return self._engine.write(in_transaction, transact=shared.commit_after if shared else own)
+            except Outdated:
+                return self._engine.write(in_transaction, transact=own)
 
     def after_engine_error(self, error: Exception) -> Ending:
         """Another attempt would meet the same error, unless it is the environment's."""

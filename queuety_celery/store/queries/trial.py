@@ -15,7 +15,7 @@ def write(db: Connection) -> None:
     workers.remove(db, worker_id)
     # These match no row, but need the privileges, which can be granted table by table.
     for table in metadata.sorted_tables:
-        column = table.c[-1]
+        column = list(table.c)[-1]
         db.execute(table.insert().from_select(list(table.c), select(table).where(false())))
         db.execute(table.update().where(false()).values({column: column}))
         db.execute(table.delete().where(false()))

@@ -144,7 +144,8 @@ def test_a_run_stays_while_another_needs_its_result(desk, wait):
         "in a later child": desk.flow().delay(days=3).run_workflow("child", waits),
         "after a retry": desk.flow("b", after=desk.flow().delay(hours=47)).wait_for_workflows("ids"),
     }[wait]
-    desk.fail("b", times=1)
+    if wait == "after a retry":
+        desk.fail("b", times=1)
     gated = desk.settled(gate)
     waiter = desk.settled(flow, {"ids": [needed, gated]})
 

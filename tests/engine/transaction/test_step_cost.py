@@ -18,11 +18,13 @@ def test_a_sequential_step_costs_six_round_trips_and_two_commits(lab, database):
     site.start_worker("--concurrency=1", "--include=tests.support.round_trips")
 
     with site.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
-        db.execute(text("SET GLOBAL innodb_monitor_enable = 'trx_rw_commits'"))
+        # A locking read counts among trx_rw_commits, although it has nothing to flush.
+        metric = "'trx_commits_insert_update'"
+        db.execute(text(f"SET GLOBAL innodb_monitor_enable = {metric}"))
 
         def counters():
             status = dict(db.execute(text("SHOW GLOBAL STATUS")).all())
-            commits = "SELECT count FROM information_schema.innodb_metrics WHERE name = 'trx_rw_commits'"
+            commits = f"SELECT count FROM information_schema.innodb_metrics WHERE name = {metric}"
             return int(status["Questions"]) + int(status["Com_admin_commands"]), db.scalar(text(commits))
 
         def cost(steps):

@@ -170,6 +170,7 @@ def test_a_cut_tls_connection_of_mysqlclient_is_an_outage(lab, database):
             proxy.cut_all()
             with pytest.raises(sqlalchemy.exc.DBAPIError, match="2026"):
                 db.exec_driver_sql("SELECT 1")
+            db.invalidate()
 
         queuety = Queuety(Celery(broker=site.broker_url, set_as_current=False), url)
         run = queuety.workflow("tls").wait_for_signal("go").dispatch()

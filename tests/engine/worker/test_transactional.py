@@ -180,13 +180,13 @@ def test_a_deadlock_uses_no_attempt(bank):
 
 
 @servers_only
-def test_a_connection_that_breaks_inside_the_handler_uses_an_attempt_and_writes_nothing(bank):
+def test_a_connection_that_breaks_inside_the_handler_uses_no_attempt_and_writes_nothing(bank):
     run = start(bank, bookkeeping.lose_the_connection)
 
     assert bank.finish(run).status == "completed"
-    assert ledger(bank, run) == [("credit", 2), ("debit", 2)]
-    [failure] = [event for event in bank.queuety.workflow_timeline(run) if event.kind == "attempt_failed"]
-    assert failure.error.startswith("OperationalError")
+    assert ledger(bank, run) == [("credit", 1), ("debit", 1)]
+    assert bank.effects.names(run) == ["lose_the_connection"] * 2
+    assert "attempt_failed" not in [event.kind for event in bank.queuety.workflow_timeline(run)]
 
 
 @pytest.mark.databases("mariadb")
