@@ -16,7 +16,9 @@ from .errors import (
 )
 from .handlers.context import step_context
 from .model import (
+    CANCEL,
     END,
+    NEXT,
     Explanation,
     ForEachMode,
     Priority,
@@ -24,10 +26,13 @@ from .model import (
     WorkflowSignal,
     WorkflowState,
     WorkflowStatus,
+    WorkflowUpdate,
 )
 
 __all__ = [
+    "CANCEL",
     "END",
+    "NEXT",
     "DatabaseBusy",
     "DatabaseUnavailable",
     "DefinitionError",
@@ -47,5 +52,6 @@ __all__ = [
     "WorkflowSignal",
     "WorkflowState",
     "WorkflowStatus",
+    "WorkflowUpdate",
     "step_context",
 ]

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar, overload
 
@@ -13,12 +12,12 @@ from .builder import WorkflowBuilder
 from .definition import Definition, Plan
 from .engine.core import Engine as WorkflowEngine
 from .engine.flow import artifacts, launch
-from .engine.operations import control, export, history, purge, rewinding, signalling
+from .engine.operations import control, export, held_signals, history, purge, rewinding, signalling
 from .engine.operations.signalling import NewSignal
 from .engine.transaction.change import Change, Transaction, not_found
 from .errors import DefinitionError, InvalidPayload, QueuetyError, SetupError
 from .handlers.registry import Handler, Registry
-from .inspection import reading, streams
+from .inspection import reading, streams, updates
 from .inspection.inspector import Inspector
 from .model import (
     COMPENSATION_STATES,
@@ -30,8 +29,10 @@ from .model import (
     WorkflowState,
     WorkflowStatus,
     WorkflowSummary,
+    WorkflowUpdate,
 )
 from .runtime import Runtime
+from .store.queries import runs
 from .transport import bootstep, task_step, tasks
 from .values import checks
 from .values.checks import Seconds
@@ -105,6 +106,7 @@ class Queuety:
         priority: Priority | str | None = None,
         cost_units: int | None = None,
         transactional: bool = False,
+        no_retry_on: type[BaseException] | Sequence[type[BaseException]] | None = None,
     ) -> Callable[[F], F]: ...
 
     def handler(self, target: Any = None, **options: Any) -> Any:
@@ -213,6 +215,16 @@ class Queuety:
             before=before and checks.count("before", before, 0, QueuetyError),
         )
 
+    def find_workflow(self, name: str, key: str) -> int | None:
+        """The id of that workflow's run with this idempotency key."""
+        found = _run_key(name, key)
+        row = self._engine.database.run(lambda db: runs.by_key(db, found.workflow, found.digest))
+        return None if row is None else int(row.id)
+
+    def follow_workflow(self, id: int, after: str | None = None) -> Iterator[WorkflowUpdate]:
+        """The run's events and chunks as they come, until it has finished. ``after`` is a cursor."""
+        return updates.follow(self._engine, self._engine.view(_run_id(id)), updates.Cursor.parse(after))
+
     def workflow_timeline(self, id: int) -> list[WorkflowEvent]:
         """Everything that happened to the run, oldest first."""
         return history.timeline(self._engine.view(_run_id(id)))
@@ -259,30 +271,71 @@ class Queuety:
         self, id: int, name: str, data: Any = None, *, signal_id: str | None = None, connection: Any = None
     ) -> None:
         """Store a signal for the run's current or later waits. A repeated ``signal_id`` is ignored."""
-        new = NewSignal(checks.name("A signal's name", name, InvalidPayload), signalling.encode_data(data))
-        if signal_id is not None:
-            new = replace(new, signal_id=checks.key("signal_id", signal_id, InvalidPayload))
+        new = NewSignal.of(checks.name("A signal's name", name, InvalidPayload), data, signal_id)
         self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
 
+    def signal_by_key(
+        self,
+        name: str,
+        key: str,
+        signal_name: str,
+        data: Any = None,
+        *,
+        signal_id: str | None = None,
+        hold_for: Seconds | None = None,
+        connection: Any = None,
+    ) -> int | None:
+        """Signal that workflow's run with this idempotency key, and return its id.
+
+        With ``hold_for``, a run that is dispatched within that time gets the signal, and None is returned.
+        """
+        run_key = _run_key(name, key)
+        new = NewSignal.of(checks.name("signal_name", signal_name, InvalidPayload), data, signal_id)
+        seconds = None if hold_for is None else checks.seconds("hold_for", hold_for, error=QueuetyError)
+        run_id = self._write(lambda tx: held_signals.send(tx, run_key, new, seconds), connection)
+        if run_id is None and connection is None:
+            return held_signals.look_again(self._engine, run_key, new)
+        return run_id
+
     def approve_workflow(
-        self, id: int, data: Any = None, signal_name: str | None = None, *, connection: Any = None
+        self,
+        id: int,
+        data: Any = None,
+        signal_name: str | None = None,
+        *,
+        gate: str | None = None,
+        signal_id: str | None = None,
+        connection: Any = None,
     ) -> None:
-        self._answer(id, "approve", data, signal_name, connection)
+        """With ``gate``, from ``wait_details["gate_id"]``, it answers that one visit or raises."""
+        self._answer(id, NewSignal.of(signal_name, data, signal_id, "approve", gate), connection)
 
     def reject_workflow(
-        self, id: int, data: Any = None, signal_name: str | None = None, *, connection: Any = None
+        self,
+        id: int,
+        data: Any = None,
+        signal_name: str | None = None,
+        *,
+        gate: str | None = None,
+        signal_id: str | None = None,
+        connection: Any = None,
     ) -> None:
         """At ``wait_for_decision`` this is one of two outcomes. At ``wait_for_approval`` it fails the run."""
-        self._answer(id, "reject", data, signal_name, connection)
+        self._answer(id, NewSignal.of(signal_name, data, signal_id, "reject", gate), connection)
 
     def submit_workflow_input(
-        self, id: int, data: Any = None, signal_name: str | None = None, *, connection: Any = None
+        self,
+        id: int,
+        data: Any = None,
+        signal_name: str | None = None,
+        *,
+        gate: str | None = None,
+        signal_id: str | None = None,
+        connection: Any = None,
     ) -> None:
-        self._answer(id, "input", data, signal_name, connection)
+        self._answer(id, NewSignal.of(signal_name, data, signal_id, "input", gate), connection)
 
-    def _answer(self, id: int, answer: str, data: Any, name: str | None, connection: Any) -> None:
-        name = None if name is None else checks.name("signal_name", name, InvalidPayload)
-        new = NewSignal(name, signalling.encode_data(data), answer)
+    def _answer(self, id: int, new: NewSignal, connection: Any) -> None:
         self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
 
     # Managing
@@ -341,3 +394,9 @@ def _run_id(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**63:
         raise not_found(value)
     return value
+
+
+def _run_key(name: str, key: str) -> held_signals.RunKey:
+    return held_signals.RunKey.of(
+        checks.name("name", name, QueuetyError), checks.key("key", key, QueuetyError)
+    )

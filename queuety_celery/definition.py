@@ -8,6 +8,8 @@ from typing import Any
 
 from .errors import DefinitionError
 from .steps.base import Step, without_defaults
+from .steps.layout import Layout
+from .steps.signals import WaitForSignal
 from .steps.wait_for_workflows import WaitForWorkflows
 from .values import codec, formats
 
@@ -22,23 +24,51 @@ class Definition:
             raise DefinitionError(f"Workflow {plan.name!r} has no steps. Add one with .then(handler).")
         if plan.on_deadline and not plan.deadline_seconds:
             raise DefinitionError(f"Workflow {plan.name!r} has on_deadline() but no must_complete_within().")
-        for step in plan.steps:
-            step.check_among(plan.steps)
         self.plan = plan
-        self.steps = plan.steps
-        self.index_of = {step.name: index for index, step in enumerate(plan.steps)}
+        self.layout = Layout(plan.steps)
+        self.steps, self.index_of, self.step_after = (
+            self.layout.steps,
+            self.layout.index_of,
+            self.layout.step_after,
+        )
+        self.signal_handlers = plan.signal_handlers or {}
+        for step in self.steps:
+            step.check_among(self.steps)
+            if isinstance(step, WaitForSignal) and (both := self.signal_handlers.keys() & set(step.signals)):
+                raise DefinitionError(
+                    f"Step {step.name!r} waits for the signal {min(both)!r}, "
+                    "which on_signal would always take first. Use another name for one of them."
+                )
         self.children: dict[str, Definition] = {
-            step.name: Definition.from_document(nested) for step in plan.steps if (nested := step.nested())
+            step.name: Definition.from_document(nested) for step in self.steps if (nested := step.nested())
         }
+        # A leg goes to the queue that a plain branch would, unless it names its own.
+        lane = {
+            option: value
+            for option, value in without_defaults(plan).items()
+            if option in ("queue", "priority")
+        }
+        self.legs: dict[str, dict[int, Definition]] = {
+            step.name: {place: Definition.from_document({**lane, **leg}) for place, leg in legs.items()}
+            for step in self.steps
+            if (legs := step.legs())
+        }
+        self._nested = [
+            *self.children.values(),
+            *(leg for legs in self.legs.values() for leg in legs.values()),
+        ]
+        has_new_option = plan.on_failure or plan.on_complete or plan.signal_handlers
         self.format: int = max(
-            *(step.format() for step in plan.steps), *(child.format for child in self.children.values()), 1
+            *(step.format() for step in plan.steps),
+            *(inner.format for inner in self._nested),
+            2 if has_new_option else 1,
         )
         self.document = formats.numbered(
             {**without_defaults(plan), "steps": [step.to_document() for step in plan.steps]}, self.format
         )
         self.text = json.dumps(self.document, sort_keys=True, separators=(",", ":"))
         self.hash = sha256(codec.to_bytes(self.text)).hexdigest()
-        self.depth: int = max((child.depth + 1 for child in self.children.values()), default=0)
+        self.depth: int = max((inner.depth + 1 for inner in self._nested), default=0)
         self.handlers: frozenset[str] = frozenset(self._handlers())
 
     @classmethod
@@ -48,29 +78,32 @@ class Definition:
         return cls(Plan(**{**document, "steps": steps}))
 
     def _handlers(self) -> Iterator[str]:
-        yield from filter(None, [self.plan.on_cancel, self.plan.on_deadline])
+        yield from filter(
+            None, [self.plan.on_cancel, self.plan.on_deadline, self.plan.on_failure, self.plan.on_complete]
+        )
+        yield from filter(None, (taking["handler"] for taking in self.signal_handlers.values()))
         for step in self.steps:
             yield from filter(None, [*step.handlers(), step.compensation])
-        for child in self.children.values():
-            yield from child.handlers
+            yield from (handler for _, handler in step.reminder_times())
+        for inner in self._nested:
+            yield from inner.handlers
 
     def step_name(self, index: int) -> str | None:
         return self.steps[index].name if index < len(self.steps) else None
 
-    def step_after(self, index: int, goto: str | None) -> int:
-        return index + 1 if goto is None else self.index_of.get(goto, len(self.steps))
-
     def waits_for_runs(self, from_step: int = 0) -> Iterator[Step]:
         """Those from this step on, in the loops that lead back from there, and in the children of either."""
-        for index in reversed(range(len(self.steps))):
-            if index < from_step:
+        for index in reversed(self.layout.order):
+            if self.layout.precedes(index, from_step):
                 return
             step = self.steps[index]
-            from_step = min([from_step, *(self.step_after(index, goto) for goto in step.jumps())])
+            for target in self.layout.jumps(index):
+                if target is not None and self.layout.precedes(target, from_step):
+                    from_step = target
             if isinstance(step, WaitForWorkflows):
                 yield step
-            elif child := self.children.get(step.name):
-                yield from child.waits_for_runs()
+            for inner in filter(None, [self.children.get(step.name), *self.legs.get(step.name, {}).values()]):
+                yield from inner.waits_for_runs()
 
 
 @dataclass(frozen=True)
@@ -93,3 +126,7 @@ class Plan:
     max_state_bytes: int | None = None
     max_cost_units: int | None = None
     max_started_workflows: int | None = None
+    on_failure: str | None = None
+    on_complete: str | None = None
+    signal_handlers: Mapping[str, Mapping[str, Any]] | None = None
+    """The ``handler`` and the ``result_key`` for each name that ``on_signal`` takes."""

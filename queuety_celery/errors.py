@@ -49,9 +49,10 @@ class PermanentError(QueuetyError):
 
 
 class RetryAfter(QueuetyError):
-    """Raise from a handler to fail this attempt and choose the wait before the next."""
+    """Raise from a handler to end this attempt and choose the wait before the next."""
 
-    def __init__(self, seconds: float | timedelta) -> None:
+    def __init__(self, seconds: float | timedelta, *, use_attempt: bool = True) -> None:
+        self.use_attempt = use_attempt
         number = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
         if not isfinite(number):
             raise ValueError(f"RetryAfter needs a finite number of seconds, got {seconds!r}")

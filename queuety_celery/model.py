@@ -8,7 +8,11 @@ from typing import Any, Final, Literal, get_args
 from .errors import InvalidTransition
 
 END: Final = "__end__"
-"""As ``_next_step``: complete the run."""
+"""As a target: complete the run."""
+NEXT: Final = "__next__"
+"""As a target: go on with the step that follows."""
+CANCEL: Final = "__cancel__"
+"""As a target: cancel the run, which undoes its completed steps."""
 
 
 class _Choice(str, Enum):
@@ -178,3 +182,16 @@ class WorkflowEvent:
     note: str | None = None
     actor: str | None = None
     """Who did it, if it came through the command line or the dashboard."""
+
+
+@dataclass(frozen=True)
+class WorkflowUpdate:
+    """An event or a chunk, as ``follow_workflow`` gives it."""
+
+    kind: str
+    """The event's, or ``"chunk"``."""
+    step_name: str | None
+    text: str | None
+    """The chunk's."""
+    cursor: str
+    event: WorkflowEvent | None

@@ -16,6 +16,7 @@ class Settings:
     poll_seconds: float = 0.25
     embedded_relay: bool = True
     pool_size: int = 10
+    failure_handler: str | None = None
 
     @classmethod
     def read(cls, lookup: Callable[[str], Any]) -> "Settings":
@@ -29,7 +30,11 @@ class Settings:
         if embedded not in (None, True, False):
             raise checks.wrong("queuety_embedded_relay", "True or False", embedded, SetupError)
         size = lookup("queuety_pool_size")
+        handler = lookup("queuety_failure_handler")
         return cls(
+            failure_handler=None
+            if handler is None
+            else checks.name("queuety_failure_handler", handler, SetupError),
             lease_seconds=length("lease_seconds"),
             republish_seconds=length("republish_seconds"),
             countdown_horizon_seconds=length("countdown_horizon_seconds", positive=False),

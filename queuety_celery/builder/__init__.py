@@ -7,12 +7,13 @@ from typing_extensions import Self
 
 from ..values import checks
 from .options import Options
+from .routes import Routes
 from .signals import SignalSteps
 from .work import WorkSteps
 from .workflows import WorkflowSteps
 
 
-class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Options):
+class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
     """Made by ``Queuety.workflow(name)``. Every call returns a new builder and leaves this one as it was."""
 
     def idempotency_key(self, key: str) -> Self:

@@ -7,14 +7,24 @@ from typing import Any
 from typing_extensions import Self
 
 from .. import steps
-from ..definition import Definition, Plan
+from ..definition import MAX_NESTING, Definition, Plan
 from ..errors import DefinitionError, InvalidPayload
-from ..handlers.registry import Registry
+from ..handlers.registry import HandlerRef, Registry
 from ..model import END, WaitMode
+from ..steps.base import without_defaults
+from ..steps.targets import Target
 from ..values import checks, codec
 from ..values.checks import Seconds
 
 Dispatch = Callable[[Definition, Mapping[str, Any] | None, str | None, Any], int]
+
+_METHODS = {
+    "queue": "on_queue",
+    "priority": "with_priority",
+    "deadline_seconds": "must_complete_within",
+    "prune_after": "prune_state_after",
+    "signal_handlers": "on_signal",
+}
 
 
 class BuilderBase:
@@ -46,20 +56,78 @@ class BuilderBase:
         step.check_after([earlier.name for earlier in self._plan.steps])
         return self._with(steps=(*self._plan.steps, step))
 
+    def _target(self, option: str, target: "TargetRef") -> Target:
+        if isinstance(target, str):
+            return checks.name(option, target)
+        if isinstance(target, BuilderBase):
+            return target._as_detour()
+        if not callable(target):
+            raise checks.wrong(option, "a step's name, NEXT, END, CANCEL, a handler or a builder", target)
+        handler = self._registry.name_of(target)
+        step = steps.Then(name=handler.rpartition(".")[2] or handler, handler=handler)
+        return {"name": "", "steps": [step.to_document()]}
+
+    def _as_detour(self) -> Target:
+        plan = self._plan
+        options = [
+            *(without_defaults(plan).keys() - {"name", "steps"}),
+            *(["idempotency_key"] if self._key else []),
+        ]
+        if options:
+            raise DefinitionError(
+                f"The detour {plan.name!r} sets {_METHODS.get(min(options), min(options))}, "
+                "which is for a whole run. "
+                "A detour is part of the run that takes it, so set that on the workflow."
+            )
+        if not plan.steps:
+            raise DefinitionError(
+                f"The detour {plan.name!r} has no steps. Add one, or use NEXT as the target."
+            )
+        return {"name": plan.name, "steps": [step.to_document() for step in plan.steps]}
+
+    def _as_child(self) -> Mapping[str, Any]:
+        definition = self._definition()
+        if self._key is not None:
+            raise DefinitionError(
+                f"The child {definition.plan.name!r} has an idempotency key, which all its runs would share. "
+                "Leave it off: a step starts its children exactly once."
+            )
+        if definition.depth >= MAX_NESTING:
+            raise DefinitionError(
+                f"Workflows can be nested at most {MAX_NESTING} deep. Flatten one of the levels."
+            )
+        return definition.document
+
+    def _wait_options(
+        self,
+        mode: WaitMode | str,
+        result_key: str | None,
+        timeout: Seconds | None,
+        on_timeout: "TargetRef | None",
+        reminders: "Reminders | None",
+    ) -> dict[str, Any]:
+        if not isinstance(reminders, Mapping | None):
+            raise checks.wrong("reminders", "a dict from lengths of time to handlers", reminders)
+        times = [
+            [checks.seconds("A reminder's time", after), self._registry.name_of(handler)]
+            for after, handler in (reminders or {}).items()
+        ]
+        return {
+            "mode": checks.choice("mode", mode, WaitMode).value,
+            "result_key": result_key,
+            "timeout": None if timeout is None else checks.seconds("timeout", timeout),
+            "on_timeout": None if on_timeout is None else self._target("on_timeout", on_timeout),
+            "reminders": sorted(times) or (),
+        }
+
+
+TargetRef = str | Callable[..., Any] | BuilderBase
+Reminders = Mapping[Any, HandlerRef]
+"""Its keys are lengths of time."""
+
 
 def encoded(option: str, value: Any) -> str:
     try:
         return codec.encode(value, option)
     except InvalidPayload as error:
         raise DefinitionError(str(error)) from None
-
-
-def wait_options(
-    mode: WaitMode | str, result_key: str | None, timeout: Seconds | None, on_timeout: str | None
-) -> dict[str, Any]:
-    return {
-        "mode": checks.choice("mode", mode, WaitMode).value,
-        "result_key": result_key,
-        "timeout": None if timeout is None else checks.seconds("timeout", timeout),
-        "on_timeout": on_timeout,
-    }

@@ -33,6 +33,14 @@ class Options(BuilderBase):
         """Run ``handler(state)`` after a cancelled run's compensations."""
         return self._with(on_cancel=self._registry.name_of(handler))
 
+    def on_failure(self, handler: HandlerRef) -> Self:
+        """Run ``handler(state)`` each time the run fails, after any compensations."""
+        return self._with(on_failure=self._registry.name_of(handler))
+
+    def on_complete(self, handler: HandlerRef) -> Self:
+        """Run ``handler(state)`` when the run completes."""
+        return self._with(on_complete=self._registry.name_of(handler))
+
     # Guardrails
 
     def must_complete_within(

@@ -6,10 +6,12 @@ from typing import Any
 from typing_extensions import Self
 
 from .. import steps
+from ..errors import DefinitionError
+from ..handlers.registry import HandlerRef
 from ..model import WaitMode
 from ..values import checks
 from ..values.checks import Seconds
-from .base import BuilderBase, encoded, wait_options
+from .base import BuilderBase, Reminders, TargetRef, encoded
 
 
 class SignalSteps(BuilderBase):
@@ -20,12 +22,13 @@ class SignalSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
         match_payload: Mapping[str, Any] | None = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for a signal. Its data goes under ``result_key``, or else merges into the state."""
-        options = _options(result_key, timeout, on_timeout, match_payload, correlation_key)
+        options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
         return self._add(steps.WaitForSignal, name, signals=[signal_name], **options)
 
     def wait_for_signals(
@@ -36,14 +39,17 @@ class SignalSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
         match_payload: Mapping[str, Any] | None = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for all of the signals, or for any. ``result_key`` gets a dict by signal name."""
         if not isinstance(signal_names, list | tuple):
             raise checks.wrong("signal_names", "a list of names", signal_names)
-        options = _options(result_key, timeout, on_timeout, match_payload, correlation_key, mode)
+        options = self._options(
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, mode
+        )
         return self._add(steps.WaitForSignals, name, signals=list(signal_names), **options)
 
     def wait_for_approval(
@@ -53,12 +59,13 @@ class SignalSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
         match_payload: Mapping[str, Any] | None = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for ``approve_workflow``. ``reject_workflow`` fails the run."""
-        options = _options(result_key, timeout, on_timeout, match_payload, correlation_key)
+        options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
         return self._add(steps.WaitForApproval, name, signals=[signal_name], **options)
 
     def wait_for_input(
@@ -68,12 +75,13 @@ class SignalSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
         match_payload: Mapping[str, Any] | None = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for ``submit_workflow_input``."""
-        options = _options(result_key, timeout, on_timeout, match_payload, correlation_key)
+        options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
         return self._add(steps.WaitForInput, name, signals=[signal_name], **options)
 
     def wait_for_decision(
@@ -84,30 +92,49 @@ class SignalSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
         match_payload: Mapping[str, Any] | None = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for either answer, and store ``{outcome, signal, data}``."""
         signals = [approve_signal, reject_signal]
-        options = _options(result_key, timeout, on_timeout, match_payload, correlation_key, "any")
+        options = self._options(
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, "any"
+        )
         return self._add(steps.WaitForDecision, name, signals=signals, **options)
 
+    def on_signal(
+        self, signal_name: str, handler: HandlerRef | None = None, *, result_key: str | None = None
+    ) -> Self:
+        """Take this signal at any point of the run, with ``handler(state, data)`` or by merging its data."""
+        name, earlier = checks.name("A signal's name", signal_name), self._plan.signal_handlers or {}
+        if name in earlier:
+            raise DefinitionError(
+                f"Workflow {self._plan.name!r} already has on_signal({name!r}). Keep one of them."
+            )
+        taking = {
+            "handler": None if handler is None else self._registry.name_of(handler),
+            "result_key": None if result_key is None else checks.state_key("result_key", result_key),
+        }
+        return self._with(signal_handlers={**earlier, name: taking})
 
-def _options(
-    result_key: str | None,
-    timeout: Seconds | None,
-    on_timeout: str | None,
-    match_payload: Mapping[str, Any] | None,
-    correlation_key: str | None,
-    mode: WaitMode | str = "all",
-) -> dict[str, Any]:
-    if not isinstance(match_payload, Mapping | None) or any(
-        str(key).startswith("_") for key in match_payload or ()
-    ):
-        raise checks.wrong("match_payload", "a dict with no key that starts with '_'", match_payload)
-    return {
-        **wait_options(mode, result_key, timeout, on_timeout),
-        "match_payload": encoded("match_payload", match_payload) if match_payload else None,
-        "correlation_key": correlation_key,
-    }
+    def _options(
+        self,
+        result_key: str | None,
+        timeout: Seconds | None,
+        on_timeout: TargetRef | None,
+        reminders: Reminders | None,
+        match_payload: Mapping[str, Any] | None,
+        correlation_key: str | None,
+        mode: WaitMode | str = "all",
+    ) -> dict[str, Any]:
+        if not isinstance(match_payload, Mapping | None) or any(
+            str(key).startswith("_") for key in match_payload or ()
+        ):
+            raise checks.wrong("match_payload", "a dict with no key that starts with '_'", match_payload)
+        return {
+            **self._wait_options(mode, result_key, timeout, on_timeout, reminders),
+            "match_payload": encoded("match_payload", match_payload) if match_payload else None,
+            "correlation_key": correlation_key,
+        }

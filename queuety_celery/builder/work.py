@@ -1,6 +1,6 @@
 """The steps that run handlers, loop and sleep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Self
@@ -18,16 +18,19 @@ class WorkSteps(BuilderBase):
         """Run ``handler(state)`` and merge the dict that it returns into the state."""
         return self._add(steps.Then, name, handler=self._registry.name_of(handler))
 
-    def parallel(self, handlers: Sequence[HandlerRef], name: str | None = None) -> Self:
-        """Run the handlers side by side on the same state, and merge their outputs in this order."""
+    def parallel(self, handlers: Sequence[HandlerRef | BuilderBase], name: str | None = None) -> Self:
+        """Run the handlers and legs side by side on the same state, and merge their outputs in this order."""
         if not isinstance(handlers, list | tuple):
             raise checks.wrong("handlers", "a list of handlers", handlers)
-        return self._add(steps.Parallel, name, branches=[self._registry.name_of(h) for h in handlers])
+        return self._add(steps.Parallel, name, branches=[self._branch(one) for one in handlers])
+
+    def _branch(self, given: HandlerRef | BuilderBase) -> str | Mapping[str, Any]:
+        return given._as_child() if isinstance(given, BuilderBase) else self._registry.name_of(given)
 
     def for_each(
         self,
         items_key: str,
-        handler: HandlerRef,
+        handler: HandlerRef | BuilderBase,
         result_key: str | None = None,
         *,
         mode: ForEachMode | str = "all",
@@ -36,13 +39,15 @@ class WorkSteps(BuilderBase):
         name: str | None = None,
         max_concurrency: int | None = None,
         keep_results: bool = True,
+        item_key: str = "item",
     ) -> Self:
-        """Run ``handler(state, item, index)`` for each item of ``state[items_key]``."""
+        """Run ``handler(state, item, index)``, or a leg, for each item of ``state[items_key]``."""
         return self._add(
             steps.ForEach,
             name,
             items_key=items_key,
-            handler=self._registry.name_of(handler),
+            handler=self._branch(handler),
+            item_key=item_key,
             result_key=result_key,
             mode=checks.choice("mode", mode, ForEachMode).value,
             quorum=quorum,

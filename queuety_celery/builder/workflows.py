@@ -6,18 +6,19 @@ from typing import Any
 from typing_extensions import Self
 
 from .. import steps
-from ..definition import MAX_NESTING
-from ..errors import DefinitionError
 from ..model import WaitMode
 from ..values import checks
 from ..values.checks import Seconds
-from .base import BuilderBase, wait_options
+from .base import BuilderBase, Reminders, TargetRef
 
 
 class WorkflowSteps(BuilderBase):
-    def run_workflow(self, name: str, workflow: BuilderBase) -> Self:
-        """Run ``workflow`` as a child with this run's state, and merge its final state back."""
-        return self._add(steps.RunWorkflow, name, workflow=_as_child(workflow))
+    def run_workflow(self, name: str, workflow: BuilderBase, *, compensate: bool = False) -> Self:
+        """Run ``workflow`` as a child with this run's state, and merge back what it changed.
+
+        With ``compensate``, undoing this run also undoes a child that has completed.
+        """
+        return self._add(steps.RunWorkflow, name, workflow=_as_child(workflow), compensate=bool(compensate))
 
     def start_workflows(
         self,
@@ -71,11 +72,12 @@ class WorkflowSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
     ) -> Self:
         """Wait for the run with this id, or with the id in this state key, to complete."""
         which = _which(workflow if isinstance(workflow, str) else [workflow])
-        options = wait_options("all", result_key, timeout, on_timeout)
+        options = self._wait_options("all", result_key, timeout, on_timeout, reminders)
         return self._add(steps.WaitForWorkflows, name, single=True, **which, **options)
 
     def wait_for_workflows(
@@ -87,10 +89,11 @@ class WorkflowSteps(BuilderBase):
         quorum: int | None = None,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
     ) -> Self:
         """Wait for runs to complete. ``result_key`` gets ``{str(id): state}``."""
-        options = wait_options(mode, result_key, timeout, on_timeout)
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
         return self._add(steps.WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
 
     def wait_for_agents(
@@ -102,10 +105,18 @@ class WorkflowSteps(BuilderBase):
         quorum: int | None = None,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
     ) -> Self:
         return self.wait_for_workflows(
-            workflows, mode, result_key, quorum=quorum, name=name, timeout=timeout, on_timeout=on_timeout
+            workflows,
+            mode,
+            result_key,
+            quorum=quorum,
+            name=name,
+            timeout=timeout,
+            on_timeout=on_timeout,
+            reminders=reminders,
         )
 
     def wait_for_workflow_group(
@@ -117,10 +128,11 @@ class WorkflowSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
     ) -> Self:
         """Wait for the runs that ``start_workflows`` started with this ``group_key``."""
-        options = wait_options(mode, result_key, timeout, on_timeout)
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
         return self._add(steps.WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
 
     def wait_for_agent_group(
@@ -132,10 +144,18 @@ class WorkflowSteps(BuilderBase):
         *,
         name: str | None = None,
         timeout: Seconds | None = None,
-        on_timeout: str | None = None,
+        on_timeout: TargetRef | None = None,
+        reminders: Reminders | None = None,
     ) -> Self:
         return self.wait_for_workflow_group(
-            group_key, mode, quorum, result_key, name=name, timeout=timeout, on_timeout=on_timeout
+            group_key,
+            mode,
+            quorum,
+            result_key,
+            name=name,
+            timeout=timeout,
+            on_timeout=on_timeout,
+            reminders=reminders,
         )
 
 
@@ -148,14 +168,4 @@ def _which(workflows: object) -> dict[str, Any]:
 def _as_child(workflow: object) -> Mapping[str, Any]:
     if not isinstance(workflow, BuilderBase):
         raise checks.wrong("workflow", "a builder from queuety.workflow(name)", workflow)
-    definition = workflow._definition()
-    if workflow._key is not None:
-        raise DefinitionError(
-            f"The child {definition.plan.name!r} has an idempotency key, which all its runs would share. "
-            "Leave it off: a step starts its children exactly once."
-        )
-    if definition.depth >= MAX_NESTING:
-        raise DefinitionError(
-            f"Workflows can be nested at most {MAX_NESTING} deep. Flatten one of the levels."
-        )
-    return definition.document
+    return workflow._as_child()

@@ -1,13 +1,14 @@
 """Laying out a run's steps for the SVG: a column of boxes, with jumps as arrows beside it."""
 
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from ..definition import Definition
 from ..inspection.route import Route
 from ..inspection.run_reader import BranchCounts, RunReader
 from ..model import WorkflowStatus
 from ..steps.base import Step
+from ..steps.choose import Choose
 from ..steps.delay import Delay
 from ..steps.for_each import ForEach
 from ..steps.parallel import Parallel
@@ -65,9 +66,13 @@ class Drawing:
 def draw(run: RunReader, route: Route, undoing: dict[str, str], *, whole: bool) -> Drawing:
     """``undoing`` has the state of each step that compensation has reached."""
     steps = run.definition.steps
-    start = max(min(run.step - MOST_STEPS // 2, len(steps) - MOST_STEPS), 0)
+    order = [*run.definition.layout.order, len(steps)]
+    start = max(min(order.index(run.step) - MOST_STEPS // 2, len(steps) - MOST_STEPS), 0)
     shown = range(len(steps)) if whole else range(start, min(start + MOST_STEPS, len(steps)))
-    boxes = {index: _box(run, route, index, undoing.get(steps[index].name)) for index in shown}
+    boxes = {
+        index: _box(run, route, index, undoing.get(steps[index].name))
+        for index in order[shown.start : shown.stop]
+    }
     if shown.stop == len(steps):
         reached = run.status is WorkflowStatus.COMPLETED
         boxes[len(steps)] = Box("end", "completed" if reached else "pending", is_end=True)
@@ -76,9 +81,9 @@ def draw(run: RunReader, route: Route, undoing: dict[str, str], *, whole: bool) 
         box.top, top = top, top + box.height + _GAP
     middle = _BOX_WIDTH // 2
     arrows = [
-        Arrow(f"M{middle} {box.top + box.height}v{_GAP - 2}", (index, index + 1) in route.moves)
-        for index, box in boxes.items()
-        if index + 1 in boxes
+        Arrow(f"M{middle} {boxes[index].top + boxes[index].height}v{_GAP - 2}", (index, below) in route.moves)
+        for index, below in pairwise(boxes)
+        if steps[index].falls_through and run.definition.step_after(index, None) == below
     ]
     jumps = _jumps(run, route, boxes)
     width = _BOX_WIDTH + 4 + _LANE * min(len(jumps), _MOST_LANES) + (14 if jumps else 0)
@@ -88,10 +93,16 @@ def draw(run: RunReader, route: Route, undoing: dict[str, str], *, whole: bool) 
 def _jumps(run: RunReader, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
     """Those that the steps declare, and those that a handler chose with ``_next_step``."""
     definition = run.definition
-    labels = {(source, target): "jump" for source, target in route.moves if target != source + 1}
+    below = dict(pairwise([*definition.layout.order, len(definition.steps)]))
+    labels = {move: "jump" for move in route.moves if move[1] != definition.step_after(move[0], None)}
     for source, step in enumerate(definition.steps):
-        for goto, why in step.jumps().items():
-            labels[source, definition.step_after(source, goto)] = why
+        if step.falls_through and (following := definition.step_after(source, None)) != below[source]:
+            labels[source, following] = "next"  # past its own detours, or out of one
+        labels |= {
+            (source, target): why
+            for target, why in definition.layout.jumps(source).items()
+            if target is not None
+        }
     drawn = [move for move in sorted(labels) if move[0] in boxes and move[1] in boxes]
     arrows = []
     for number, (source, target) in enumerate(sorted(drawn, key=lambda move: abs(move[0] - move[1]))):
@@ -130,9 +141,10 @@ def _state(run: RunReader, route: Route, index: int) -> str:
     if index == run.step:
         sleeping = run.status is WorkflowStatus.RUNNING and run.is_in_delay
         return "sleeping" if sleeping else _STATES.get(run.status, run.status.value)
+    is_ahead = run.definition.layout.precedes(run.step, index)
     if route.passes[index]:
-        return "ran_earlier" if index > run.step else "timed_out" if index in route.timed_out else "completed"
-    if index > run.step:
+        return "ran_earlier" if is_ahead else route.left[index]
+    if is_ahead:
         return "pending" if run.is_live or not run.is_undone else "not_run"
     return "inherited" if index < route.forked_at else "skipped" if route.is_whole else "passed"
 
@@ -149,23 +161,31 @@ def _about(definition: Definition, step: Step) -> str:
         detail = f"{len(step.branches)} branches"
     elif isinstance(step, ForEach):
         detail = step.items_key
+    elif isinstance(step, Choose):
+        detail = detail or ".".join(step.path)
     elif isinstance(step, Delay):
         detail = f"until {step.until_key}" if step.until_key else duration(step.seconds)
     elif isinstance(step, WaitForSignal):
         detail = ", ".join(name for name in step.signals if name != step.kind)
     about = " · ".join(filter(None, [_KINDS.get(step.kind, words(step.kind)), detail]))
+    if why := definition.layout.jumps(definition.index_of[step.name]).get(None):
+        about += f" · {why}: cancel"
     return f"{about} · undo: {_short(step.compensation)}" if step.compensation else about
 
 
 def _parts(run: RunReader, index: int) -> list[tuple[str, str]]:
     step = run.definition.steps[index]
-    names = [_short(handler) for handler in step.branches] if isinstance(step, Parallel) else []
+    legs = run.definition.legs.get(step.name, {})
+    branches = enumerate(step.branches) if isinstance(step, Parallel) else ()
+    names = [
+        _short(one) if isinstance(one, str) else f"leg · {legs[place].plan.name}" for place, one in branches
+    ]
     outcomes = [""] * len(names)
     if names and run.branches and index == run.step:
         outcomes = run.branch_outcomes(_MOST_PARTS)
     # The run may have left the step since it was read, and its branch rows are then gone.
     parts = list(zip_longest(names, outcomes[: len(names)], fillvalue=""))
-    if child := run.definition.children.get(step.name):
+    if child := run.definition.children.get(step.name) or (None if names else legs.get(0)):
         parts = [(f"{inner.name} · {_about(child, inner)}", "") for inner in child.steps]
     if len(parts) > _MOST_PARTS:
         return [*parts[: _MOST_PARTS - 1], (f"and {len(parts) - _MOST_PARTS + 1:,} more", "")]

@@ -16,6 +16,9 @@ PROBLEMS = (
     "failed",
     "handler_missing",
     "hook_failed",
+    "leg_failed",
+    "reminder_failed",
+    "step_failed",
     "step_timed_out",
 )
 _SELECTIONS: dict[str, dict[str, Any]] = {

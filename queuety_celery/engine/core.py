@@ -10,7 +10,7 @@ from ..store.db.database import Database
 from ..store.queries import runs
 from ..store.tables.records import Job
 from ..values.clock import Clock
-from .flow import compensate
+from .flow import advance, compensate
 from .transaction.change import Change, Transaction, not_found
 from .transaction.view import Context, View
 
@@ -85,9 +85,17 @@ class Engine:
     def _complete(self, tx: Transaction, work: Callable[[Transaction], T]) -> T:
         """Everything short of the commit."""
         result = work(tx)
-        if not tx.borrowed:
-            # Last, so that compensation sees every result that this transaction recorded.
-            for change in list(tx.changes.values()):
+        # Any job that ended may be the last that a step which is being left was waiting for.
+        tx.to_proceed |= {run_id: change for run_id, change in tx.changes.items() if change.run.visit.leaving}
+        seen = 0
+        while tx.to_proceed or seen < len(tx.changes):
+            moved = []
+            while tx.to_proceed:
+                moved.append(tx.to_proceed.pop(next(iter(tx.to_proceed))))
+                advance.proceed(moved[-1])
+            fresh, seen = list(tx.changes.values())[seen:], len(tx.changes)
+            # Last, so that compensation sees every result that was recorded. It may cancel more runs.
+            for change in () if tx.borrowed else dict.fromkeys([*fresh, *moved]):
                 compensate.proceed(change)
         for change in tx.changes.values():
             change.save()

@@ -19,6 +19,20 @@ class StepContext(Protocol):
     def step_name(self) -> str: ...
 
     @property
+    def workflow_name(self) -> str: ...
+
+    @property
+    def definition_version(self) -> str | None: ...
+
+    @property
+    def item_index(self) -> int | None:
+        """In a ``for_each`` branch or leg, or in a run that ``start_workflows`` started."""
+
+    @property
+    def error(self) -> dict[str, Any] | None:
+        """The failure's ``type``, ``message`` and ``step``: in ``on_failure`` and in compensations."""
+
+    @property
     def attempt(self) -> int:
         """Counted from 1."""
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ class Handler:
     priority: str | None = None
     cost_units: int = 1
     transactional: bool = False
+    no_retry_on: tuple[type[BaseException], ...] = ()
 
     @classmethod
     def declare(cls, target: Callable[..., Any], name: str | None = None, **options: Any) -> "Handler":
@@ -37,7 +39,14 @@ class Handler:
         if unknown := sorted(options.keys() - _CHECKS.keys()):
             raise DefinitionError(f"{unknown[0]} is no handler option. They are name, {', '.join(_CHECKS)}.")
         checked = {key: _CHECKS[key](value) for key, value in options.items() if value is not None}
-        return cls(_default_name(target) if name is None else checks.name("name", name), target, **checked)
+        return cls(qualified_name(target) if name is None else checks.name("name", name), target, **checked)
+
+
+def _exception_classes(given: Any) -> tuple[type[BaseException], ...]:
+    classes = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(one, type) and issubclass(one, BaseException) for one in classes):
+        raise checks.wrong("no_retry_on", "an exception class, or a tuple of them", given)
+    return classes
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
@@ -48,10 +57,11 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "priority": lambda value: checks.choice("priority", value, Priority).value,
     "cost_units": lambda value: checks.count("cost_units", value, minimum=0),
     "transactional": bool,
+    "no_retry_on": _exception_classes,
 }
 
 
-def _default_name(target: Callable[..., Any]) -> str:
+def qualified_name(target: Callable[..., Any]) -> str:
     if not hasattr(target, "__qualname__"):
         raise DefinitionError(f"{target!r} has no name of its own. Register it with name=...")
     module = target.__module__
@@ -62,11 +72,15 @@ def _default_name(target: Callable[..., Any]) -> str:
     return f"{module}.{target.__qualname__}"
 
 
-def _module_being_run() -> FrameType | None:
-    frame: FrameType | None = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return frame
+def class_names(kind: type[BaseException]) -> list[str]:
+    """Its own and its bases', by which ``on_error`` knows it in any process."""
+    return [qualified_name(base) for base in kind.__mro__[:-1]]
+
+
+def _modules_being_run() -> list[FrameType]:
+    """The outermost first, which is the order in which modules that import each other can be loaded."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame for frame in frames if frame.f_code.co_name == "<module>"][::-1]
 
 
 def _body(target: Callable[..., Any]) -> object:
@@ -81,7 +95,7 @@ def _is_reimport(old: Callable[..., Any], new: Callable[..., Any], *, file_runs_
     """
     qualname = getattr(new, "__qualname__", "<")
     same_name = (
-        "<" not in qualname and hasattr(old, "__qualname__") and _default_name(old) == _default_name(new)
+        "<" not in qualname and hasattr(old, "__qualname__") and qualified_name(old) == qualified_name(new)
     )
     return same_name and (file_runs_again or _body(old) is not _body(new))
 
@@ -96,12 +110,11 @@ class Registry:
         self._note_module()
 
     def _note_module(self) -> CodeType | None:
-        if (frame := _module_being_run()) is None:
-            return None
-        name = frame.f_globals.get("__name__")
-        if name in sys.modules and name not in (*_MAIN, *self.modules):
-            self.modules.append(name)
-        return frame.f_code
+        frames = _modules_being_run()
+        for name in (frame.f_globals.get("__name__") for frame in frames):
+            if name in sys.modules and name not in (*_MAIN, *self.modules):
+                self.modules.append(name)
+        return frames[-1].f_code if frames else None
 
     def add(self, handler: Handler) -> None:
         old, before, now = (

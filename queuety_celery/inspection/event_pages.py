@@ -6,7 +6,7 @@ from typing import Any
 from ..engine.transaction.view import View
 from ..model import WorkflowEvent
 from ..steps.parallel import Parallel
-from ..store.queries import browsing
+from ..store.queries import browsing, events
 from ..store.tables.records import Event
 from ..values import codec
 from ..values.clock import to_datetime
@@ -32,8 +32,8 @@ def without_output(event: Event) -> WorkflowEvent:
 
 
 def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
-    events = view.query(lambda db: browsing.page_of_events(db, view.run.id, limit, **selection))
-    outputs = [previews.some(_output(view, event), 0, _OUTPUT_KEYS) for event in events]
+    page = view.query(lambda db: browsing.page_of_events(db, view.run.id, limit, **selection))
+    outputs = [previews.some(_output(view, event), 0, _OUTPUT_KEYS) for event in page]
     begun = previews.beginnings(view, outputs)
     return [
         # A large branch's event comes without details.
@@ -43,7 +43,7 @@ def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
             previews.shown(output, begun),
             bool(output) or not event.details,
         )
-        for event, output in zip(events, outputs, strict=True)
+        for event, output in zip(page, outputs, strict=True)
     ]
 
 
@@ -57,7 +57,7 @@ def _output(view: View, event: Event) -> Any:
 
 
 def output_as_json(view: View, number: int) -> str | None:
-    details = view.query(lambda db: browsing.event_details(db, view.run.id, number)) or {}
+    details = view.query(lambda db: events.details(db, view.run.id, number))
     if "branch_output" in details:
         step = view.definition.steps[details["step_index"]]
         return codec.encode_trusted(step.shown_branch_output(details["branch_output"]))

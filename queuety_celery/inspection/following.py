@@ -17,6 +17,7 @@ _CHUNKS_PER_READ = 500
 _STEP_MARKS = {
     "step_completed": "completed",
     "step_timed_out": "completed",
+    "step_failed": "failed",
     "compensation_completed": "undone",
     "compensation_failed": "failed",
 }
@@ -43,12 +44,14 @@ def expected_data(view: View) -> dict[str, Any]:
 
 def step_marks(view: View) -> dict[int, str]:
     """The state of each step that the run has reached, by index."""
-    run = view.run
+    run, precedes = view.run, view.definition.layout.precedes
     marks: dict[int, str] = {}
     for event in view.query(lambda db: events.of_run(db, run.id, [*_STEP_MARKS, "rewound"])):
         index = event.details.get("step_index")
         if event.kind == "rewound":
-            marks = {step: mark for step, mark in marks.items() if step <= event.details["step_index"]}
+            marks = {
+                step: mark for step, mark in marks.items() if not precedes(event.details["step_index"], step)
+            }
         elif index is not None:
             marks[index] = _STEP_MARKS[event.kind]
     if run.live and not view.past_last_step:

@@ -18,6 +18,7 @@ _BOX, _ROUND, _STACK, _CHOICE = ("[", "]"), ("([", "])"), ("[[", "]]"), ("{{", "
 _SHAPES = {
     "then": _BOX,
     "repeat": _CHOICE,
+    "choose": _CHOICE,
     **dict.fromkeys(["parallel", "for_each", "run_workflow", "start_workflows"], _STACK),
 }
 # Mermaid reads Markdown and HTML in a label, and "direction TB" as a statement even between quotes.
@@ -49,16 +50,24 @@ def _steps(definition: Definition, prefix: str) -> Iterator[str]:
     yield f'{prefix}{end}(("end"))'
     for index, step in enumerate(definition.steps):
         node = f"{prefix}{index}"
-        yield f"{node} --> {prefix}{index + 1}"
-        for target, why in step.jumps().items():
-            yield f"{node} -.->|{_label(why)}| {prefix}{definition.step_after(index, target)}"
+        if step.falls_through:
+            yield f"{node} --> {prefix}{definition.step_after(index, None)}"
+        for target, why in definition.layout.jumps(index).items():
+            place = f'{prefix}x(("cancel"))' if target is None else f"{prefix}{target}"
+            yield f"{node} -.->|{_label(why)}| {place}"
         if step.compensation:
             yield f'{node} -.-|"undo"| {node}u[/{_label(_short(step.compensation))}/]'
         if child := definition.children.get(step.name):
-            yield f"subgraph {node}c [{_label(child.plan.name)}]"
-            yield from (f"    {line}" for line in _steps(child, f"{node}c"))
-            yield "end"
-            yield f'{node} -.->|"starts"| {node}c0'
+            yield from _nested(child, node, f"{node}c", "starts")
+        for number, leg in definition.legs.get(step.name, {}).items():
+            yield from _nested(leg, node, f"{node}l{number}s", "leg")
+
+
+def _nested(definition: Definition, node: str, prefix: str, why: str) -> Iterator[str]:
+    yield f"subgraph {prefix} [{_label(definition.plan.name)}]"
+    yield from (f"    {line}" for line in _steps(definition, prefix))
+    yield "end"
+    yield f'{node} -.->|"{why}"| {prefix}0'
 
 
 def _caption(step: Step) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..engine.core import Engine
-from ..engine.flow import compensate
+from ..engine.flow import owed
 from ..errors import WorkflowNotFound
 from ..model import CAUSES, LIVE, WorkflowStatus
 from ..store.queries import browsing, health
@@ -64,7 +64,7 @@ def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], repu
         if group in _PLAIN:
             causes[_PLAIN[group]] += max(left[group], 0)
         elif left[group] > 0:
-            equal = {"compensation": compensate.RUNNING} if group == _COMPENSATING else {"status": group}
+            equal = {"compensation": owed.RUNNING} if group == _COMPENSATING else {"status": group}
             oldest = engine.database.run(partial(browsing.oldest_ids, most=RUNS_PER_GROUP, equal=equal))
             examine(oldest)
             causes[UNEXAMINED] += max(left[group], 0)

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from ..engine.transaction.view import View
 from ..store.queries import browsing
-from ..store.tables.job_details import STEP_JOBS, TIME_LIMITS, BranchDetails, UndoDetails
+from ..store.tables.job_details import STEP_JOBS, TIME_LIMITS, BranchDetails, JobKind, UndoDetails
 from ..store.tables.records import Job, JobStatus
 from ..values import codec
 from ..values.clock import to_datetime
 
-Role = Literal["step", "compensation", "hook", "time_limit", "wake"]
+Role = Literal["step", "compensation", "hook", "signal", "time_limit", "wake"]
 Status = Literal["running", "lost", "parked", "scheduled", "queued", "unpublished"]
 _FEW = 8
 
@@ -65,6 +65,8 @@ def summarize(view: View, job: Job, default_queue: str, progress: str | None = N
 def _role(job: Job) -> Role:
     if isinstance(job.details, UndoDetails):
         return "hook" if job.details.is_hook else "compensation"
+    if job.kind is JobKind.SIGNAL:
+        return "signal"
     return "step" if job.kind in STEP_JOBS else "time_limit" if job.kind in TIME_LIMITS else "wake"
 
 

@@ -8,7 +8,8 @@ from sqlalchemy import Connection
 
 from .. import log_context
 from ..engine.core import Engine
-from ..engine.flow import compensate, guardrails, waits
+from ..engine.flow import guardrails, owed, waits
+from ..engine.operations import gates
 from ..engine.transaction.change import not_found
 from ..engine.transaction.view import Context, View
 from ..engine.worker.record import missing_handler_error
@@ -109,8 +110,11 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
         "budget": guardrails.budget(view),
         "artifact_keys": artifacts.names(db, run_id) if run.ledger.has_artifacts else [],
     }
-    errors = [run.error, run.ledger.undo_error]
-    if run.live or run.compensation == compensate.RUNNING:
+    errors = [
+        run.error,
+        None if (run.ledger.undo_error or "") in (run.error or "") else run.ledger.undo_error,
+    ]
+    if run.live or run.compensation == owed.RUNNING:
         for job, progress in jobs.sample(db, run_id):
             if progress is not None:
                 fields["progress"] = codec.decode(progress)
@@ -132,6 +136,7 @@ def _wait_fields(view: View, wait: Wait) -> dict[str, Any]:
     details = dict(awaited.details)
     if isinstance(awaited, AwaitSignals):
         everything, matched = list(awaited.names), set(wait.matched)
+        details["gate_id"] = gates.id_of(view)
     else:
         statuses = view.query(lambda db: runs.statuses(db, awaited.ids))
         everything = [str(run_id) for run_id in awaited.ids]
@@ -162,7 +167,7 @@ def signals_of(view: View) -> list[WorkflowSignal]:
 
 
 def is_over(status: WorkflowStatus, compensation: str | None) -> bool:
-    return status not in LIVE and compensation != compensate.RUNNING
+    return status not in LIVE and compensation != owed.RUNNING
 
 
 def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> WorkflowState:
@@ -180,9 +185,7 @@ def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> W
                 raise
         waited = time.monotonic() - started
         if timeout is not None and waited >= timeout:
-            doing = (
-                f"{last_seen[0]}, and compensating" if last_seen[1] == compensate.RUNNING else last_seen[0]
-            )
+            doing = f"{last_seen[0]}, and compensating" if last_seen[1] == owed.RUNNING else last_seen[0]
             raise TimeoutError(f"Workflow {run_id} is still {doing} after {timeout:g} s.")
         pause = min(max(waited / 20, 0.002), 0.25)
         engine.wait(pause if timeout is None else min(pause, timeout - waited))

@@ -22,7 +22,8 @@ class Route:
     passes: Counter[int] = field(default_factory=Counter)
     took: dict[int, timedelta] = field(default_factory=dict)
     """The time from entering each step to leaving it, the last time."""
-    timed_out: set[int] = field(default_factory=set)
+    left: dict[int, str] = field(default_factory=dict)
+    """How each step ended the last time: completed, timed_out, failed or interrupted."""
     moves: set[tuple[int, int]] = field(default_factory=set)
     forked_at: int = 0
     entered_at: datetime | None = None
@@ -37,7 +38,7 @@ class Route:
                 self.forked_at = index
             if event.kind.startswith("step_"):
                 self.passes[index] += 1
-                (self.timed_out.add if event.kind == "step_timed_out" else self.timed_out.discard)(index)
+                self.left[index] = event.kind.removeprefix("step_")
                 if self.entered_at is not None:
                     self.took[index] = event.created_at - self.entered_at
                 if previous is not None:

@@ -13,7 +13,7 @@ from ..values import codec
 T = TypeVar("T")
 
 _CHUNKS_PER_READ = 200
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 _OUTAGE_SECONDS = 60
 
 
@@ -21,11 +21,13 @@ def follow(engine: Engine, view: View, step: int, start: int) -> Iterator[str]:
     """The chunks of the step's current pass; if it is yet to come, its next; else its last."""
     run_id = view.run.id
     latest = partial(engine.database.run, partial(chunks.latest_activation, run_id=run_id, step=step))
-    before = latest() if view.run.live and view.run.step < step else None
-    while view.run.live and view.run.step < step and _patiently(latest) == before:
-        engine.wait(_POLL_SECONDS)
-        view = _patiently(partial(engine.view, run_id))
-    activation = view.run.ledger.activation if view.run.step == step else _patiently(latest)
+    before = latest() if view.run.live and view.definition.layout.precedes(view.run.step, step) else None
+    while (
+        view.run.live and view.definition.layout.precedes(view.run.step, step) and patiently(latest) == before
+    ):
+        engine.wait(POLL_SECONDS)
+        view = patiently(partial(engine.view, run_id))
+    activation = view.run.ledger.activation if view.run.step == step else patiently(latest)
     while True:
         # The run is read before the chunks, so none can slip in between the last read and the end.
         # It may even have been read before the step began, when its activation was lower.
@@ -33,15 +35,15 @@ def follow(engine: Engine, view: View, step: int, start: int) -> Iterator[str]:
         read = partial(
             chunks.read, run_id=run_id, step=step, activation=activation, start=start, most=_CHUNKS_PER_READ
         )
-        found = _patiently(partial(engine.database.run, read))
+        found = patiently(partial(engine.database.run, read))
         yield from map(codec.decode, found)
         start += len(found)
         if len(found) < _CHUNKS_PER_READ:
             if ended:
                 return
-            engine.wait(_POLL_SECONDS)
-            view = _patiently(partial(engine.view, run_id))
+            engine.wait(POLL_SECONDS)
+            view = patiently(partial(engine.view, run_id))
 
 
-def _patiently(read: Callable[[], T]) -> T:
+def patiently(read: Callable[[], T]) -> T:
     return through_outage(read, _OUTAGE_SECONDS)

@@ -1,15 +1,18 @@
 """What every step kind has, and what it may know about its run."""
 
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from typing_extensions import Self
+
 from ..errors import DefinitionError
-from ..model import END
 from ..values import checks, codec
 from ..values.state import Entries, State
+from . import targets
 from .outcomes import Advance, Fail, Outcome
+from .targets import ErrorRoute, Target
 
 
 class Branch(NamedTuple):
@@ -71,11 +74,14 @@ class Step:
     """The method that a class needs to serve as this step's handler."""
     branch_method: ClassVar[str] = "handle"
     may_stream: ClassVar[bool] = False
+    falls_through: ClassVar[bool] = True
+    """False if it only ever goes to its targets."""
     _kinds: ClassVar[dict[str, type["Step"]]] = {}
 
     name: str
     compensation: str | None = None
     partial: bool = False
+    error_routes: Sequence[ErrorRoute] = ()
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -90,30 +96,47 @@ class Step:
 
     def format(self) -> int:
         """The lowest stored format that has this kind, and the options that this step uses."""
-        return 1
+        is_new = (
+            self.error_routes or self.legs() or any(targets.is_new(target) for _, target in self.targets())
+        )
+        return 2 if is_new else 1
 
     def check_after(self, earlier: Collection[str]) -> None:
         """Refuse a step that does not fit after the steps with these names."""
 
     def check_among(self, steps: Sequence["Step"]) -> None:
         """Refuse a step that does not fit the whole workflow."""
-        names = [step.name for step in steps]
-        for target in self.jumps():
-            if target != END and target not in names:
-                raise checks.wrong(
-                    f"Where step {self.name!r} goes", f"END or a step ({', '.join(names)})", target
-                )
 
     def nested(self) -> Mapping[str, Any] | None:
         """The definition of the children that this step starts."""
         return None
 
+    def undoes_child(self) -> bool:
+        """Whether its child is undone with the run even after it has completed."""
+        return False
+
+    def legs(self) -> dict[int, Mapping[str, Any]]:
+        """The definitions of its branches that are workflows, by their place in ``FanOut.handlers``."""
+        return {}
+
+    def leg_state(self, state: State, item: str | None) -> State:
+        return state
+
     def starts_group(self) -> str | None:
         return None
 
-    def jumps(self) -> dict[str, str]:
-        """The steps that this one may go to instead of the next, and a word for why."""
-        return {}
+    def targets(self) -> list[tuple[str, Target]]:
+        """Where this step may go instead of the next, each after a word for why."""
+        return [(targets.describe(route), route["target"]) for route in self.error_routes]
+
+    def with_targets(self, new: Callable[[Target], Target]) -> Self:
+        return replace(
+            self, error_routes=[{**route, "target": new(route["target"])} for route in self.error_routes]
+        )
+
+    def reminder_times(self) -> Sequence[Sequence[Any]]:
+        """The seconds and the handler of each."""
+        return ()
 
     def handlers(self) -> list[str]:
         """The handlers that do this step's work."""

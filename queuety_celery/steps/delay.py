@@ -42,7 +42,7 @@ class Delay(Step):
             return self.misfit(
                 self.until_key, value, "a time zone or a UTC offset, since a naive datetime is ambiguous"
             )
-        return Sleep(clock.from_datetime(moment))
+        return Sleep(clock.from_datetime(moment), follows_state=True)
 
 
 def _as_datetime(value: Any) -> datetime | None:

@@ -1,12 +1,13 @@
 """``for_each``: a branch for each item of a list in the state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InvalidPayload
+from ..errors import DefinitionError, InvalidPayload
 from ..model import ForEachMode
 from ..values import checks, codec
-from ..values.state import Entries, public_entries
+from ..values.state import Entries, State, public_entries
 from .base import RunView, Step, check_quorum
 from .outcomes import Advance, Fail, FanOut
 
@@ -18,7 +19,9 @@ class ForEach(Step):
     branch_method = "handle_item"
 
     items_key: str
-    handler: str
+    handler: str | Mapping[str, Any]
+    """Its name, or the definition of a leg."""
+    item_key: str = "item"
     result_key: str | None = None
     mode: str = "all"
     quorum: int | None = None
@@ -29,6 +32,12 @@ class ForEach(Step):
     def __post_init__(self) -> None:
         checks.state_key("items_key", self.items_key)
         checks.state_key("result_key", self._result_key)
+        checks.state_key("item_key", self.item_key)
+        if self.item_key != "item" and not self.legs():
+            raise DefinitionError(
+                f"Step {self.name!r} has an item_key, which only a leg uses. "
+                "A handler gets its item as an argument."
+            )
         check_quorum(self.mode, self.quorum)
         if self.max_concurrency is not None:
             checks.count("max_concurrency", self.max_concurrency)
@@ -38,7 +47,13 @@ class ForEach(Step):
         return f"{self.name}_results" if self.result_key is None else self.result_key
 
     def handlers(self) -> list[str]:
-        return [self.handler, self.reducer] if self.reducer else [self.handler]
+        return [handler for handler in (self.handler, self.reducer) if isinstance(handler, str)]
+
+    def legs(self) -> dict[int, Mapping[str, Any]]:
+        return {} if isinstance(self.handler, str) else {0: self.handler}
+
+    def leg_state(self, state: State, item: str | None) -> State:
+        return state.without([self.items_key]).merged({self.item_key: str(item)})
 
     def enter(self, run: RunView) -> FanOut | Fail:
         items = self.items(run, self.items_key)
@@ -56,7 +71,13 @@ class ForEach(Step):
                 f"but state[{self.items_key!r}] has {len(items)} items."
             )
         encoded = [codec.encode(item) for item in items]
-        return FanOut([self.handler], needed, encoded, self.max_concurrency, self.reducer)
+        return FanOut(
+            [self.handler if isinstance(self.handler, str) else None],
+            needed,
+            encoded,
+            self.max_concurrency,
+            self.reducer,
+        )
 
     def arguments(self, run: RunView) -> tuple[Any, ...]:
         return (self._aggregate(run),)

@@ -20,13 +20,15 @@ class Sleep:
     """Call ``Step.finish`` at this moment."""
 
     until: int
+    follows_state: bool = False
 
 
 @dataclass(frozen=True)
 class FanOut:
     """Run a branch per handler or, with ``items``, per item. Then the reducer, then ``Step.finish``."""
 
-    handlers: Sequence[str]
+    handlers: Sequence[str | None]
+    """None stands for one of ``Step.legs``."""
     needed: int | None
     """How many must succeed. None waits for all, however they end."""
     items: Sequence[str] | None = None
@@ -36,6 +38,10 @@ class FanOut:
     @property
     def total(self) -> int:
         return len(self.handlers if self.items is None else self.items)
+
+    @property
+    def leg_count(self) -> int:
+        return self.handlers.count(None) * (1 if self.items is None else self.total)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Advance:
         output = public_entries(value, "output")
         goto = value.get("_next_step") if isinstance(value, Mapping) else None
         if not isinstance(goto, str | None):
-            raise InvalidPayload(f"_next_step must be a step's name or END, got {goto!r:.80}.")
+            raise InvalidPayload(f"_next_step must be a step's name, NEXT, END or CANCEL, got {goto!r:.80}.")
         return cls(output, None if goto is None else str.__str__(goto))
 
 
@@ -100,6 +106,13 @@ class Fail:
     error: str
     undo: bool = True
     """False for a fault of the deployed code, which is no reason to compensate."""
+    raised: Sequence[str] = ()
+    """If a handler raised it: the qualified names of its class and that class's bases."""
+
+    def to_dict(self, step_name: str | None) -> dict[str, Any]:
+        """As users get it."""
+        kind, _, message = self.error.partition(": ")
+        return {"type": kind, "message": message, "step": step_name}
 
 
 Outcome = Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | Advance | Fail

@@ -1,6 +1,6 @@
 """``parallel``: run several handlers on the same state, and merge their outputs in declared order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +15,23 @@ from .outcomes import Advance, FanOut
 class Parallel(Step):
     kind = "parallel"
 
-    branches: Sequence[str]
+    branches: Sequence[str | Mapping[str, Any]]
+    """Each is the name of a handler, or the definition of a leg."""
 
     def __post_init__(self) -> None:
         if not self.branches:
             raise DefinitionError("parallel() needs at least one handler.")
 
     def handlers(self) -> list[str]:
-        return list(self.branches)
+        return [branch for branch in self.branches if isinstance(branch, str)]
+
+    def legs(self) -> dict[int, Mapping[str, Any]]:
+        return {place: branch for place, branch in enumerate(self.branches) if not isinstance(branch, str)}
 
     def enter(self, run: RunView) -> FanOut:
-        return FanOut(self.branches, needed=len(self.branches))
+        return FanOut(
+            [one if isinstance(one, str) else None for one in self.branches], needed=len(self.branches)
+        )
 
     def branch_output(self, value: Any) -> str:
         return codec.dump_json(public_entries(value, "output"))

@@ -8,6 +8,7 @@ from ..errors import DefinitionError
 from ..values import checks, codec
 from .base import RunView, Step
 from .outcomes import Advance, Call, Fail
+from .targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +40,8 @@ class Repeat(Step):
     def handlers(self) -> list[str]:
         return [self.condition] if self.condition else []
 
-    def jumps(self) -> dict[str, str]:
-        return {self.target: "until" if self.until else "while"}
+    def targets(self) -> list[tuple[str, Target]]:
+        return [("until" if self.until else "while", self.target), *super().targets()]
 
     def enter(self, run: RunView) -> Call | Advance | Fail:
         if self.condition:

@@ -14,6 +14,13 @@ class RunWorkflow(Step):
     kind = "run_workflow"
 
     workflow: Mapping[str, Any]
+    compensate: bool = False
+
+    def format(self) -> int:
+        return 2 if self.compensate else super().format()
+
+    def undoes_child(self) -> bool:
+        return self.compensate
 
     def nested(self) -> Mapping[str, Any]:
         return self.workflow

@@ -86,7 +86,8 @@ class WorkflowKit:
         self._exit.callback(self._database.close)
         with self._database.pools.transactions.begin() as db:
             schema.create_all(db)
-        engine = _KitEngine(self._database, Context(Settings(), self._stand_ins), _NoBroker())
+        settings = Settings(failure_handler=Settings.read(self.queuety.app.conf.get).failure_handler)
+        engine = _KitEngine(self._database, Context(settings, self._stand_ins), _NoBroker())
         engine.drain = self.drain
         self._executor = Executor(engine)
         self._exit.callback(setattr, self.queuety, "_test_engine", self.queuety._test_engine)

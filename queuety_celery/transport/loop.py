@@ -7,6 +7,7 @@ import time
 
 from .. import log_context
 from ..engine.core import Engine
+from ..engine.operations import held_signals
 from ..engine.worker.recover import LeaseRecovery
 from ..errors import QueuetyError
 from ..store.queries import outbox, relays
@@ -72,6 +73,8 @@ class RelayLoop:
             pause = min(pause, 0.5)
         else:
             self._leases.forget()
+        if checks.held_signal is not None and checks.held_signal <= now:
+            held_signals.sweep(self._engine, now)
         if not self._relay.ready():
             return min(pause, 0.5)
         if checks.pending is not None:

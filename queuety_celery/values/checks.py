@@ -39,6 +39,14 @@ def state_key(option: str, value: object) -> str:
     return str.__str__(value)
 
 
+def path(option: str, value: object) -> list[str]:
+    """A state key, or a tuple of keys into nested dicts."""
+    keys = list(value) if isinstance(value, tuple | list) else [value]
+    if not keys or not all(isinstance(one, str) for one in keys):
+        raise wrong(option, "a state key, or a tuple of keys into nested dicts", value)
+    return [state_key(option, keys[0]), *map(str.__str__, keys[1:])]
+
+
 def count(option: str, value: object, minimum: int = 1, error: type[QueuetyError] = DefinitionError) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise wrong(option, f"a whole number of at least {minimum}", value, error)

@@ -95,6 +95,7 @@ def test_waiting_for_all_shows_what_has_come_and_what_remains(site, flow):
     assert status.waiting_for == ["legal", "finance"]
     assert status.wait_details == {
         "gate": "signals",
+        "gate_id": f"{run}-1",
         "matched": ["finance"],
         "remaining": ["legal"],
         "result_key": "votes",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from queuety_celery import InvalidTransition
+from queuety_celery import END, NEXT, InvalidTransition
 from queuety_celery.steps import Step
 from tests.app import basic, fanning, nesting, order
 from tests.engine.flow.test_deadlines import expire_when, retry_until_completed
@@ -104,6 +104,8 @@ KINDS = {
     "for_each": Work(lambda flow: flow.for_each("items", fanning.shout)),
     "repeat": Work(lambda flow: flow.repeat_until("reserve", condition=nesting.charge_as_condition)),
     "run_workflow": Child(lambda flow, child: flow.run_workflow("1", child)),
+    "choose": Work(lambda flow: flow.choose(order.charge, {"never": END}, otherwise=NEXT)),
+    "goto": Unattended(lambda flow, _: flow.goto(NEXT)),
     "delay": Unattended(lambda flow, _: flow.delay(0.02)),
     "start_workflows": Unattended(lambda flow, child: flow.start_workflows("items", child)),
     "signal": Wait(lambda flow, **wait: flow.wait_for_signal("a", **wait), ("a",)),

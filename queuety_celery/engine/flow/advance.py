@@ -1,11 +1,12 @@
 """Moving a run forward: entering steps, and applying the outcomes that they answer with."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ...errors import InvalidPayload, InvalidTransition, describe
-from ...model import ACTIVE, END, WorkflowStatus
+from ...errors import InvalidPayload, describe
+from ...model import ACTIVE, WorkflowStatus
 from ...steps.outcomes import (
     Advance,
     AwaitRuns,
@@ -24,7 +25,22 @@ from ...store.tables.job_details import FollowUpDetails, JobKind, StepDetails
 from ...store.tables.records import Visit
 from ..transaction.change import Change
 from ..transaction.view import View
-from . import children, compensate, deadline, ending, failure, fanout, guardrails, waits
+from . import (
+    children,
+    compensate,
+    deadline,
+    ending,
+    failure,
+    fanout,
+    guardrails,
+    leaving,
+    leg_news,
+    legs,
+    on_signal,
+    owed,
+    retrying,
+    waits,
+)
 
 T = TypeVar("T")
 
@@ -33,29 +49,68 @@ _MOST_STEPS_AT_ONCE = 100
 
 
 def proceed(change: Change) -> None:
-    """End the wait if it can end, and enter steps until one has to wait. Safe to call at any time."""
-    run, entered = change.run, 0
+    """Take the run as far as it can go without a worker or a wait. Safe to call at any time."""
+    run, borrowed = change.run, change.tx.borrowed
     deadline.enforce(change)
-    if run.status in ACTIVE and run.visit.entered and (wait := run.visit.wait):
-        run.status = wait.status
-        if change.tx.borrowed:
-            change.wake_later()
-        else:
-            _ask(change, lambda: waits.check(change, wait))
-    while run.status in ACTIVE and not run.visit.entered:
-        if change.past_last_step:
-            ending.end(change, WorkflowStatus.COMPLETED)
-        elif entered == _MOST_STEPS_AT_ONCE or _lacks_costs(change) or not _enter(change):
-            change.wake_later()
+    if run.status in ACTIVE and run.visit.entered and run.visit.wait:
+        run.status = run.visit.wait.status
+    if borrowed and (run.visit.leaving or run.ledger.signals_waiting):
+        change.wake_later()
+        return
+    if run.ledger.has_legs and not borrowed and not (run.live and on_signal.is_under_way(change)):
+        leg_news.read(change)
+    has_looked = False
+    for _ in range(_MOST_STEPS_AT_ONCE):
+        visit = run.visit
+        if run.status not in ACTIVE or on_signal.is_under_way(change):
             return
-        entered += 1
+        if visit.leaving:
+            if not _leave(change, visit.leaving):
+                return
+        elif run.ledger.signals_waiting and on_signal.may_start(change):
+            on_signal.start_next(change)
+            has_looked = False
+        elif visit.entered:
+            if has_looked or visit.wait is None:
+                return
+            if borrowed:
+                break
+            _ask(change, partial(waits.check, change, visit.wait))
+            has_looked = True
+        elif change.past_last_step:
+            _end(change)
+        elif _lacks_costs(change) or not _enter(change):
+            break
+        else:
+            has_looked = True
+    change.wake_later()
 
 
 def settle(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:
     """Complete the current step, whose outcome has been vetted, and go on from there."""
     deadline.enforce(change)
-    _complete(change, outcome, facts)
+    visit = change.run.visit
+    # A signal has come between a delay's job and its commit.
+    if visit.due_at and (visit.due_at > change.now or on_signal.is_under_way(change)):
+        visit.entered = False
+    elif not visit.leaving:
+        _complete(change, outcome, facts)
     proceed(change)
+
+
+def _end(change: Change) -> None:
+    ending.end(change, WorkflowStatus.COMPLETED)
+    if handler := change.definition.plan.on_complete:
+        owed.hook(change, "on_complete", handler, at_once=True)
+
+
+def _leave(change: Change, where_to: dict[str, Any]) -> bool:
+    ready = leaving.is_ready(change)
+    if isinstance(ready, Fail):
+        failure.fail(change, ready, by_step=False)
+    elif ready:
+        _move_on(change, where_to["kind"], Advance(where_to["output"], where_to["goto"]), where_to["facts"])
+    return ready is True
 
 
 def release_parked(change: Change) -> None:
@@ -72,24 +127,6 @@ def follow_up(change: Change, details: FollowUpDetails) -> None:
     if details.retries_compensation:
         compensate.reopen(change)
     proceed(change)
-
-
-def restart(change: Change) -> None:
-    """Enter the failed step again. The activation stays, and with it the idempotency keys."""
-    visit = change.run.visit
-    if visit.child_id is not None:
-        _require_undo_ended(change, change.tx.lock(visit.child_id))
-    visit.entered, visit.failed, visit.retried = False, False, True
-    revive(change)
-    change.record("retried")
-    proceed(change)
-
-
-def revive(change: Change) -> None:
-    run = change.run
-    run.status, run.error, run.finished_at = WorkflowStatus.RUNNING, None, None
-    run.compensation = run.ledger.undo_error = None
-    deadline.start(change)
 
 
 def _lacks_costs(change: Change) -> bool:
@@ -143,11 +180,12 @@ def _apply(change: Change, outcome: Outcome) -> Outcome | None:
                 return vetted
             _complete(change, outcome, {})
         case Fail():
-            failure.fail(change, outcome.error, undo=outcome.undo)
+            failure.fail(change, outcome)
         case Call():
             _queue_step(change, outcome.handler)
         case Sleep():
-            visit.started, visit.due_at = True, visit.due_at or outcome.until
+            visit.started = True
+            visit.due_at = outcome.until if outcome.follows_state else visit.due_at or outcome.until
             _queue_step(change, None, max(visit.due_at, 0))
         case FanOut():
             fanout.start(change, outcome)
@@ -186,10 +224,10 @@ def _run_child(change: Change) -> AwaitRuns | Fail:
         child = change.tx.lock(visit.child_id)
         if not child.run.ledger.undoing:
             if child.run.status is WorkflowStatus.FAILED:
-                restart(child)
+                retrying.restart(child)
                 child.save()
             return AwaitRuns([visit.child_id], needed=1)
-        _require_undo_ended(change, child)
+        retrying.require_undo_ended(change, child)
         # Retries are free, but this one starts another workflow.
         visit.charged = False
         if over_budget := guardrails.charge(change, RunChild()):
@@ -198,17 +236,9 @@ def _run_child(change: Change) -> AwaitRuns | Fail:
     return AwaitRuns([visit.child_id], needed=1)
 
 
-def _require_undo_ended(change: Change, child: Change) -> None:
-    if child.run.ledger.undoing and child.run.compensation in (compensate.RUNNING, compensate.FAILED):
-        raise InvalidTransition(
-            f"Cannot retry workflow {change.run.id} yet: it is failed, and the compensation of its child "
-            f"{child.run.id} is {child.run.compensation}. That must complete before a new child starts."
-        )
-
-
 def vet(view: View, outcome: Advance) -> Advance | Fail:
     """The outcome, or the reason why the run cannot take it."""
-    if outcome.goto not in (None, END) and outcome.goto not in view.definition.index_of:
+    if outcome.goto is not None and not view.definition.layout.knows(view.run.step, outcome.goto):
         return Fail(
             f"DefinitionError: step {view.step.name!r} chose the unknown step {outcome.goto!r:.200}. "
             f"The steps are {', '.join(view.definition.index_of):.1000}; END completes the run.",
@@ -227,18 +257,24 @@ def _queue_step(change: Change, handler: str | None, due_at: int = 0) -> None:
 
 
 def _complete(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:
-    run, ledger, definition = change.run, change.run.ledger, change.definition
-    output = change.pack(outcome.output)
+    run = change.run
+    outcome = replace(outcome, output=change.pack(outcome.output))
     if not run.live:
-        run.visit.late = {**vars(outcome), "output": output}
-        change.record("step_finished_late", output=output, **facts)
+        run.visit.late = vars(outcome)
+        change.record("step_finished_late", output=outcome.output, **facts)
         return
-    state = change.state.merged(output)
     if change.step.compensation and (change.step.partial or not outcome.timed_out):
-        compensate.snapshot(change, state.entries)
+        owed.snapshot(change, change.state.merged(outcome.output).entries)
+    legs.keep_child(change)
+    _move_on(change, "step_timed_out" if outcome.timed_out else "step_completed", outcome, facts)
+
+
+def _move_on(change: Change, kind: str, outcome: Advance, facts: dict[str, Any]) -> None:
+    run, ledger, output = change.run, change.run.ledger, outcome.output
+    state = change.state.merged(output)
     pruned = guardrails.pruned(change, state, output)
     change.record(
-        "step_timed_out" if outcome.timed_out else "step_completed",
+        kind,
         output=output,
         pruned=pruned or None,
         activation=ledger.activation,
@@ -247,19 +283,29 @@ def _complete(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:
         **facts,
     )
     run.entries = state.without(pruned).entries
-    ledger.written = guardrails.recent_writes(change, output)
+    ledger.written = guardrails.recent_writes(change, ledger.written, output)
     ledger.transitions += 1
-    target = definition.step_after(run.step, outcome.goto)
+    if ledger.is_leg:
+        ledger.returned = list(dict.fromkeys([*ledger.returned, *output]))
+    target = change.definition.step_after(run.step, outcome.goto)
     _count_repeats(change, target, outcome.repeating)
-    move_to(change, target)
+    if change.definition.layout.cancels(outcome.goto):
+        # It stays at the step that chose this, so that a fork cannot go on as if all had been well.
+        move_to(change, run.step)
+        run.visit.closed = True
+        owed.cancel(change)
+    else:
+        move_to(change, target)
 
 
 def _count_repeats(change: Change, target: int, repeating: bool) -> None:
     """Leaving a loop forgets its count, and a new pass forgets those of the loops inside it."""
-    here, repeats = change.run.step, change.run.ledger.repeats
+    here, repeats, precedes = change.run.step, change.run.ledger.repeats, change.definition.layout.precedes
     count = repeats.pop(str(here), 0)
     if repeating:
-        for inner in [index for index in repeats if target <= int(index) < here]:
+        for inner in [
+            index for index in repeats if not precedes(int(index), target) and precedes(int(index), here)
+        ]:
             del repeats[inner]
         repeats[str(here)] = count + 1
 

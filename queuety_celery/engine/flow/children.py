@@ -3,37 +3,74 @@
 from collections.abc import Iterator, Sequence
 from uuid import UUID, uuid5
 
+from ...definition import Definition
 from ...errors import InvalidPayload
 from ...steps.outcomes import StartRuns
+from ...store.queries import events
 from ...values import codec
-from ...values.state import Entries, size_of
+from ...values.state import Entries, State, size_of
 from ..transaction.change import Change, pack_entry
 from . import launch
 
 
 def create(parent: Change, outcome: StartRuns, *, inline: bool = False) -> Iterator[Change]:
     """Each child before its first step. ``inline`` says that the parent's step waits for it."""
-    definition, ledger = parent.definition.children[parent.step.name], parent.run.ledger
+    definition = parent.definition.children[parent.step.name]
     # Hashed once here, and not once per child.
     long_texts: dict[str, str] = {}
     shared = {key: pack_entry(entry, long_texts) for key, entry in outcome.shared.items()}
     for index, own in enumerate(outcome.payloads):
         _check_size(parent, {**shared, **own}, index, definition.plan.max_state_bytes)
-    for own in outcome.payloads:
-        new = launch.Launch(
-            definition,
-            {**shared, **own},
-            {name: route for name, route in ledger.routes.items() if name in definition.handlers},
-            parent_id=parent.run.id,
-            ancestors=[*ledger.ancestors, parent.run.id] if inline else [],
-            # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
-            uid=uuid5(UUID(ledger.uid), f"child {ledger.started_workflows}").hex,
-        )
-        _, child = launch.create(parent.tx, new, parent.clock)
-        assert child is not None
+    for index, own in enumerate(outcome.payloads):
+        child = _launch(parent, definition, {**shared, **own}, None if inline else index, inline=inline)
         child.store_texts(long_texts)
-        ledger.started_workflows += 1
+        if parent.step.undoes_child():
+            _report_to(parent, child)
         yield child
+
+
+def create_leg(parent: Change, position: int, item: str | None) -> Change:
+    definition = parent.definition.legs[parent.step.name][position if item is None else 0]
+    entries = parent.step.leg_state(parent.state, item).entries
+    leg = _launch(parent, definition, entries, None if item is None else position, inline=True)
+    digests = (entry[0] for entry in entries.values() if not isinstance(entry, str))
+    leg.store_texts({digest: parent.fetch_once(digest) for digest in digests})
+    leg.run.ledger.is_leg = True
+    _report_to(parent, leg)
+    return leg
+
+
+def _launch(
+    parent: Change, definition: Definition, entries: Entries, index: int | None, *, inline: bool
+) -> Change:
+    ledger = parent.run.ledger
+    new = launch.Launch(
+        definition,
+        entries,
+        {name: route for name, route in ledger.routes.items() if name in definition.handlers},
+        parent_id=parent.run.id,
+        ancestors=[*ledger.ancestors, parent.run.id] if inline else [],
+        # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
+        uid=uuid5(UUID(ledger.uid), f"child {ledger.started_workflows}").hex,
+        item_index=index,
+    )
+    _, child = launch.create(parent.tx, new, parent.clock)
+    assert child is not None
+    ledger.started_workflows += 1
+    return child
+
+
+def _report_to(parent: Change, child: Change) -> None:
+    child.run.ledger.reports_to = [*parent.lane(None), parent.label(f"{parent.step.name}.wake")]
+    child.run.ledger.format = max(child.run.ledger.format, 2)
+
+
+def changes(parent: Change, child_id: int, final: State) -> State:
+    """What a child did not start with. Only after a signal can its start differ from the parent's state."""
+    if not parent.definition.signal_handlers:
+        return final
+    first = events.details(parent.db, child_id, 1)["state"]
+    return final.without([key for key, entry in final.entries.items() if entry == first.get(key)])
 
 
 def _check_size(parent: Change, payload: Entries, index: int, budget: int | None) -> None:

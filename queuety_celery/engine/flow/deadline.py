@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from ...steps.outcomes import Fail
 from ...store.tables.job_details import DeadlineDetails
 from ...store.tables.records import JobStatus, Run
 from ...values.clock import micros
 from ..transaction.change import Change
-from . import compensate, failure
+from . import failure, owed
 
 
 def start(change: Change) -> None:
@@ -28,8 +29,7 @@ def enforce(change: Change) -> None:
     error = (
         f"DeadlineExceeded: the run passed its deadline, must_complete_within({plan.deadline_seconds:g} s)."
     )
-    failure.fail(change, error, by_step=False)
+    failure.fail(change, Fail(error), by_step=False)
     if plan.on_deadline:
         # At once: whoever it alerts should not wait for the very step that is hanging.
-        position = compensate.owe_hook(change, "on_deadline", plan.on_deadline)
-        compensate.start(change, position, "on_deadline", plan.on_deadline)
+        owed.hook(change, "on_deadline", plan.on_deadline, at_once=True)

@@ -14,6 +14,9 @@ def end(change: Change, status: WorkflowStatus, error: str | None = None, **deta
     run.status = status
     run.error = error or run.error
     run.finished_at = change.clock.now()
+    if run.ledger.has_legs:
+        run.compensation = "running"  # until it is known that none of them is being undone
+        change.proceed_soon()  # their news may have been left unread for a signal's handler
     change.record(status.value, error=error, **details)
     if change.tx.borrowed:
         change.follow_up()

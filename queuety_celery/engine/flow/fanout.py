@@ -7,13 +7,16 @@ the join job, which does not exist until the rows say so.
 from dataclasses import dataclass
 from uuid import UUID, uuid5
 
-from ...steps.outcomes import FanOut
+from ...model import WorkflowStatus
+from ...steps.outcomes import Fail, FanOut
 from ...store.queries import branches, jobs
+from ...store.queries import legs as leg_rows
+from ...store.queries.legs import LegStatus
 from ...store.tables.job_details import BranchDetails, Chord, JobKind, StepDetails
-from ...store.tables.records import Fan, Job, JobStatus
+from ...store.tables.records import Fan, JobStatus
 from ...values.clock import micros
 from ..transaction.change import Change
-from . import failure
+from . import failure, legs, retrying
 
 # Without a window, one huge fan-out would sit in the queue ahead of every other workflow.
 DEFAULT_WINDOW = 1000
@@ -39,7 +42,9 @@ def start(change: Change, outcome: FanOut) -> None:
         window=outcome.window or DEFAULT_WINDOW,
         handlers=list(outcome.handlers),
         reducer=outcome.reducer,
-        chord=str(uuid5(UUID(run.ledger.uid), f"chord {run.ledger.activation}")),
+        chord=None
+        if None in outcome.handlers
+        else str(uuid5(UUID(run.ledger.uid), f"chord {change.activation}")),
     )
     branches.insert(change.db, run.id, items)
     if fan.has_settled():
@@ -60,11 +65,18 @@ def _reopen(change: Change, fan: Fan) -> None:
     branches.reopen_failed(change.db, change.run.id)
     prefix = f"{change.run.ledger.activation}."
     fan.carried = [int(job_id.removeprefix(prefix)) for job_id in running if job_id.startswith(prefix)]
+    if None in fan.handlers:
+        fan.carried += [
+            leg.position
+            for leg in leg_rows.having(change.db, change.run.id, LegStatus.OPEN, change.activation)
+        ]
     fan.failed, fan.next, fan.out = 0, 0, len(fan.carried)
     _fill_window(change, fan)
 
 
 def _fill_window(change: Change, fan: Fan) -> None:
+    if None in fan.handlers and change.run.status is WorkflowStatus.PAUSED:
+        return  # a branch's job would be parked, but a leg would run
     while fan.out < fan.window and fan.next < fan.total:
         found = branches.next_open(change.tx.db, change.run.id, fan.next, fan.window - fan.out)
         if not found:
@@ -78,6 +90,11 @@ def _fill_window(change: Change, fan: Fan) -> None:
 def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
     name = change.step.name
     handler = fan.handlers[position if item is None else 0]
+    fan.out += 1
+    fan.next = position + 1
+    if handler is None:
+        _release_leg(change, fan, position, item)
+        return
     details = BranchDetails(
         activation=change.activation,
         label=change.label(name),
@@ -88,32 +105,61 @@ def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
         chord=Chord(fan.chord, _join_id(change), *change.lane(fan.reducer)) if fan.chord else None,
     )
     change.enqueue(change.new_job(f"{change.activation}.{position}", details))
-    fan.out += 1
-    fan.next = position + 1
+
+
+def _release_leg(change: Change, fan: Fan, position: int, item: str | None) -> None:
+    """After a retry: a failed leg is retried too, and one that was undone gives way to a new one."""
+    db, run_id = change.tx.db, change.run.id
+    for row in (
+        leg_rows.having(db, run_id, LegStatus.FAILED, change.activation, position)
+        if change.run.visit.retried
+        else ()
+    ):
+        leg = change.tx.lock(row.id)
+        if retrying.is_half_undone(leg) or leg.run.status is WorkflowStatus.COMPLETED:
+            # It was cancelled after the retry, or its output was refused. Either way it fails again.
+            leg_rows.set_status(db, run_id, row.id, LegStatus.OPEN)
+            leg_rows.mark_news(db, run_id, row.id)
+            change.proceed_soon()
+            return
+        leg_rows.set_status(
+            db, run_id, row.id, LegStatus.UNDONE if leg.run.ledger.undoing else LegStatus.OPEN
+        )
+        if not leg.run.ledger.undoing:
+            retrying.restart(leg)
+            return
+    legs.start(change, position, item, fan.window)
 
 
 def branch_ended(
-    change: Change, job: Job[BranchDetails], *, output: str | None, error: str | None
+    change: Change, position: int, result: str | Fail, *, in_chord: bool = False
 ) -> ChordPart | None:
     """The run is locked already. Writing past the buffer lets the next branch reuse the job's row."""
-    run, fan, position = change.run, change.run.visit.fan, job.details.branch
+    run, fan = change.run, change.run.visit.fan
     assert fan is not None
+    where = f" (in branch {position} of step {change.step.name!r}"
+    if isinstance(result, Fail) and not result.undo:
+        # No mode tolerates this. The branch stays open, so a retry of the run starts it again.
+        failure.fail(change, result, where=f"{where})")
+        return None
+    output, error = (None, result.error) if isinstance(result, Fail) else (result, None)
     branches.end(change.tx.db, run.id, position, output=output, error=error)
     fan.out -= 1
-    if error is None:
-        fan.succeeded += 1
-    else:
-        fan.failed += 1
-    if not run.live:
+    fan.succeeded += error is None
+    fan.failed += error is not None
+    if not run.live or run.visit.leaving:
         return None
-    if fan.needed is not None and fan.total - fan.failed < fan.needed:
+    if isinstance(result, Fail) and fan.needed is not None and fan.total - fan.failed < fan.needed:
         reach = "" if fan.needed == fan.total else f", so {fan.needed} of {fan.total} can no longer succeed"
-        failure.fail(change, f"{error} (in branch {position} of step {change.step.name!r}{reach})")
+        failure.fail(change, result, where=f"{where}{reach})")
         return None
-    in_chord = bool(fan.chord and job.details.chord)
+    in_chord = in_chord and bool(fan.chord)
     fan.reported += in_chord
     if not fan.has_settled():
-        _fill_window(change, fan)
+        if None not in fan.handlers:
+            _fill_window(change, fan)
+        elif any(fan.handlers):
+            change.proceed_soon()  # a signal may have been waiting for the plain branches
         return ChordPart() if in_chord else None
     if fan.out:
         jobs.delete_unclaimed(change.db, run.id, [JobKind.BRANCH])
@@ -122,11 +168,21 @@ def branch_ended(
     return ChordPart(fan.total) if by_chord else None
 
 
+def release_legs(change: Change) -> None:
+    """Once for all the legs that have ended since the last time."""
+    run, fan = change.run, change.run.visit.fan
+    is_open = run.live and run.visit.entered and not run.visit.leaving
+    if is_open and fan and None in fan.handlers and not fan.has_settled():
+        _fill_window(change, fan)
+
+
 def _join_id(change: Change) -> str:
     return f"{change.run.ledger.activation}.join"
 
 
 def _queue_join(change: Change, fan: Fan, *, by_chord: bool = False) -> None:
+    if change.run.ledger.has_legs and None in fan.handlers:
+        legs.undo_uncounted(change)
     name = change.step.name
     label = change.label(f"{name}.join")
     details = StepDetails(

@@ -33,17 +33,20 @@ def charge(view: View, outcome: Outcome) -> Fail | None:
         return None
     if isinstance(outcome, FanOut) and _is_over(len(outcome.items or ()), plan.max_for_each_items):
         return _exceeded(view, "max_for_each_items", f"has {outcome.total:,} items")
-    if isinstance(outcome, StartRuns | RunChild):
-        children = ledger.started_workflows + (len(outcome.payloads) if isinstance(outcome, StartRuns) else 1)
-        if _is_over(children, plan.max_started_workflows):
-            return _exceeded(
-                view, "max_started_workflows", f"would bring the workflows started to {children:,}"
-            )
+    children = ledger.started_workflows + (new := _runs_started(outcome))
+    if new and _is_over(children, plan.max_started_workflows):
+        return _exceeded(view, "max_started_workflows", f"would bring the workflows started to {children:,}")
     cost = ledger.cost + _cost(view, outcome)
     if _is_over(cost, plan.max_cost_units):
         return _exceeded(view, "max_cost_units", f"would bring the cost to {cost:,} units")
     ledger.cost, ledger.visit.charged = cost, not isinstance(outcome, Fail)
     return None
+
+
+def _runs_started(outcome: Outcome) -> int:
+    if isinstance(outcome, StartRuns):
+        return len(outcome.payloads)
+    return outcome.leg_count if isinstance(outcome, FanOut) else int(isinstance(outcome, RunChild))
 
 
 def _cost(view: View, outcome: Outcome) -> int:
@@ -57,28 +60,31 @@ def _cost(view: View, outcome: Outcome) -> int:
     return units(outcome.handler) if isinstance(outcome, Call) else 0
 
 
-def recent_writes(view: View, output: Entries) -> list[list[str]]:
+def recent_writes(view: View, written: list[list[str]], output: Entries) -> list[list[str]]:
     """The keys written by the last steps that pruning spares, counting the one that has this output."""
     steps = view.definition.plan.prune_after
-    return [*view.run.ledger.written, list(output)][-steps:] if steps else []
+    return [*written, list(output)][-steps:] if steps else []
 
 
 def pruned(view: View, state: State, output: Entries) -> list[str]:
     if not view.definition.plan.prune_after:
         return []
-    kept = set(view.run.ledger.payload_keys).union(*recent_writes(view, output))
+    ledger = view.run.ledger
+    kept = set(ledger.payload_keys).union(*recent_writes(view, ledger.written, output))
     return [key for key in state.entries if key not in kept]
 
 
-def check_state_size(view: View, output: Entries) -> Fail | None:
+def check_state_size(view: View, output: Entries, *, by_signal: bool = False) -> Fail | None:
     if not output:
         return None
-    state = view.state.merged(output)
-    size = size_of(state.without(pruned(view, state, output)).entries)
-    if _is_over(size, view.definition.plan.max_state_bytes):
-        return _exceeded(view, "max_state_bytes", f"would grow the state to {size:,} bytes")
+    state, who = view.state.merged(output), "a signal" if by_signal else f"step {view.step.name!r}"
+    size = size_of(state.without([] if by_signal else pruned(view, state, output)).entries)
+    if _is_over(size, limit := view.definition.plan.max_state_bytes):
+        return Fail(
+            f"BudgetExceeded: {who} would grow the state to {size:,} bytes, and max_state_bytes is {limit:,}."
+        )
     if size > codec.MAX_BYTES:
-        return Fail(describe(codec.too_large(f"the state after step {view.step.name!r}", size)))
+        return Fail(describe(codec.too_large(f"the state after {who}", size)))
     return None
 
 

@@ -1,6 +1,7 @@
 """Creating a run."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ class Launch:
     parent_id: int | None = None
     ancestors: list[int] = field(default_factory=list)
     uid: str = field(default_factory=lambda: secrets.token_hex(16))
+    item_index: int | None = None
 
 
 def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str, Any]]:
@@ -39,8 +41,11 @@ def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str
     }
 
 
-def create(tx: Transaction, launch: Launch, clock: Clock) -> tuple[int, Change | None]:
-    """The run's id and, unless its key had been used before, the run before its first step."""
+def create(tx: Transaction, launch: Launch, clock: Clock | Callable[[], Clock]) -> tuple[int, Change | None]:
+    """The run's id and, unless its key had been used before, the run before its first step.
+
+    A ``clock`` that is a function is read once the run is stored.
+    """
     definition, key = launch.definition, launch.idempotency_key
     long_texts = {definition.hash: definition.text}
     entries = {name: pack_entry(entry, long_texts) for name, entry in launch.entries.items()}
@@ -63,14 +68,14 @@ def create(tx: Transaction, launch: Launch, clock: Clock) -> tuple[int, Change |
             "parent_id": launch.parent_id,
             "state": entries,
             "ledger": ledger.dumps(),
-            "created_at": clock.now(),
+            **({"created_at": clock.now()} if isinstance(clock, Clock) else {}),
         },
     )
     if not is_new:
         return run_id, None
     run = Run(run_id, WorkflowStatus.RUNNING, None, 0, 0, definition.hash, None, None, entries, ledger)
-    change = Change(tx, run, clock, definition=definition)
+    change = Change(tx, run, clock if isinstance(clock, Clock) else clock(), definition=definition)
     change.store_texts(long_texts)
-    change.record("dispatched", step_index=None, step_name=None, state=entries)
+    change.record("dispatched", step_index=None, step_name=None, state=entries, item_index=launch.item_index)
     deadline.start(change)
     return run_id, change

@@ -9,13 +9,13 @@ from ...model import WorkflowStatus
 from ...steps.base import Signal
 from ...steps.outcomes import Advance, AwaitRuns, AwaitSignals, Fail
 from ...store.queries import blobs, jobs, runs, signals, watches
-from ...store.tables.job_details import JobKind, TimeoutDetails
+from ...store.tables.job_details import JobKind, ReminderDetails, TimeoutDetails
 from ...store.tables.records import JobStatus, Wait
 from ...values.clock import micros
 from ...values.state import State
 from ..transaction.change import Change
 from ..transaction.view import View
-from . import failure, wakeups
+from . import children, failure, wakeups
 
 _SIGNALS_PER_READ = 20
 _MOST_NAMED = 10
@@ -31,10 +31,11 @@ def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail |
     if isinstance(awaited, AwaitSignals):
         answer = _check_signals(change, wait, awaited)
     else:
-        answer = _watch_runs(change, wait, awaited)
+        answer = _watch(change, awaited) or _check_runs(change, wait, awaited, lock=True)
     if answer is None:
         change.run.status = wait.status
         change.record("waiting", note=_describe(awaited, wait))
+        _schedule_reminders(change, awaited.timeout)
         if awaited.timeout is not None:
             due_at = wait.timeout_at = change.now + micros(awaited.timeout)
             label = change.label(f"{change.step.name}.timeout")
@@ -43,6 +44,36 @@ def begin(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Fail |
             )
             change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
     return answer
+
+
+def _schedule_reminders(change: Change, timeout: float | None) -> None:
+    name = change.step.name
+    for number, (after, handler) in enumerate(change.step.reminder_times()):
+        if timeout is None or after < timeout:
+            due_at, label = change.now + micros(after), change.label(f"{name}.reminder")
+            details = ReminderDetails(activation=change.activation, label=label, step=name, handler=handler)
+            job = change.new_job(f"remind.{due_at}.{number}", details)
+            change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
+
+
+def refresh(change: Change, wait: Wait) -> Fail | None:
+    """A signal has changed the state, and with it perhaps what the step waits for."""
+    if change.run.visit.child_id:
+        return None
+    awaited = change.step.enter(change)
+    if isinstance(awaited, AwaitRuns):
+        watches.delete(change.db, change.run.id)
+        wait.needed = 0  # so that the runs are read again
+        if problem := _watch(change, awaited):
+            return problem
+        change.tx.lock_statuses(awaited.ids)  # as a waiter must, to lose no wake-up
+    elif isinstance(awaited, AwaitSignals):
+        read = partial(signals.read, change.db, change.run.id)
+        wait.seen = 0
+        wait.matched = {
+            name: n for name, n in wait.matched.items() if change.step.accepts(change, Signal(*read(n)))
+        }
+    return awaited if isinstance(awaited, Fail) else None
 
 
 def _describe(awaited: AwaitSignals | AwaitRuns, wait: Wait) -> str:
@@ -78,7 +109,7 @@ def count_ending(change: Change, ended: str | None) -> None:
     Counting one twice costs an extra read. None can be missed.
     """
     wait = change.run.visit.wait
-    if wait is not None and ended:
+    if wait is not None and ended and ended != "leg":
         if ended == WorkflowStatus.COMPLETED:
             wait.needed -= 1
         else:
@@ -86,14 +117,16 @@ def count_ending(change: Change, ended: str | None) -> None:
 
 
 def leave(change: Change, wait: Wait) -> None:
-    if wait.timeout_at is not None:
-        jobs.delete_unclaimed(change.db, change.run.id, [JobKind.TIMEOUT], by_key=change.tx.borrowed)
+    if wait.timeout_at is not None or change.step.reminder_times():
+        jobs.delete_unclaimed(
+            change.db, change.run.id, [JobKind.TIMEOUT, JobKind.REMINDER], by_key=change.tx.borrowed
+        )
     if not wait.for_signals:
         watches.delete(change.db, change.run.id, by_key=change.tx.borrowed)
 
 
 def awaited_by(view: View) -> AwaitSignals | AwaitRuns:
-    """The state cannot change during a wait, so entering the step again gives the same answer."""
+    """Entering the step again gives the same answer, since ``refresh`` follows any change of the state."""
     if child_id := view.run.visit.child_id:
         return AwaitRuns([child_id], needed=1)
     awaited = view.step.enter(view)
@@ -152,7 +185,7 @@ def _under_key(change: Change, wait: Wait, name: str, match_key: int | None) -> 
         after, most = found[-1].number, _SIGNALS_PER_READ
 
 
-def _watch_runs(change: Change, wait: Wait, awaited: AwaitRuns) -> Advance | Fail | None:
+def _watch(change: Change, awaited: AwaitRuns) -> Fail | None:
     run = change.run
     if awaited.group:
         # A new dict, since an event that is yet to be written may hold the old one.
@@ -163,7 +196,7 @@ def _watch_runs(change: Change, wait: Wait, awaited: AwaitRuns) -> Advance | Fai
             "itself or is waiting for it, so neither could ever end."
         )
     wakeups.watch(change, awaited.ids)
-    return _check_runs(change, wait, awaited, lock=True)
+    return None
 
 
 def _check_runs(
@@ -180,7 +213,10 @@ def _check_runs(
     if wait.needed <= 0:
         if not lock:  # or one could be rewound between reading its status and its state
             return _check_runs(change, wait, awaited, lock=True)
-        return change.step.runs_completed(change, final_states(change, completed))
+        states = final_states(change, completed)
+        if child_id := change.run.visit.child_id:
+            states[child_id] = children.changes(change, child_id, states[child_id])
+        return change.step.runs_completed(change, states)
     if wait.spare >= 0:
         return None
     problem = f"OutOfReach: step {name!r} needs {awaited.needed} of {len(awaited.ids)} workflows to complete"
@@ -193,7 +229,7 @@ def _check_runs(
     if change.run.visit.child_id:
         problem = f"ChildFailed: step {name!r} ran a child"
     failed = (run_id for run_id in lost if statuses[run_id] is WorkflowStatus.FAILED)
-    undo = not any(failure.was_left_to_operator(change, run_id) for run_id in failed)
+    undo = all(failure.of_other_run(change, run_id).undo for run_id in failed)
     return Fail(f"{problem}, and {because}" + (f": {error}" if error else "."), undo)
 
 

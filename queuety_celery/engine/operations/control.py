@@ -4,12 +4,16 @@ from ...errors import InvalidTransition
 from ...model import WorkflowStatus, require_status
 from ...store.db.database import read_clock
 from ...store.queries import runs
-from ..flow import advance, compensate, launch
+from ..flow import advance, compensate, launch, owed, retrying
 from ..transaction.change import Change, Transaction
+from . import held_signals
 
 
 def dispatch(tx: Transaction, new: launch.Launch) -> int:
-    run_id, change = launch.create(tx, new, read_clock(tx.db))
+    if new.idempotency_key is None:
+        run_id, change = launch.create(tx, new, read_clock(tx.db))
+    else:
+        run_id, change = held_signals.create_run(tx, new, new.idempotency_key)
     if change is not None:
         advance.proceed(change)
     return run_id
@@ -41,6 +45,11 @@ def retry(change: Change) -> None:
             f"Cannot retry workflow {run.id}: it is failed and {compensate.why_final(change)}. "
             "Dispatch a new run."
         )
+    if run.ledger.is_leg:
+        raise InvalidTransition(
+            f"Cannot retry workflow {run.id}: it is a failed leg. "
+            f"Retry its parent {run.ledger.ancestors[-1]}, which retries its failed legs."
+        )
     # The parent needs no lock: it leaves a child under the child's.
     for parent_id, parent in runs.ledgers(
         change.db, run.ledger.ancestors[-1:], lock=change.tx.borrowed
@@ -50,17 +59,17 @@ def retry(change: Change) -> None:
                 f"Cannot retry workflow {run.id}: it is failed, and its parent {parent_id} has been rewound "
                 "and no longer waits for it, so its work could happen twice. Cancel it instead."
             )
-    advance.restart(change)
+    retrying.restart(change)
 
 
 def cancel(change: Change) -> None:
     require_status("cancel", change.run.id, change.run.status)
-    compensate.cancel(change)
+    owed.cancel(change)
 
 
 def retry_compensation(change: Change) -> None:
     run = change.run
-    if run.compensation != compensate.FAILED:
+    if run.compensation != owed.FAILED:
         raise InvalidTransition(
             f"Cannot retry the compensation of workflow {run.id}: it is {run.status}, "
             f"and its compensation is {run.compensation or 'not started'}, not failed."

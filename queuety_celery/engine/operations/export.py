@@ -14,15 +14,15 @@ from ...model import LIVE, WorkflowStatus
 from ...store.db.database import read_clock
 from ...store.queries import run_rows, runs
 from ...store.tables import job_details
-from ...store.tables.job_details import STEP_JOBS
+from ...store.tables.job_details import JobKind
 from ...store.tables.records import Job, JobStatus, Ledger, member
 from ...values.formats import Damaged
 from ..core import Engine
 from ..flow import waits, wakeups
 from ..transaction.change import Change, Transaction
 
-# Raise the version whenever an older release could not go on from the document, and keep reading the old.
-FORMAT, VERSION = "queuety_celery.export", 1
+# A document's version is the format of its run, so an older release refuses what it cannot go on from.
+FORMAT, VERSIONS = "queuety_celery.export", (1, 2)
 
 _COLUMNS = (
     *("name", "status", "compensation", "step", "step_name", "total_steps", "definition_hash"),
@@ -41,7 +41,12 @@ def _checksum(run: Any) -> str:
 
 def export(engine: Engine, run_id: int) -> dict[str, Any]:
     run = engine.change(run_id, _dump)
-    return {"format": FORMAT, "version": VERSION, "checksum": _checksum(run), "run": run}
+    return {
+        "format": FORMAT,
+        "version": Ledger.loads(run["ledger"]).format,
+        "checksum": _checksum(run),
+        "run": run,
+    }
 
 
 def _dump(change: Change) -> dict[str, Any]:
@@ -58,7 +63,18 @@ def _dump(change: Change) -> dict[str, Any]:
         "watches": [watch["target_id"] for watch in run_rows.read(db, run.id, "watches")],
         "needs": _uids(db, sorted(waits.runs_referred_to(change, run.step)) if may_go_on else []),
         "child": None if child is None else _dump(child),
+        **(
+            {"legs": [_dump_leg(change, row) for row in run_rows.read(db, run.id, "legs")]}
+            if run.ledger.has_legs
+            else {}
+        ),
     }
+
+
+def _dump_leg(parent: Change, row: dict[str, Any]) -> dict[str, Any]:
+    """The child of the current step is in the document already."""
+    is_child = row["leg_id"] == parent.run.visit.child_id
+    return {**row, "run": None if is_child else _dump(parent.tx.lock(row["leg_id"]))}
 
 
 def _uids(db: Connection, run_ids: list[int]) -> dict[str, str | None]:
@@ -75,9 +91,10 @@ def open_document(data: object) -> Mapping[str, Any]:
             raise InvalidPayload(f"The export is not whole JSON ({error}). Export the run again.") from None
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise InvalidPayload("This is not an export of a run. Pass what export_workflow() returned.")
-    if data.get("version") != VERSION:
+    if data.get("version") not in VERSIONS:
         raise InvalidPayload(
-            f"The export has version {data.get('version')!r:.20}, and this release reads version {VERSION}. "
+            f"The export has version {data.get('version')!r:.20}, and this release reads up to version "
+            f"{VERSIONS[-1]}. "
             "Replay it with the release that made it, or a newer one."
         )
     try:
@@ -102,8 +119,13 @@ def _require_shape(run: Any) -> Mapping[str, Any]:
             _require_keys(row, run_rows.required_columns(table), f"one of its {table}")
     for job in run["jobs"]:
         _require_keys(job, _JOB_FIELDS, "one of its jobs")
-    if run["child"] is not None:
-        _require_shape(run["child"])
+    if not isinstance(run.get("legs", []), list):
+        raise _damaged("its legs are not a list")
+    for leg in run.get("legs", []):
+        _require_keys(leg, [*run_rows.required_columns("legs"), "run"], "one of its legs")
+    for inner in [run["child"], *(leg["run"] for leg in run.get("legs", []))]:
+        if inner is not None:
+            _require_shape(inner)
     return cast(Mapping[str, Any], run)
 
 
@@ -132,11 +154,20 @@ def _load(tx: Transaction, run: Mapping[str, Any], ancestors: list[int], now: in
     visit = change.run.visit
     if run["child"] is not None:
         visit.child_id = _load(tx, run["child"], [*ancestors, change.run.id], now)
-    if visit.wait and run["watches"]:
+    for leg in run.get("legs", []):
+        leg_id = (
+            visit.child_id if leg["run"] is None else _load(tx, leg["run"], [*ancestors, change.run.id], now)
+        )
+        row = {column: leg[column] for column in run_rows.required_columns("legs")}
+        run_rows.insert(tx.db, change.run.id, "legs", [{**row, "leg_id": leg_id, "has_news": True}])
+    if run.get("legs"):
+        change.wake_later()  # a leg may have ended between the reading of its row and its own export
+    if (visit.wait or visit.leaving) and run["watches"]:
         awaited = [visit.child_id] if visit.child_id else run["watches"]
         wakeups.watch(change, awaited)
         tx.lock_statuses(awaited)  # as a waiter must, to lose no wake-up
-        visit.wait.needed = 0  # the counts are the source's, so have the runs read again
+        if visit.wait:
+            visit.wait.needed = 0  # the counts are the source's, so have the runs read again
         change.wake_later()
     return change.run.id
 
@@ -157,6 +188,8 @@ def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: i
         ledger.imported_at = ledger.activation
     ledger.origins.append((ledger.uid, ledger.activation, ledger.events))
     ledger.uid, ledger.ancestors, ledger.visit.child_id = secrets.token_hex(16), ancestors, None
+    if not ancestors:
+        ledger.reports_to, ledger.is_leg = None, False
     if ledger.visit.fan:
         ledger.visit.fan.chord = None
     values = {
@@ -183,6 +216,10 @@ def _queue_again(change: Change, row: Mapping[str, Any]) -> None:
     details = job_details.parse(row["kind"], portable)
     lane, in_flight = (row["queue"], row["priority"]), row["status"] == JobStatus.RUNNING
     job = Job(change.run.id, row["id"], *lane, secrets.randbits(62), details)
-    if in_flight and job.kind in STEP_JOBS and job.activation == change.run.ledger.activation:
+    if (
+        in_flight
+        and job.kind in (JobKind.STEP, JobKind.BRANCH)
+        and job.activation == change.run.ledger.activation
+    ):
         change.run.visit.started = True  # it may have had its effect, so partial=True must undo it
     change.enqueue(replace(job, attempt=row["attempt"] - in_flight), row["due_at"])

@@ -1,6 +1,6 @@
 """A run's past, read from its events."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ...errors import InvalidTransition
@@ -9,11 +9,12 @@ from ...store.queries import events
 from ...store.tables.records import Event
 from ...values.clock import to_datetime
 from ...values.state import Entries, State
+from ..flow import guardrails
 from ..transaction.view import View
 
 _SHOWN = {shown.name for shown in fields(WorkflowEvent)}
 _STARTS = ("dispatched", "forked", "rewound")
-MILESTONES = (*_STARTS, "step_completed", "step_timed_out")
+MILESTONES = (*_STARTS, "step_completed", "step_timed_out", "step_failed", "step_interrupted")
 """The events that tell a run's way through its steps."""
 
 
@@ -33,17 +34,19 @@ class Checkpoint:
 def after_step(view: View, index: int) -> Checkpoint:
     """The run as it was when the step last completed. An event holds a whole state, or a step's changes."""
     found, now = None, Checkpoint({})
-    spared = view.definition.plan.prune_after
-    for event in view.query(lambda db: events.of_run(db, view.run.id, MILESTONES)):
+    for event in view.query(lambda db: events.of_run(db, view.run.id, [*MILESTONES, "signal_handled"])):
         details = event.details
         if event.kind in _STARTS:
             now = Checkpoint(details["state"], details.get("transitions", 0), details.get("written", []))
             continue
         state = State(now.state, view.fetch).merged(details["output"]).without(details.get("pruned", ()))
-        written = [*now.written, list(details["output"])][-spared:] if spared else []
+        if event.kind == "signal_handled":
+            now = replace(now, state=state.entries)
+            continue
+        written = guardrails.recent_writes(view, now.written, details["output"])
         groups, goto = details.get("groups", {}), details.get("goto")
         now = Checkpoint(state.entries, now.transitions + 1, written, groups, goto, details["activation"])
-        if details["step_index"] == index:
+        if details["step_index"] == index and event.kind != "step_interrupted":
             found = now
     if found is None:
         raise InvalidTransition(

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from ...errors import QueuetyError, WorkflowNotFound
 from ...store.db.database import read_clock
-from ...store.queries import purging, run_rows
+from ...store.queries import legs, purging, run_rows
 from ...store.tables.records import Row
 from ...values import checks, clock
 from ...values.formats import Damaged
@@ -84,9 +84,13 @@ def _delete(db: Connection, run_ids: list[int], cutoff: int) -> int:
         if row.parent_id is not None:
             needed_by[row.id].add(row.parent_id)
     unsettled = purging.unsettled(db, set().union(*needed_by.values())) if needed_by else set()
-    busy, doomed = purging.with_jobs(db, run_ids) | purging.with_working_child(db, run_ids), []
+    doomed: list[int] = []
+    busy = purging.with_jobs(db, run_ids) | purging.with_working_child(db, run_ids)
+    busy |= purging.with_working_leg(db, run_ids)
+    owners = legs.owners(db, run_ids)
     for row in rows:  # parents come first, so their children can go with them
-        if row.id not in busy and not needed_by[row.id] & unsettled:
+        stays_with_owner = row.id in owners and owners[row.id] not in doomed
+        if row.id not in busy and not stays_with_owner and not needed_by[row.id] & unsettled:
             doomed.append(row.id)
             unsettled.discard(row.id)
     if doomed:

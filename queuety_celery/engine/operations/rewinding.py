@@ -1,14 +1,19 @@
 """Going on from an earlier step, or from the same step in a copy."""
 
 from copy import deepcopy
+from functools import partial
 from typing import Any
+
+from sqlalchemy import Connection
 
 from ...errors import InvalidTransition
 from ...model import WorkflowStatus
 from ...store.queries import events, jobs, run_rows, runs
+from ...store.queries import legs as leg_rows
+from ...store.queries.legs import LegStatus
 from ...store.tables.job_details import STEP_JOBS
 from ...values.state import Entries
-from ..flow import advance, compensate, launch, waits
+from ..flow import advance, children, compensate, launch, legs, owed, retrying, waits
 from ..transaction.change import Change
 from . import history
 
@@ -25,7 +30,7 @@ def rewind(change: Change, to_step: int | str) -> None:
     checkpoint = history.after_step(change, index)
     _leave_step(change)
     if not run.live:
-        advance.revive(change)
+        retrying.revive(change)
     run.entries, ledger.groups, ledger.repeats = checkpoint.state, checkpoint.groups, {}
     ledger.transitions, ledger.written = checkpoint.transitions, checkpoint.written
     _record_start(change, "rewound", step_index=index, step_name=change.definition.step_name(index))
@@ -49,6 +54,8 @@ def _require_waiting_parent(change: Change) -> None:
 
     The parent needs no lock: it takes the result under the child's.
     """
+    if change.run.ledger.is_leg:
+        raise _refusal(change, f"is a leg. Rewind its parent {change.run.ledger.ancestors[-1]}")
     for parent in runs.ledgers(change.db, change.run.ledger.ancestors[-1:], lock=change.tx.borrowed).values():
         if parent.undoing or parent.visit.child_id != change.run.id:
             parent_id = change.run.ledger.ancestors[-1]
@@ -61,25 +68,42 @@ def _leave_step(change: Change) -> None:
     output = None if run.visit.child_id is None else _leave_child(change, change.tx.lock(run.visit.child_id))
     jobs.delete_unclaimed(change.db, run.id, STEP_JOBS, by_key=change.tx.borrowed)
     in_flight = {job_id.partition(".")[0] for job_id in jobs.ids(change.db, run.id, STEP_JOBS)}
-    if compensate.in_undoable_step(change) and str(run.ledger.activation) in in_flight:
+    if "signal" in in_flight:
+        raise _refusal(change, "the handler of a signal is in flight. Pause the run, and let that finish")
+    if run.ledger.has_legs and (busy := (change.tx.outside or change.query)(partial(_busy_legs, change))):
+        raise _refusal(
+            change, f"its leg {busy[0]} has not ended, or is not undone yet. Pause the run, and let that end"
+        )
+    if owed.in_undoable_step(change) and str(run.ledger.activation) in in_flight:
         raise _refusal(
             change,
             f"step {change.step.name!r}, which has a compensation, is in flight. Pause the run, let the "
             "step finish, and rewind then",
         )
-    compensate.owe_for_current_step(change, output)
+    if not run.visit.closed:
+        owed.for_current_step(change, output)
+
+
+def _busy_legs(change: Change, db: Connection) -> list[int]:
+    """Their runs change without an event of the parent, so a caller's snapshot will not do."""
+    undoing = (LegStatus.TO_UNDO, LegStatus.UNDOING, LegStatus.STUCK)
+    busy = [leg.id for status in undoing for leg in leg_rows.having(db, change.run.id, status, most=1)]
+    for status in (LegStatus.OPEN, LegStatus.FAILED):
+        busy += leg_rows.not_at_rest(db, change.run.id, change.activation, status)
+    return busy
 
 
 def _leave_child(change: Change, child: Change) -> Entries | None:
     """The child's result, if it has one."""
     run = child.run
-    if run.live or run.compensation == compensate.RUNNING:
+    if run.live or run.compensation == owed.RUNNING:
         raise _refusal(change, f"its child {run.id} has not ended. Pause the run, and let the child end")
     if run.status is WorkflowStatus.COMPLETED:
-        return child.state.texts()
-    if run.ledger.undoing and run.compensation == compensate.FAILED:
+        legs.keep_child(change)
+        return children.changes(change, run.id, child.state).texts()
+    if run.ledger.undoing and run.compensation == owed.FAILED:
         raise _refusal(change, f"the compensation of its child {run.id} has failed. Retry that first")
-    if not run.ledger.undoing and compensate.may_owe(child):
+    if not run.ledger.undoing and owed.may_owe(child):
         raise _refusal(change, f"its failed child {run.id} may have steps to undo. Cancel the child first")
     return None
 

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import InvalidTransition
+from ...errors import InvalidPayload, InvalidTransition
 from ...model import WorkflowStatus, require_status
 from ...steps import WaitForSignal
+from ...steps.base import Signal
 from ...steps.signals import match_key_of
 from ...store.queries import runs, signals
-from ...values import codec
+from ...values import checks, codec
 from ...values.state import public_items
 from ..flow import advance, compensate
 from ..transaction.change import Change
+from . import gates
 
 _CONVENTIONAL = {"approve": ("approval", "approved"), "reject": ("rejected",), "input": ("input",)}
 
@@ -27,15 +29,41 @@ class NewSignal:
     signal_id: str | None = None
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     """Stands in for a missing id, so that repeating the transaction cannot store the signal twice."""
+    gate: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        name: str | None,
+        data: Any,
+        signal_id: str | None,
+        answer: str | None = None,
+        gate: str | None = None,
+    ) -> "NewSignal":
+        """From a user's arguments."""
+        return cls(
+            None if name is None else checks.name("signal_name", name, InvalidPayload),
+            _encode_data(data),
+            answer,
+            None if signal_id is None else checks.key("signal_id", signal_id, InvalidPayload),
+            gate=None if gate is None else checks.name("gate", gate, InvalidPayload),
+        )
 
 
-def encode_data(data: Any) -> str | None:
+def _encode_data(data: Any) -> str | None:
     if isinstance(data, Mapping):
         data = dict(public_items(data, "signal"))
     return None if data is None else codec.encode(data, "signal")
 
 
 def send(change: Change, new: NewSignal) -> None:
+    run = change.run
+    if store(change, new) and (run.status is WorkflowStatus.WAITING_FOR_SIGNAL or run.ledger.signals_waiting):
+        advance.proceed(change)
+
+
+def store(change: Change, new: NewSignal) -> bool:
+    """False if the run has had it before."""
     run = change.run
     name, expected = _gate_expects(change, new) if new.answer else (new.name, {})
     data = new.data or codec.encode(expected)
@@ -51,7 +79,9 @@ def send(change: Change, new: NewSignal) -> None:
         rejects=new.answer == "reject",
     )
     if not stored:
-        return
+        return False
+    if new.gate is not None:
+        gates.answer(change, new.gate, Signal(run.ledger.events + 1, str(name), data, new.answer == "reject"))
     require_status("signal", run.id, run.status)
     if run.ledger.undoing:
         raise InvalidTransition(
@@ -59,19 +89,19 @@ def send(change: Change, new: NewSignal) -> None:
             "never wait again. Undo whatever this signal reports, or dispatch a new run."
         )
     change.record("signal_received", note=f"{name} ({new.answer})" if new.answer else name)
-    if run.status is WorkflowStatus.WAITING_FOR_SIGNAL:
-        advance.proceed(change)
+    run.ledger.signals_waiting += name in change.definition.signal_handlers
+    return True
 
 
 def _gate_expects(change: Change, new: NewSignal) -> tuple[str, dict[str, Any]]:
-    """The name and the least data that the current or next gate takes. Loops make earlier ones next."""
-    steps, here = change.definition.steps, change.run.step
-    waits = [step for step in (*steps[here:], *steps[:here]) if isinstance(step, WaitForSignal)]
+    """The name and the least data that the current or next gate takes."""
+    steps = change.definition.layout.nearest_first(change.run.step)
+    waits = [step for step in steps if isinstance(step, WaitForSignal)]
     answer = str(new.answer)
     for step in waits:
         names = [new.name] if new.name else [step.signal_for(answer), *_CONVENTIONAL[answer]]
         if name := next((name for name in names if name in step.signals), None):
-            if new.data is None:
+            if new.data is None and new.gate is None:
                 _require_correlation_value(change, step)
             return name, step.expected_data(change)
     if new.name:

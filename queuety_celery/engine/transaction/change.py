@@ -18,7 +18,7 @@ from ...definition import Definition
 from ...errors import DatabaseBusy, WorkflowNotFound
 from ...model import WorkflowStatus
 from ...store.queries import blobs, events, jobs, runs, snapshots
-from ...store.tables.job_details import STEP_JOBS, FollowUpDetails, JobDetails, WakeDetails
+from ...store.tables.job_details import PAUSED_JOBS, FollowUpDetails, JobDetails, WakeDetails
 from ...store.tables.records import Event, Job, JobStatus, Run
 from ...values import codec
 from ...values.clock import Clock, micros
@@ -77,6 +77,9 @@ class Transaction:
         self.outgoing: list[Job] = []
         self.has_near_timers = False
         self.after_commit: list[Callable[[], None]] = []
+        self.to_proceed: dict[int, Change] = {}
+        """The runs that have to be moved on before the commit."""
+        self.woken: set[int] = set()
 
     def lock(self, run_id: int) -> "Change":
         change = self.try_lock(run_id)
@@ -132,6 +135,7 @@ class Change(View):
         self._saved_step = run.step
         self._saved_values: dict[str, Any] = {}
         self._long_texts: dict[str, str] = {}
+        self._fetched: dict[str, str] = {}
         self._events: list[Event] = []
         self._snapshots: list[tuple[int, str, str, Entries]] = []
         self._new_jobs: list[Job] = []
@@ -157,6 +161,12 @@ class Change(View):
         if self.tx.outside is None:
             return read(self.tx.db)
         return blobs.find(self.tx.db, self.run.id, digest) or self.tx.outside(read)
+
+    def fetch_once(self, digest: str) -> str:
+        """For a text that many children get."""
+        if digest not in self._fetched:
+            self._fetched[digest] = self.fetch(digest)
+        return self._fetched[digest]
 
     def keep(self, entry: Entry) -> Entry:
         return pack_entry(entry, self._long_texts)
@@ -205,7 +215,11 @@ class Change(View):
             self.hold(replace(job, due_at=due_at), JobStatus.PENDING, self.clock.reading)
 
     def holds_back(self, job: Job) -> bool:
-        return job.kind in STEP_JOBS and self.run.status is WorkflowStatus.PAUSED
+        return job.kind in PAUSED_JOBS and self.run.status is WorkflowStatus.PAUSED
+
+    def proceed_soon(self) -> None:
+        """Move the run on in this transaction, once the work at hand is done."""
+        self.tx.to_proceed[self.run.id] = self
 
     def wake_later(self) -> None:
         """Have a worker go on with the run, in a transaction of its own."""

@@ -11,11 +11,12 @@ from typing import Any, NoReturn, TypeVar
 
 from sqlalchemy import Connection
 
-from ...errors import PermanentError, QueuetyError, RetryAfter, WorkflowNotFound
+from ...errors import PermanentError, QueuetyError, RetryAfter, StepTimeout, WorkflowNotFound
 from ...handlers import backoff, calling
-from ...handlers.registry import Handler
+from ...handlers.registry import Handler, class_names
 from ...model import WorkflowStatus
-from ...store.tables.job_details import STEP_JOBS, JobKind
+from ...steps.outcomes import Fail
+from ...store.tables.job_details import PAUSED_JOBS, JobKind
 from ...store.tables.records import Run
 from ...values.checks import MAX_SECONDS
 from ...values.clock import Clock
@@ -90,7 +91,7 @@ class Attempt:
     def _perform(self) -> Ending:
         job, run, work = self._recorder.job, self._run, self._work
         held = run.status is WorkflowStatus.PAUSED or deadline.has_passed(run, self._clock.reading)
-        if not work.is_wanted(run, job) or (held and job.kind in STEP_JOBS):
+        if not work.is_wanted(run, job) or (held and job.kind in PAUSED_JOBS):
             return self._put_back
         view = View(self._engine.context, run, self._clock, self._read)
         if job.handler is None:
@@ -185,9 +186,15 @@ class Attempt:
             if behind := faults.database_error_behind(cause):
                 self._engine.database.reconnect_after(behind)
             return self._recorder.given_back(cause, is_conflict=faults.is_conflict(cause))
-        has_attempts_left = job.attempt < _max_attempts(view, handler)
+        if isinstance(cause, RetryAfter) and not cause.use_attempt:
+            goes_on = True
+        else:
+            goes_on = job.attempt < _max_attempts(view, handler) and not isinstance(
+                cause, handler.no_retry_on
+            )
+        pause = _pause_after(error, handler, job.attempt) if goes_on else None
         return self._recorder.failed(
-            cause, _pause_after(error, handler, job.attempt) if has_attempts_left else None
+            cause, pause, raised=() if isinstance(cause, StepTimeout) else class_names(type(cause))
         )
 
     def _put_back(self) -> TaskResult:
@@ -206,7 +213,7 @@ class Attempt:
         error = job.details.error or "WorkerLost: the job is out of attempts"
         if job.handler is None:
             error += f". That was the last of {_ATTEMPTS_WITHOUT_HANDLER} tries at {job.details.label}"
-        part = self._recorder.commit(lambda change: record.give_up(change, job, error))
+        part = self._recorder.commit(lambda change: record.give_up(change, job, Fail(error)))
         return TaskResult("failed", QueuetyError(error), chord_part=part)
 
     def _read(self, work: Callable[[Connection], T], /) -> T:

@@ -4,22 +4,26 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID, uuid5
 
 from sqlalchemy import Connection
 
 from ...errors import DatabaseUnavailable, InvalidPayload, PermanentError
-from ...store.queries import chunks, jobs, runs
-from ...store.tables.job_details import JobKind, UndoDetails
+from ...store.queries import chunks, events, jobs, runs
+from ...store.tables.job_details import BranchDetails, JobKind, UndoDetails
 from ...values import codec
+from ...values.state import State
 from ..core import Engine
+from ..flow import failure, owed
 from ..flow.artifacts import NewArtifact
 from ..transaction.change import LeaseLost, Transaction
 from ..transaction.view import View
 from .backlog import through_outage
 from .leases import Lease, LeaseKeeper
 from .work import WORK
+
+T = TypeVar("T")
 
 # Lets a handler ask in a tight loop.
 _ASK_EVERY_SECONDS = 0.1
@@ -42,6 +46,8 @@ class JobContext:
         self._asked_at = 0.0
         self.workflow_id = lease.job.run_id
         self.step_name = str(lease.job.details.step)
+        self.workflow_name = view.definition.plan.name
+        self.definition_version = view.definition.plan.version
         self.attempt = lease.job.attempt
         self.may_stream = lease.job.kind is JobKind.STEP and view.step.may_stream
 
@@ -52,6 +58,45 @@ class JobContext:
         position = details.position if isinstance(details, UndoDetails) else details.activation
         uid = self._view.run.ledger.uid_at(position)
         return str(uuid5(UUID(uid), self._job.id))
+
+    @property
+    def item_index(self) -> int | None:
+        details = self._job.details
+        if isinstance(details, BranchDetails) and details.item is not None:
+            return details.branch
+        return self._read(lambda db: events.details(db, self.workflow_id, 1).get("item_index"))
+
+    @property
+    def error(self) -> dict[str, Any] | None:
+        details = self._job.details
+        if not isinstance(details, UndoDetails) or (details.is_hook and details.step != "on_failure"):
+            return None
+        if details.is_hook:
+            return _as_error(
+                self._read(
+                    lambda db: events.details(db, self.workflow_id, owed.failure_event(details.position))
+                )
+            )
+        # A child or a leg is also undone for the failure of a run above it.
+        for run_id in reversed([*self._view.run.ledger.ancestors, self.workflow_id]):
+            found = self._read(partial(runs.read, run_id=run_id))
+            if found and (leaving := found[0].visit.leaving) and leaving["output"]:
+                (error,) = (
+                    State(leaving["output"], View(self._engine.context, *found, self._read).fetch)
+                    .to_dict()
+                    .values()
+                )
+                return dict(error)
+            if not found or not found[0].ledger.undoing:
+                break
+            if found[0].error:
+                return _as_error(self._read(partial(events.last_failure, run_id=run_id)))
+        return None
+
+    def _read(self, work: Callable[[Connection], T], /) -> T:
+        return through_outage(
+            partial(self._engine.database.run, work), self._engine.context.settings.lease_seconds
+        )
 
     @property
     def cancelled(self) -> bool:
@@ -103,7 +148,13 @@ class JobContext:
             db = tx.db
             self._require_claim(db)
             chunks.append(
-                db, self.workflow_id, self._view.run.step, self._job.activation, len(stored), content
+                db,
+                self.workflow_id,
+                self._view.run.step,
+                self._job.activation,
+                len(stored),
+                content,
+                self._view.run.ledger.events,
             )
 
         self._write(append)
@@ -128,3 +179,7 @@ class JobContext:
     def _write(self, work: Callable[[Transaction], None]) -> None:
         write = partial(self._engine.write, work, connection=self._only_writer)
         through_outage(write, self._engine.context.settings.lease_seconds)
+
+
+def _as_error(failed_event: dict[str, Any]) -> dict[str, Any]:
+    return failure.recorded(failed_event).to_dict(failed_event.get("step_name"))

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from ... import log_context
-from ...store.tables.job_details import STEP_JOBS
+from ...steps.outcomes import Fail
+from ...store.tables.job_details import JobKind
 from ...store.tables.records import Job
 from ...values.clock import SECOND, micros
 from ..flow import deadline
@@ -21,11 +22,11 @@ _OF_ONE_ATTEMPT = ("missing_since", "overran", "unrecorded", "interruption", "in
 
 @dataclass(frozen=True)
 class Failure:
-    error: str
+    problem: Fail
     retry_in: float | None
     """None when no attempt is left."""
     traceback: str | None = None
-    undo: bool = True
+    uses_attempt: bool = True
 
 
 def facts_of(job: Job) -> dict[str, Any]:
@@ -45,21 +46,26 @@ def success(change: Change, job: Job, result: Any, facts: dict[str, Any]) -> Cho
 
 def failed_attempt(change: Change, job: Job, failure: Failure, facts: dict[str, Any]) -> ChordPart | None:
     work = WORK[job.kind]
-    change.record(
-        "attempt_failed", **work.about(change, job), **facts, error=failure.error, traceback=failure.traceback
-    )
+    error = failure.problem.error
+    if failure.uses_attempt:
+        change.record(
+            "attempt_failed", **work.about(change, job), **facts, error=error, traceback=failure.traceback
+        )
+    else:
+        change.record("attempt_postponed", **{"note": error, **work.about(change, job)}, **facts)
+        job = replace(job, attempt=job.attempt - 1)
     _note_start(change, job)
     if failure.retry_in is None:
-        return give_up(change, job, failure.error, failure.undo)
+        return give_up(change, job, failure.problem)
     due_at = change.now + micros(failure.retry_in) if failure.retry_in else 0
-    _requeue(change, job.with_details(error=failure.error, **dict.fromkeys(_OF_ONE_ATTEMPT)), due_at)
+    _requeue(change, job.with_details(error=error, **dict.fromkeys(_OF_ONE_ATTEMPT)), due_at)
     return None
 
 
-def give_up(change: Change, job: Job, error: str, undo: bool = True) -> ChordPart | None:
+def give_up(change: Change, job: Job, problem: Fail) -> ChordPart | None:
     work = WORK[job.kind]
     change.finish(job)
-    return work.give_up(change, job, error, undo) if work.is_current(change.run, job) else None
+    return work.give_up(change, job, problem) if work.is_current(change.run, job) else None
 
 
 def missing_handler_error(name: str) -> str:
@@ -85,7 +91,7 @@ def missing_handler(change: Change, job: Job, error: str) -> bool:
         waits = partial(log.warning, "Workflow %s waits for newer code. %s", job.run_id, error)
         change.tx.after_commit.append(partial(waits, extra=log_context.about_job(job)))
     if now - since >= MISSING_HANDLER_SECONDS * SECOND:
-        give_up(change, job.outside_chord(), error, undo=False)
+        give_up(change, job.outside_chord(), Fail(error, undo=False))
         return False
     put_back(change, job.with_details(missing_since=since), now + pause_while_missing(now - since))
     return True
@@ -96,7 +102,7 @@ def pause_while_missing(so_far: int) -> int:
 
 
 def _note_start(change: Change, job: Job) -> None:
-    if job.kind in STEP_JOBS and WORK[job.kind].is_current(change.run, job):
+    if job.kind in (JobKind.STEP, JobKind.BRANCH) and WORK[job.kind].is_current(change.run, job):
         change.run.visit.started = True
 
 

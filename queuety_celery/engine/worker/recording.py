@@ -1,14 +1,16 @@
 """Getting the end of an attempt into the database, whatever stands in the way."""
 
+import logging
 import random
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from ... import log_context
-from ...errors import DatabaseUnavailable, WorkflowNotFound, describe
+from ...errors import DatabaseUnavailable, RetryAfter, WorkflowNotFound, describe
+from ...steps.outcomes import Fail
 from ...store.queries import jobs
 from ...store.tables.records import Job, Run
 from ...values.clock import Clock, micros
@@ -146,21 +148,27 @@ class Recorder:
         undo = error.undo if isinstance(error, Refused) else fault is Fault.HANDLER
         return self.failed(error, None, undo=undo)
 
-    def failed(self, error: BaseException, retry_in: float | None, *, undo: bool = True) -> Ending:
+    def failed(
+        self, error: BaseException, retry_in: float | None, *, undo: bool = True, raised: Sequence[str] = ()
+    ) -> Ending:
+        """``raised`` is as for ``Fail``."""
+        uses_attempt = not isinstance(error, RetryAfter) or error.use_attempt
         failure = record.Failure(
-            str(error) if isinstance(error, Refused) else describe(error),
+            Fail(str(error) if isinstance(error, Refused) else describe(error), undo, raised),
             retry_in,
             "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:],
-            undo,
+            uses_attempt,
         )
         job = self.job
-        log.warning(
-            "Workflow %s, %s: attempt %s failed in task %s. %s",
+        log.log(
+            logging.WARNING if uses_attempt else logging.INFO,
+            "Workflow %s, %s: attempt %s %s in task %s. %s",
             job.run_id,
             job.details.label,
             job.attempt,
+            "failed" if uses_attempt else "was postponed",
             job.task_id,
-            failure.error,
+            failure.problem.error,
             extra=log_context.about_job(job),
         )
 

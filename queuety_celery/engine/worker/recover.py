@@ -8,6 +8,7 @@ from ... import log_context
 from ...errors import DatabaseBusy, DatabaseUnavailable, WorkerLost, describe
 from ...handlers import backoff
 from ...handlers.timeouts import timed_out
+from ...steps.outcomes import Fail
 from ...store.queries import jobs, outbox
 from ...store.tables.records import JobStatus
 from ..core import Engine
@@ -73,14 +74,18 @@ def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
         return
     if timeout := job.details.overran:
         pause = backoff.seconds_after(change.option(job.handler, "backoff") or (0,), job.attempt)
-        failure = record.Failure(describe(timed_out(timeout)), pause)
+        failure = record.Failure(Fail(describe(timed_out(timeout))), pause)
     else:
         lost = WorkerLost(f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired")
         failure = record.Failure(
-            describe(lost), retry_in=0 if job.handler else min(max(job.attempt - 1, 0), 30)
+            Fail(describe(lost)), retry_in=0 if job.handler else min(max(job.attempt - 1, 0), 30)
         )
     log.warning(
-        "Workflow %s, %s: %s", run_id, job.details.label, failure.error, extra=log_context.about_job(job)
+        "Workflow %s, %s: %s",
+        run_id,
+        job.details.label,
+        failure.problem.error,
+        extra=log_context.about_job(job),
     )
     job = job.outside_chord()  # Celery may have reported it to its chord as failed
     # Whoever claims it next knows the handler's max_attempts, and fails it if none is left.

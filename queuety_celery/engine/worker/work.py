@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import Any, Generic
 
 from ...errors import PermanentError
+from ...steps.base import Signal
 from ...steps.outcomes import Advance, Fail
-from ...store.queries import snapshots
+from ...store.queries import signals, snapshots
 from ...store.tables.job_details import (
     STEP_JOBS,
     BranchDetails,
     JobDetails,
     JobKind,
+    ReminderDetails,
+    SignalDetails,
     StepDetails,
     UndoDetails,
     WakeDetails,
@@ -18,7 +21,7 @@ from ...store.tables.job_details import (
 from ...store.tables.records import D, Job, Run
 from ...values import codec
 from ...values.state import LazyState, State
-from ..flow import advance, failure, fanout, waits
+from ..flow import advance, failure, fanout, on_signal, waits
 from ..flow.fanout import ChordPart
 from ..transaction.change import Change
 from ..transaction.view import View
@@ -35,6 +38,12 @@ class Refused(PermanentError):
         self.undo = undo
 
 
+def _accepted(outcome: Advance | Fail) -> Advance:
+    if isinstance(outcome, Fail):
+        raise Refused(outcome.error, outcome.undo)
+    return outcome
+
+
 class Work(Generic[D]):
     shares_run = False
     """Whether other jobs of the run are likely to finish while this one works."""
@@ -45,7 +54,9 @@ class Work(Generic[D]):
 
     def is_wanted(self, run: Run, job: Job[D]) -> bool:
         """Whether the job may start, or be tried again."""
-        return self.is_current(run, job) and (run.live or job.kind not in STEP_JOBS)
+        return self.is_current(run, job) and (
+            (run.live and not run.visit.leaving) or job.kind not in STEP_JOBS
+        )
 
     def about(self, view: View, job: Job[D]) -> dict[str, Any]:
         """Which step the job's events are about."""
@@ -64,9 +75,9 @@ class Work(Generic[D]):
     def succeed(self, change: Change, job: Job[D], result: Any, facts: dict[str, Any]) -> ChordPart | None:
         raise NotImplementedError
 
-    def give_up(self, change: Change, job: Job[D], error: str, undo: bool) -> ChordPart | None:
-        """The job is out of attempts. ``undo`` is as for ``failure.fail``."""
-        failure.fail(change, error, undo=undo)
+    def give_up(self, change: Change, job: Job[D], problem: Fail) -> ChordPart | None:
+        """The job is out of attempts."""
+        failure.fail(change, problem)
         return None
 
 
@@ -76,11 +87,7 @@ class StepWork(Work[StepDetails]):
 
     def accept(self, view: View, job: Job[StepDetails], value: Any) -> Advance:
         outcome = view.step.finish(view, value)
-        if isinstance(outcome, Advance):
-            outcome = advance.vet(view, outcome)
-        if isinstance(outcome, Fail):
-            raise Refused(outcome.error, outcome.undo)
-        return outcome
+        return _accepted(advance.vet(view, outcome) if isinstance(outcome, Advance) else outcome)
 
     def succeed(self, change: Change, job: Job[StepDetails], result: Advance, facts: dict[str, Any]) -> None:
         advance.settle(change, result, facts)
@@ -107,13 +114,53 @@ class BranchWork(Work[BranchDetails]):
         self, change: Change, job: Job[BranchDetails], result: str, facts: dict[str, Any]
     ) -> ChordPart | None:
         change.record("branch_completed", branch=job.details.branch, branch_output=result, **facts)
-        return fanout.branch_ended(change, job, output=result, error=None)
+        return fanout.branch_ended(change, job.details.branch, result, in_chord=bool(job.details.chord))
 
-    def give_up(self, change: Change, job: Job[BranchDetails], error: str, undo: bool) -> ChordPart | None:
-        if not undo:
-            # No mode tolerates this. The branch stays open, so a retry of the run starts it again.
-            return super().give_up(change, job, error, undo)
-        return fanout.branch_ended(change, job, output=None, error=error)
+    def give_up(self, change: Change, job: Job[BranchDetails], problem: Fail) -> ChordPart | None:
+        return fanout.branch_ended(change, job.details.branch, problem, in_chord=bool(job.details.chord))
+
+
+class SignalWork(Work[SignalDetails]):
+    def about(self, view: View, job: Job[SignalDetails]) -> dict[str, Any]:
+        return {"note": f"in the signal {job.details.step}"}
+
+    def _signal(self, view: View, job: Job[SignalDetails]) -> Signal:
+        return Signal(*view.query(lambda db: signals.read(db, job.run_id, job.details.number)))
+
+    def arguments(self, view: View, job: Job[SignalDetails]) -> Arguments:
+        return "handle", view.state.to_dict(), (codec.decode(self._signal(view, job).data),)
+
+    def accept(self, view: View, job: Job[SignalDetails], value: Any) -> Advance:
+        returned = Advance.returning(value)
+        has_key = view.definition.signal_handlers[job.details.step]["result_key"]
+        data = on_signal.merged_data(view, self._signal(view, job)) if has_key else {}
+        return _accepted(on_signal.vet(view, Advance({**data, **returned.output}, returned.goto)))
+
+    def succeed(
+        self, change: Change, job: Job[SignalDetails], result: Advance, facts: dict[str, Any]
+    ) -> None:
+        on_signal.finish(change, job.details.step, job.details.number, result, facts)
+        advance.proceed(change)
+
+    def give_up(self, change: Change, job: Job[SignalDetails], problem: Fail) -> None:
+        failure.fail(change, problem, by_step=False, where=f" (in the signal {job.details.step!r})")
+
+
+class ReminderWork(Work[ReminderDetails]):
+    def is_current(self, run: Run, job: Job[ReminderDetails]) -> bool:
+        return super().is_current(run, job) and run.live and run.visit.wait is not None
+
+    def about(self, view: View, job: Job[ReminderDetails]) -> dict[str, Any]:
+        return {**super().about(view, job), "note": f"the reminder {job.handler}"}
+
+    def arguments(self, view: View, job: Job[ReminderDetails]) -> Arguments:
+        return "handle", view.state.to_dict(), ()
+
+    def succeed(self, change: Change, job: Job[ReminderDetails], result: None, facts: dict[str, Any]) -> None:
+        change.record("reminder_completed", **self.about(change, job), **facts)
+
+    def give_up(self, change: Change, job: Job[ReminderDetails], problem: Fail) -> None:
+        change.record("reminder_failed", **self.about(change, job), error=problem.error)
 
 
 class WakeWork(Work[JobDetails]):
@@ -149,8 +196,8 @@ class UndoWork(Work[UndoDetails]):
         snapshots.settle(change.db, job.run_id, job.details.position, None)
         change.record(f"{self._noun(job)}_completed", **self.about(change, job), **facts)
 
-    def give_up(self, change: Change, job: Job[UndoDetails], error: str, undo: bool) -> None:
-        noun = self._noun(job)
+    def give_up(self, change: Change, job: Job[UndoDetails], problem: Fail) -> None:
+        noun, error = self._noun(job), problem.error
         shown = f"The {noun} for {job.details.step!r} ({job.handler}) failed: {error}"
         snapshots.settle(change.db, job.run_id, job.details.position, shown)
         change.record(f"{noun}_failed", **self.about(change, job), error=error)
@@ -166,6 +213,8 @@ WORK: dict[JobKind, Work[Any]] = {
     JobKind.STEP: StepWork(),
     JobKind.BRANCH: BranchWork(),
     JobKind.UNDO: UndoWork(),
+    JobKind.SIGNAL: SignalWork(),
+    JobKind.REMINDER: ReminderWork(),
     JobKind.DEADLINE: WakeWork(),
     JobKind.TIMEOUT: WakeWork(),
     JobKind.WAKE: WakeWork(),

@@ -26,7 +26,11 @@ def worst(view: View, deployment: Deployment) -> Finding | None:
 
 def _is_awaited(view: View, job: Job) -> bool:
     run = view.run
-    if job.status is JobStatus.PARKED or (job.kind in TIME_LIMITS and job.due_at > view.now):
+    if (
+        job.kind is JobKind.REMINDER
+        or job.status is JobStatus.PARKED
+        or (job.kind in TIME_LIMITS and job.due_at > view.now)
+    ):
         return False
     if job.kind not in STEP_JOBS:
         return True
@@ -65,6 +69,8 @@ def _subject(view: View, job: JobSummary) -> str:
     step = job.step or view.definition.step_name(view.run.step)
     if job.role in ("compensation", "hook"):
         return f"The {job.role} “{job.handler}”"
+    if job.role == "signal":
+        return f"The handler of the signal “{job.step}”"
     if job.branch is not None:
         return f"Branch {job.branch} of step “{step}”"
     return "The run" if step is None else f"Step “{step}”"

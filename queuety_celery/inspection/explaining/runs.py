@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...engine.flow import compensate, waits
+from sqlalchemy import Connection
+
+from ...engine.flow import owed, waits
 from ...engine.transaction.view import View
 from ...model import WorkflowStatus
 from ...steps.outcomes import AwaitRuns, AwaitSignals
-from ...store.queries import browsing, runs
+from ...store.queries import browsing, legs, runs
+from ...store.queries.legs import LegStatus
+from ...store.tables.records import Run
+from ...values.clock import Clock
 from ..wording import quoted, with_error
 from . import jobs
 from .deployment import Deployment
@@ -34,6 +39,24 @@ def child_of(view: View) -> View | None:
     return found and View(view.context, *found, view.query)
 
 
+def legs_of(view: View, status: LegStatus) -> list[View]:
+    """A few of them."""
+    if not view.run.ledger.has_legs:
+        return []
+
+    def read(db: Connection) -> list[tuple[Run, Clock] | None]:
+        return [runs.read(db, leg.id) for leg in legs.having(db, view.run.id, status, most=_RUNS_NAMED)]
+
+    return [View(view.context, *found, view.query) for found in view.query(read) if found]
+
+
+def _worst_leg(view: View, deployment: Deployment, status: LegStatus) -> Finding | None:
+    busy = [leg for leg in legs_of(view, status) if leg.run.live or leg.run.compensation == owed.RUNNING]
+    return min(
+        (examine(leg, deployment) for leg in busy), key=lambda found: found.cause not in STALLED, default=None
+    )
+
+
 def waited_for(view: View) -> dict[int, WorkflowStatus]:
     """Its child, or some of the runs that it waits for and that have not completed."""
     if child_id := view.run.visit.child_id:
@@ -52,11 +75,11 @@ def _where(view: View) -> str:
 
 def _failed_compensation(view: View, deployment: Deployment) -> Finding | None:
     run = view.run
-    if run.compensation != compensate.FAILED:
+    if run.compensation != owed.FAILED:
         return None
     failures = view.query(lambda db: browsing.failed_snapshots(db, run.id, _FAILURES_READ))
     if not failures:
-        child = child_of(view)
+        child = next(iter(legs_of(view, LegStatus.STUCK)), None) or child_of(view)
         return (child and _failed_compensation(child, deployment)) or Finding(
             view,
             "compensation_failed",
@@ -78,13 +101,17 @@ def _failed_compensation(view: View, deployment: Deployment) -> Finding | None:
 
 def _compensating(view: View, deployment: Deployment) -> Finding | None:
     run = view.run
-    if run.compensation != compensate.RUNNING:
+    if run.compensation != owed.RUNNING:
         return None
     finding = jobs.worst(view, deployment)
     is_stalled = finding is not None and finding.cause in STALLED
-    if not is_stalled and (child := child_of(view)) and child.run.compensation == compensate.RUNNING:
+    if not is_stalled and (child := child_of(view)) and child.run.compensation == owed.RUNNING:
         return examine(child, deployment)
-    opening = f"The run is {run.status}, and its compensation has not ended."
+    if not is_stalled and (leg := _worst_leg(view, deployment, LegStatus.UNDOING)):
+        return leg
+    opening = (
+        f"The run is {run.status}, and its {'compensation' if run.ledger.undoing else 'hook'} has not ended."
+    )
     if finding is None:
         return Finding(view, "compensating", "Compensating", opening)
     cause = finding.cause if is_stalled else "compensating"
@@ -137,7 +164,7 @@ def _waiting_for_runs(view: View, deployment: Deployment) -> Finding | None:
     if view.run.status is not WorkflowStatus.WAITING_FOR_WORKFLOWS or wait is None:
         return None
     own = jobs.worst(view, deployment)
-    if own and own.cause in STALLED:
+    if own and (own.cause in STALLED or view.run.ledger.signals_waiting):
         return own
     if child := child_of(view):
         # Once the child has ended, all that is left is the job that wakes its parent.
@@ -149,6 +176,20 @@ def _waiting_for_runs(view: View, deployment: Deployment) -> Finding | None:
     return Finding(view, "workflows", f"Waiting for {what}{_where(view)}", text)
 
 
+def _waiting_for_legs(view: View, deployment: Deployment) -> Finding | None:
+    """Or for a child to be undone, so that the run can leave its step."""
+    visit = view.run.visit
+    if not visit.leaving and not (visit.fan and None in visit.fan.handlers):
+        return None
+    own = jobs.worst(view, deployment)
+    if own and own.cause in STALLED:
+        return own
+    if visit.leaving and (child := child_of(view)) and child.run.compensation == owed.RUNNING:
+        return examine(child, deployment)
+    leg = _worst_leg(view, deployment, LegStatus.UNDOING if visit.leaving else LegStatus.OPEN)
+    return leg if leg and (own is None or leg.cause in STALLED) else own
+
+
 RULES: tuple[Callable[[View, Deployment], Finding | None], ...] = (
     _failed_compensation,
     _compensating,
@@ -156,5 +197,6 @@ RULES: tuple[Callable[[View, Deployment], Finding | None], ...] = (
     _paused,
     _waiting_for_signals,
     _waiting_for_runs,
+    _waiting_for_legs,
     jobs.worst,
 )

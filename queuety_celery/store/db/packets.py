@@ -51,7 +51,8 @@ def check(db: Connection, cursor: Any, sql: str, parameters: Any, context: Any, 
     for row, size in zip(rows, sizes, strict=True):
         if 2 * size + len(sql) + _MARGIN > most:
             raw: Any = db.connection.dbapi_connection
-            if (length := len(sql) + sum(len(raw.literal(value)) for value in row)) >= most:
+            as_sent = raw.escape if db.dialect.driver == "pymysql" else raw.literal
+            if (length := len(sql) + sum(len(as_sent(value)) for value in row)) >= most:
                 raise PacketTooLarge.because(
                     f"its statement takes {length:,} bytes, and max_allowed_packet is {most:,}"
                 )

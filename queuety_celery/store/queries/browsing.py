@@ -65,12 +65,6 @@ def page_of_events(
     return sorted((Event(*row[:3], row[3] or {}) for row in rows), key=lambda event: event.number)
 
 
-def event_details(db: Connection, run_id: int, number: int) -> dict[str, Any] | None:
-    query = select(events.c.details).where(events.c.run_id == run_id, events.c.number == number)
-    found: dict[str, Any] | None = db.scalar(query)
-    return found
-
-
 def active_jobs_first(
     db: Connection, run_id: int, limit: int, without: Collection[JobKind]
 ) -> list[tuple[Job, str | None]]:

@@ -1,20 +1,32 @@
 """What streaming steps have yielded, numbered from 0 within each activation."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import Connection, func, select
 
 from ..db.columns import insert_if_absent
+from ..tables.records import Row
 from ..tables.schema import chunks
 
 _c = chunks.c
 _INSERT = insert_if_absent(chunks)
 
 
-def append(db: Connection, run_id: int, step: int, activation: int, number: int, content: str) -> None:
-    """Safe to repeat."""
-    db.execute(
-        _INSERT,
-        {"run_id": run_id, "step": step, "activation": activation, "number": number, "content": content},
-    )
+def append(
+    db: Connection, run_id: int, step: int, activation: int, number: int, content: str, after_event: int
+) -> None:
+    """Safe to repeat. ``after_event`` is the run's last event when the attempt began."""
+    place = {"run_id": run_id, "step": step, "activation": activation, "number": number}
+    db.execute(_INSERT, {**place, "content": content, "after_event": after_event})
+
+
+def with_places(
+    db: Connection, run_id: int, step: int, activation: int, start: int, most: int
+) -> Sequence[Row]:
+    query = select(_c.number, _c.after_event, _c.content).where(_c.run_id == run_id, _c.step == step)
+    return db.execute(
+        query.where(_c.activation == activation, _c.number >= start).order_by(_c.number).limit(most)
+    ).all()
 
 
 def read(

@@ -32,3 +32,15 @@ def last_failure(db: Connection, run_id: int) -> dict[str, Any]:
     """The details of the run's last ``failed`` event."""
     query = select(_c.details).where(_c.run_id == run_id, _c.kind == "failed")
     return db.scalar(query.order_by(_c.number.desc()).limit(1)) or {}
+
+
+def details(db: Connection, run_id: int, number: int) -> dict[str, Any]:
+    return db.scalar(select(_c.details).where(_c.run_id == run_id, _c.number == number)) or {}
+
+
+def after(db: Connection, run_id: int, number: int, last: int) -> list[Event]:
+    query = select(_c.number, _c.kind, _c.created_at, _c.details).where(_c.run_id == run_id)
+    return [
+        Event(*row)
+        for row in db.execute(query.where(_c.number.between(number + 1, last)).order_by(_c.number))
+    ]

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, s
 
 from ...values.clock import Clock
 from ...values.formats import Damaged
-from ..db.columns import CommaJoined, Now
+from ..db.columns import CommaJoined, Now, using_index
 from ..db.prepared import Prepared
 from ..tables import job_details
 from ..tables.job_details import JobKind
@@ -223,6 +223,13 @@ def delete_unclaimed(
 
 def ids(db: Connection, run_id: int, kinds: Collection[JobKind], limit: int | None = None) -> set[str]:
     return set(db.scalars(select(_c.id).where(*_of_kinds(run_id, kinds)).limit(limit)))
+
+
+def hold_unclaimed(db: Connection, run_id: int, prefix: str) -> bool:
+    """Whether there is a job whose id starts so, and which nobody can claim before this transaction ends."""
+    query = using_index(select(_c.id), outbox, "PRIMARY").where(_c.run_id == run_id, _c.id.like(f"{prefix}%"))
+    unclaimed = query.where(~has_status(JobStatus.RUNNING)).limit(1)
+    return db.scalar(unclaimed.with_for_update(skip_locked=True)) is not None
 
 
 def delete_all(db: Connection, run_id: int) -> None:

@@ -14,7 +14,7 @@ from ...values.formats import Damaged
 from ..db.columns import Now, using_index
 from ..tables.job_details import TIME_LIMITS
 from ..tables.records import Job, JobStatus, Row
-from ..tables.schema import outbox
+from ..tables.schema import held_signals, outbox
 from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_job
 
 log = log_context.get_logger(__name__)
@@ -30,6 +30,7 @@ _NEXT_CHECKS = select(
         select(func.min(_c.check_at)).where(status).scalar_subquery()
         for status in (_PENDING, _SENT, _RUNNING)
     ),
+    select(func.min(held_signals.c.check_at)).scalar_subquery(),
 ).with_for_update()  # it locks nothing, but a proxy sends it to the primary
 _TAKE = (
     select(*JOB_COLUMNS)
@@ -92,12 +93,13 @@ class NextChecks:
     pending: int | None
     sent: int | None
     running: int | None
+    held_signal: int | None
 
 
 def next_checks(db: Connection) -> NextChecks:
     asked_at = time.monotonic()
-    now, pending, sent, running = db.execute(_NEXT_CHECKS).one()
-    return NextChecks(Clock(now, asked_at), pending, sent, running)
+    now, *moments = db.execute(_NEXT_CHECKS).one()
+    return NextChecks(Clock(now, asked_at), *moments)
 
 
 def lock_due(db: Connection, now: int, most: int) -> list[Job]:

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, func, select
 
 from ...model import LIVE, WorkflowStatus
 from ..tables.records import Row
-from ..tables.schema import outbox, runs, watches
+from ..tables.schema import legs, outbox, runs, watches
 
 _c = runs.c
 _LIVE = _c.status.in_([status.value for status in LIVE])
@@ -39,6 +39,11 @@ def with_working_child(db: Connection, run_ids: Sequence[int]) -> set[int]:
     """A run that has stopped watches only the child of its step."""
     query = select(watches.c.run_id).join(runs, _c.id == watches.c.target_id)
     return set(db.scalars(query.where(watches.c.run_id.in_(run_ids), _LIVE | _UNDOING)))
+
+
+def with_working_leg(db: Connection, run_ids: Sequence[int]) -> set[int]:
+    query = select(legs.c.run_id).join(runs, _c.id == legs.c.leg_id).distinct()
+    return set(db.scalars(query.where(legs.c.run_id.in_(run_ids), _LIVE | _UNDOING)))
 
 
 def watchers(db: Connection, run_ids: Sequence[int]) -> Sequence[Row]:

@@ -31,6 +31,7 @@ _READ = Prepared(_RUN)
 _LOCK = Prepared(_RUN.with_for_update())
 _LOCK_IF_FREE = Prepared(_RUN.with_for_update(skip_locked=True))
 _INSERT = Prepared(runs.insert())
+_INSERT_NOW = Prepared(runs.insert().values(created_at=Now()))
 _SAVE = Prepared(runs.update().where(_IS_THIS, _c.revision == bindparam("seen")))
 _STATUS = select(_c.status, _c.compensation).where(_IS_THIS)
 _WHOLE = select(*_SUMMARY_COLUMNS, _c.state, _c.ledger).where(_IS_THIS)
@@ -85,10 +86,16 @@ def lock(db: Connection, run_id: int, *, wait: bool = True) -> tuple[Run, Clock]
 def insert_unless_key_taken(db: Connection, values: dict[str, Any]) -> tuple[int, bool]:
     """The run's id, and whether this call made it."""
     try:
-        return _INSERT.insert(db, [values]), True
+        return (_INSERT if "created_at" in values else _INSERT_NOW).insert(db, [values]), True
     except IntegrityError:
         found = db.execute(_BY_KEY, {"digest": values["key_digest"], "workflow": values["name"]})
         return found.scalar_one(), False
+
+
+def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> Row:
+    """Its id and creation time, or None. With ``lock``, it waits for a dispatch that has not committed."""
+    query = select(_c.id, _c.created_at).where(_c.key_digest == digest, _c.name == name)
+    return db.execute(query.with_for_update() if lock else query).first()
 
 
 def changing_values(run: Run) -> dict[str, Any]:

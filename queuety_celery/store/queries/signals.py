@@ -40,8 +40,16 @@ def waiting_under(
     return db.execute(query.where(_c.number > after).order_by(_c.number).limit(most)).all()
 
 
+def oldest_waiting(db: Connection, run_id: int, names: Collection[str]) -> Row:
+    """Of signals that no wait takes, and which therefore have no match key."""
+    found = (waiting_under(db, run_id, name, None, 0, 1) for name in names)
+    return min((row for rows in found for row in rows), key=lambda row: row.number, default=None)
+
+
 def read(db: Connection, run_id: int, number: int) -> Row:
-    return db.execute(select(*_COLUMNS).where(_c.run_id == run_id, _c.number == number)).one()
+    return db.execute(
+        select(*_COLUMNS).where(_c.run_id == run_id, _c.number == number).with_for_update()
+    ).one()
 
 
 def of_run(db: Connection, run_id: int) -> Sequence[Row]:

@@ -7,8 +7,10 @@ from ..db.columns import using_index
 from ..db.prepared import Prepared
 from ..tables.records import Row
 from ..tables.schema import snapshots
+from . import deleting
 
 _c = snapshots.c
+_UNDOES_NOTHING = (_c.position < 0) & _c.step_name.in_(["on_failure", "on_complete"])
 _INSERT = Prepared(snapshots.insert())
 
 
@@ -44,6 +46,15 @@ def settle(db: Connection, run_id: int, position: int, error: str | None) -> Non
 def failures(db: Connection, run_id: int) -> list[str]:
     query = select(_c.error).where(_c.run_id == run_id, _c.status == "failed")
     return list(db.scalars(query.order_by(_c.position.desc()).limit(10)))
+
+
+def has_failed_undo(db: Connection, run_id: int) -> bool:
+    query = select(_c.position).where(_c.run_id == run_id, _c.status == "failed", ~_UNDOES_NOTHING)
+    return db.scalar(query.limit(1)) is not None
+
+
+def forget_failed_notices(db: Connection, run_id: int) -> None:
+    deleting.delete(db, snapshots, _c.run_id == run_id, _c.status == "failed", _UNDOES_NOTHING, by_key=True)
 
 
 def reopen_failed(db: Connection, run_id: int) -> None:

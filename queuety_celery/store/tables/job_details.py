@@ -16,13 +16,17 @@ class JobKind(str, Enum):
     TIMEOUT = "timeout"
     WAKE = "wake"
     FOLLOW_UP = "follow_up"
+    SIGNAL = "signal"
+    REMINDER = "reminder"
     NEWER = "newer"
     """Never stored. It stands for a kind of a later release."""
 
 
-TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT)
-STEP_JOBS = (JobKind.STEP, JobKind.BRANCH)
-"""The jobs that do a step's work. Pausing holds them back, and compensation waits for them."""
+TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT, JobKind.REMINDER)
+"""Most of them never come due."""
+STEP_JOBS = (JobKind.STEP, JobKind.BRANCH, JobKind.SIGNAL)
+"""The jobs that move a run forward. Compensation waits for them."""
+PAUSED_JOBS = (*STEP_JOBS, JobKind.REMINDER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +122,7 @@ class WakeDetails(JobDetails):
     kind = JobKind.WAKE
 
     ended: str | None = None
-    """The status with which an awaited run has ended."""
+    """The status with which an awaited run has ended, or "leg" for news of a leg."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +133,25 @@ class FollowUpDetails(JobDetails):
     format = 2
 
     retries_compensation: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignalDetails(JobDetails):
+    """The handler of ``on_signal``."""
+
+    kind = JobKind.SIGNAL
+    format = 2
+
+    step: str
+    number: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReminderDetails(JobDetails):
+    kind = JobKind.REMINDER
+    format = 2
+
+    step: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,13 +35,14 @@ class Fan:
     total: int
     needed: int | None
     window: int
-    handlers: list[str]
+    handlers: list[str | None]
+    """None stands for a leg."""
     reducer: str | None
     chord: str | None
     succeeded: int = 0
     failed: int = 0
     out: int = 0
-    """Branches that have a job."""
+    """Branches that have a job, and legs that have not ended."""
     next: int = 0
     """The first position that has not been released."""
     reported: int = 0
@@ -94,6 +95,8 @@ class Visit:
     wait: Wait | None = None
     child_id: int | None = None
     started_ids: list[int] | None = None
+    leaving: dict[str, Any] | None = None
+    """The step will not complete. This is where the run goes once the step's work has stopped."""
 
 
 @dataclass
@@ -126,6 +129,14 @@ class Ledger:
     """For a replayed run: the uid, last activation and last event of each run that it was before."""
     imported_at: int = 0
     """The activation at which it was replayed away from its source. Run ids from before then are foreign."""
+    has_legs: bool = False
+    reports_to: list[str] | None = None
+    """For a run that is undone with its parent: the queue, priority and label of the parent's wake job."""
+    is_leg: bool = False
+    returned: list[str] = field(default_factory=list)
+    """For a leg: the keys that its steps have returned."""
+    signals_waiting: int = 0
+    """How many signals ``on_signal`` has yet to handle."""
     visit: Visit = field(default_factory=Visit)
 
     def uid_at(self, position: int) -> str:

@@ -103,6 +103,21 @@ branches = _table(
     Column("error", Text),
 )
 
+# The runs that are undone with this one: its legs, and the children that completed under compensate=True.
+legs = _table(
+    "legs",
+    _key("run_id"),
+    _key("leg_id"),
+    _required("activation", BigInteger),
+    _required("position", Integer),
+    _required("status", String(8)),
+    _required("undo_window", Integer),
+    _required("has_news", Boolean),
+    Index("queuety_legs_news", "run_id", "has_news"),
+    Index("queuety_legs_status", "run_id", "status", "activation", "position"),
+    Index("queuety_legs_leg", "leg_id"),
+)
+
 snapshots = _table(
     "snapshots",
     _key("run_id"),
@@ -131,6 +146,24 @@ signals = _table(
     Index("queuety_signals_match", "run_id", "consumed", "name", "match_key", "number"),
 )
 
+# Signals for a run that has not been dispatched yet.
+held_signals = _table(
+    "held_signals",
+    Column("id", SERIAL, primary_key=True),
+    _required("key_digest", short_bytes(32)),
+    _required("workflow", Name),
+    _required("name", Name),
+    Column("data", Encoded),
+    Column("signal_id", Text),
+    _required("token", String(32)),
+    _required("held_at", BigInteger),
+    _required("expires_at", BigInteger),
+    _required("check_at", BigInteger),
+    Index("queuety_held_signals_key", "key_digest", "workflow"),
+    Index("queuety_held_signals_check", "check_at"),
+    sqlite_autoincrement=True,
+)
+
 watches = _table(
     "watches",
     _key("run_id"),
@@ -146,6 +179,7 @@ chunks = _table(
     _key("activation"),
     _key("number"),
     _required("content", Encoded),
+    Column("after_event", BigInteger),
 )
 
 artifacts = _table(

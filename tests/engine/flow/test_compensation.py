@@ -98,6 +98,7 @@ def test_a_step_in_flight_that_fails_after_a_cancel_is_neither_retried_nor_undon
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_a_failed_compensation_stops_nothing_and_is_the_only_one_retried(site):
     site.faults.inject("refund")
     run = site.finish(fail_at_shipping(site)).workflow_id

@@ -78,7 +78,7 @@ def test_a_waiting_run_keeps_the_signals_that_it_has(site, target):
 
     moved = move(run, site, target)
 
-    assert target.status(moved).wait_details == site.status(run).wait_details
+    assert target.status(moved).wait_details == {**site.status(run).wait_details, "gate_id": f"{moved}-1"}
     target.queuety.signal(moved, "packed", "a repeated id", signal_id="payment")
     target.queuety.signal(moved, "packed", "box")
     assert target.finish(moved).state["got"] == {"paid": 30, "packed": "box"}
@@ -284,7 +284,7 @@ def without(document, key):
         (lambda good: [good], "not an export"),
         (lambda good: good["run"], "not an export"),
         (lambda good: {**good, "format": "other"}, "not an export"),
-        (lambda good: {**good, "version": 2}, "has version 2, and this release reads version 1"),
+        (lambda good: {**good, "version": 3}, "has version 3, and this release reads up to version 2"),
         (lambda good: without(good, "run"), "truncated or edited"),
         (lambda good: without(good, "checksum"), "truncated or edited"),
         (lambda good: edited(good, snapshots=[]), "truncated or edited"),

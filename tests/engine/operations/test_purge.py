@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import pytest
 import sqlalchemy
 
-from queuety_celery import QueuetyError, WorkflowNotFound
+from queuety_celery import END, QueuetyError, WorkflowNotFound
 from queuety_celery.engine.operations import purge
 from tests.app import basic, fanning, order, streaming
 from tests.support.orphans import orphans, rows_of
@@ -25,6 +25,7 @@ def left_by_purge(desk):
 def failed_with_rows_in_every_table(site):
     child = site.queuety.workflow("child").for_each("items", fanning.refuse_on_own_lap)
     flow = site.queuety.workflow("rich").then(streaming.dictate_and_join).compensate_with(order.release)
+    flow = flow.parallel([site.queuety.workflow("leg").goto(END)])
     run = flow.run_workflow("child", child).dispatch({"words": ["a"], "items": [1], "count": 1})
     site.queuety.signal(run, "unused")
     site.queuety.put_artifact(run, "note", "text")
@@ -69,7 +70,7 @@ def test_a_purge_under_load_is_batched_leaves_no_orphans_and_spares_sleepers(pri
             stop.set()
 
     assert ([one.exception() for one in loads], set(counts)) == ([None] * 3, {2})
-    assert (sum(batches), max(batches) <= 8) == (32, True)
+    assert (sum(batches), max(batches) <= 8) == (33, True)
     assert site.count_rows("queuety_runs") == len(sleepers) + len(counts)
     assert orphans(site.engine) == {}
     assert [rows_of(site.engine, run, run) for run in sleepers] == asleep

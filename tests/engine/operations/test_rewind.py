@@ -262,6 +262,7 @@ def test_an_attempt_that_was_left_behind_overwrites_no_artifact(desk):
 
 @pytest.mark.parametrize("fans_out", [False, True])
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_attempts_in_flight_at_a_rewind_commit_nothing(site, fans_out):
     flow = site.queuety.workflow("order").then(order.reserve, "reserve")
     site.gates.hold("charge")

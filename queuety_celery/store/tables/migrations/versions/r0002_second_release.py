@@ -12,6 +12,7 @@ down_revision = "0001"
 
 BYTES = sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb")
 NAME = sa.LargeBinary().with_variant(sa.VARBINARY(800), "mysql", "mariadb")
+DIGEST = sa.LargeBinary().with_variant(sa.VARBINARY(32), "mysql", "mariadb")
 
 
 def upgrade() -> None:
@@ -22,6 +23,36 @@ def upgrade() -> None:
     )
     _add_index("queuety_snapshots", "queuety_snapshots_owed", "run_id", "status", "position")
     _add_column("queuety_relays", "format", sa.Integer())
+    _add_column("queuety_chunks", "after_event", sa.BigInteger())
+    _add_table(
+        "queuety_legs",
+        sa.Column("run_id", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("leg_id", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("activation", sa.BigInteger(), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("status", sa.String(8), nullable=False),
+        sa.Column("undo_window", sa.Integer(), nullable=False),
+        sa.Column("has_news", sa.Boolean(), nullable=False),
+        sa.Index("queuety_legs_news", "run_id", "has_news"),
+        sa.Index("queuety_legs_status", "run_id", "status", "activation", "position"),
+        sa.Index("queuety_legs_leg", "leg_id"),
+    )
+    _add_table(
+        "queuety_held_signals",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("key_digest", DIGEST, nullable=False),
+        sa.Column("workflow", NAME, nullable=False),
+        sa.Column("name", NAME, nullable=False),
+        sa.Column("data", BYTES),
+        sa.Column("signal_id", BYTES),
+        sa.Column("token", sa.String(32), nullable=False),
+        sa.Column("held_at", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("check_at", sa.BigInteger(), nullable=False),
+        sa.Index("queuety_held_signals_key", "key_digest", "workflow"),
+        sa.Index("queuety_held_signals_check", "check_at"),
+        sqlite_autoincrement=True,
+    )
     _add_table(
         "queuety_identity",
         sa.Column("id", sa.Integer(), primary_key=True, autoincrement=False),
@@ -54,8 +85,8 @@ def _add_index(table: str, name: str, *columns: str) -> None:
         op.create_index(name, table, list(columns))
 
 
-def _add_table(name: str, *parts: Any) -> None:
-    table = sa.Table(name, sa.MetaData(), *parts, mysql_engine="InnoDB")
+def _add_table(name: str, *parts: Any, **options: Any) -> None:
+    table = sa.Table(name, sa.MetaData(), *parts, mysql_engine="InnoDB", **options)
     table.create(op.get_bind(), checkfirst=True)
     for index in table.indexes:
         index.create(op.get_bind(), checkfirst=True)

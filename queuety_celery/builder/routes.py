@@ -1,0 +1,87 @@
+"""The steps and options that send a run somewhere else."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import Self
+
+from .. import steps
+from ..errors import DefinitionError
+from ..handlers.registry import class_names
+from ..steps import targets
+from ..steps.outcomes import Fail
+from ..values import checks, codec
+from .base import BuilderBase, TargetRef
+
+Error = type[BaseException] | str
+
+
+class Routes(BuilderBase):
+    def goto(self, target: TargetRef, name: str | None = None) -> Self:
+        return self._add(steps.Goto, name, target=self._target("goto's target", target))
+
+    def choose(
+        self,
+        on: str | tuple[str, ...] | Callable[..., Any],
+        cases: Mapping[Any, TargetRef],
+        otherwise: TargetRef | None = None,
+        *,
+        name: str | None = None,
+    ) -> Self:
+        """Go to the target for the value at the path ``on``, or for the value that ``on(state)`` returns."""
+        if (
+            not isinstance(cases, Mapping)
+            or not cases
+            or not all(isinstance(key, str | int | None) for key in cases)
+        ):
+            raise checks.wrong("cases", "a dict from text, integers, booleans or None to targets", cases)
+        return self._add(
+            steps.Choose,
+            name,
+            **({"handler": self._registry.name_of(on)} if callable(on) else {"path": checks.path("on", on)}),
+            cases=[
+                [codec.decode(codec.encode(value)), self._target(f"The target for {value!r}", target)]
+                for value, target in cases.items()
+            ],
+            otherwise=None if otherwise is None else self._target("otherwise", otherwise),
+        )
+
+    def on_error(
+        self, errors: Error | tuple[Error, ...], target: TargetRef, *, error_key: str = "error"
+    ) -> Self:
+        """Go to ``target`` when the step before has failed for good with one of these errors."""
+        if not self._plan.steps:
+            raise DefinitionError(
+                f"on_error() belongs to the step before it, and {self._plan.name!r} has none yet. "
+                "Add that step first."
+            )
+        *earlier, last = self._plan.steps
+        listed = errors if isinstance(errors, tuple | list) and errors else [errors]
+        failures = [_as_failure(last.name, error) for error in listed]
+        if all(targets.first_that_catches(last.error_routes, failure) for failure in failures):
+            raise DefinitionError(
+                f"An on_error of step {last.name!r} can never be reached, "
+                "because an earlier one catches all its errors. Put the narrower one first."
+            )
+        route = {
+            "classes": [failure.raised[0] for failure in failures if failure.raised],
+            "names": [failure.error for failure in failures if not failure.raised],
+            "target": self._target("on_error's target", target),
+            "error_key": checks.state_key("error_key", error_key),
+        }
+        return self._with(steps=(*earlier, replace(last, error_routes=[*last.error_routes, route])))
+
+
+def _as_failure(step_name: str, error: object) -> Fail:
+    if isinstance(error, type) and issubclass(error, BaseException):
+        return Fail(error.__name__, raised=class_names(error))
+    if not isinstance(error, str) or not error.replace(".", "_").isidentifier():
+        expected = "an exception class, the name of one, or a tuple of those"
+        raise checks.wrong(f"What on_error catches at step {step_name!r}", expected, error)
+    if error in targets.NEVER_CAUGHT:
+        raise DefinitionError(
+            f"on_error at step {step_name!r} cannot catch {error}, which always stops the run. "
+            "Use on_failure."
+        )
+    return Fail(error)

@@ -1,0 +1,71 @@
+"""``choose``: go to the target for a value of the state, or for the value that a handler returns."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from typing_extensions import Self
+
+from .base import RunView, Step
+from .outcomes import Advance, Call, Fail
+from .targets import Target
+
+
+def _is_same(value: Any, case: Any) -> bool:
+    """``1`` is neither ``True`` nor ``1.0``. An enum of text or integers counts as its value."""
+    return (
+        isinstance(value, type(case)) and isinstance(value, bool) == isinstance(case, bool) and value == case
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choose(Step):
+    kind = "choose"
+    falls_through = False
+
+    path: Sequence[str] = ()
+    handler: str | None = None
+    cases: Sequence[Sequence[Any]]
+    """A value and its target each."""
+    otherwise: Target | None = None
+
+    def format(self) -> int:
+        return 2
+
+    def handlers(self) -> list[str]:
+        return [self.handler] if self.handler else []
+
+    def targets(self) -> list[tuple[str, Target]]:
+        others = [("otherwise", self.otherwise)] if self.otherwise else []
+        return [*((str(value), target) for value, target in self.cases), *others, *super().targets()]
+
+    def with_targets(self, new: Callable[[Target], Target]) -> Self:
+        cases = [[value, new(target)] for value, target in self.cases]
+        return replace(
+            super().with_targets(new), cases=cases, otherwise=self.otherwise and new(self.otherwise)
+        )
+
+    def enter(self, run: RunView) -> Call | Advance | Fail:
+        if self.handler:
+            return Call(self.handler)
+        first = self.path[0]
+        value: Any = {first: run.state.get(first)} if first in run.state else {}
+        for key in self.path:
+            if not isinstance(value, dict) or key not in value:
+                where = "".join(f"[{key!r}]" for key in self.path)
+                return Fail(
+                    f"InvalidState: step {self.name!r} chooses on state{where}, which is missing. "
+                    "Put it in the payload, or return it from an earlier step."
+                )
+            value = value[key]
+        return self.finish(run, value)
+
+    def finish(self, run: RunView, value: Any) -> Advance | Fail:
+        if target := next((target for case, target in self.cases if _is_same(value, case)), self.otherwise):
+            return Advance(goto=str(target))
+        cases = ", ".join(repr(case) for case, _ in self.cases)
+        return Fail(
+            f"InvalidState: step {self.name!r} has no case for {reprlib.repr(value)}. Its cases are "
+            f"{cases:.1000}. Add one, or pass otherwise=."
+        )

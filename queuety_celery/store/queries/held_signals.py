@@ -1,0 +1,59 @@
+"""Signals that wait for a run with a given key to be dispatched."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, select
+
+from ...values.clock import Clock
+from ..db.columns import Now, using_index
+from ..tables.records import Row
+from ..tables.schema import held_signals
+
+_c = held_signals.c
+_FOR_KEY = (_c.key_digest == bindparam("digest"), _c.workflow == bindparam("of_workflow"))
+_IDS = using_index(select(_c.id), held_signals, "queuety_held_signals_key").where(*_FOR_KEY)
+_CLOCK_AND_ANY = {
+    False: select(Now(), _IDS.limit(1).scalar_subquery()),
+    True: select(Now(), _IDS.limit(1).with_for_update().scalar_subquery()),
+}
+
+
+def insert(db: Connection, **values: Any) -> None:
+    db.execute(held_signals.insert(), values)
+
+
+def clock_and_any(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> tuple[Clock, bool]:
+    """A dispatch reads the clock anyway, so asking costs it no round trip."""
+    asked_at = time.monotonic()
+    now, found = db.execute(_CLOCK_AND_ANY[lock], {"digest": digest, "of_workflow": workflow}).one()
+    return Clock(now, asked_at), found is not None
+
+
+def take(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> list[Row]:
+    """Oldest first. Without ``lock`` it takes those that it sees, by key, and so locks no gap."""
+    query = select(held_signals).where(*_FOR_KEY).order_by(_c.id)
+    rows = db.execute(
+        query.with_for_update() if lock else query, {"digest": digest, "of_workflow": workflow}
+    ).all()
+    return [row for row in rows if delete(db, row.id)]
+
+
+def lock_if_free(db: Connection, held_id: int) -> bool:
+    return db.scalar(select(_c.id).where(_c.id == held_id).with_for_update(skip_locked=True)) is not None
+
+
+def delete(db: Connection, held_id: int) -> bool:
+    return db.execute(held_signals.delete().where(_c.id == held_id)).rowcount == 1
+
+
+def due(db: Connection, now: int, most: int) -> Sequence[Row]:
+    query = select(_c.id, _c.workflow, _c.key_digest, _c.name, _c.held_at, _c.expires_at).where(
+        _c.check_at <= now
+    )
+    return db.execute(query.order_by(_c.check_at).limit(most)).all()
+
+
+def check_again(db: Connection, held_id: int, at: int) -> None:
+    db.execute(held_signals.update().where(_c.id == held_id).values(check_at=at))
