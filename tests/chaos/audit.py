@@ -32,6 +32,8 @@ def audit(cluster, driver):
             found.append(f"unfinished: run {run.id} is {run.status}, with compensation {run.compensation}")
         elif run.id in driver.recipes and driver.must_complete(run.id) and run.status != "completed":
             found.append(f"outcome: run {run.id} is {run.status} for no reason of its own: {run.error}")
+    if held := cluster.rows("SELECT id FROM queuety_held_signals"):
+        found.append(f"held signals: {len(held)} never reached their runs")
     if jobs := cluster.rows("SELECT run_id, id, status FROM queuety_outbox"):
         found.append(f"outbox: {len(jobs)} jobs are left, such as {jobs[:3]}")
 

@@ -83,10 +83,18 @@ class Driver:
 
     def _dispatch(self):
         recipe, operation, pause = self._next_order
-        run = self._flows[recipe].idempotency_key(f"order {self.dispatched}").dispatch(workload.PAYLOAD)
+        key = f"order {self.dispatched}"
+        if recipe.listens:
+            early = {"number": -1, "cancels": False}
+            with suppress(InvalidTransition):  # the dispatch is being repeated, and its run has ended
+                self._queuety.signal_by_key("proof", key, "note", early, signal_id="early", hold_for=600)
+        run = self._flows[recipe].idempotency_key(key).dispatch(workload.PAYLOAD)
         self.recipes[run] = recipe
         self.dispatched += 1
         self._next_order = next(self._orders)
+        if recipe.listens:
+            for share in (0, 0, pause):
+                self._plan(share * SLEEP_SECONDS, "note", run)
         if operation:
             self._plan(pause * SLEEP_SECONDS, operation, run)
 
@@ -102,7 +110,10 @@ class Driver:
 
     def _operate(self, operation, run):
         with suppress(InvalidTransition):
-            getattr(self._queuety, f"{operation}_workflow")(run)
+            if operation == "note":
+                workload.send_note(self._queuety, run)
+            else:
+                getattr(self._queuety, f"{operation}_workflow")(run)
             self.operations[operation] += 1
 
     def _attend(self, run, status, step):

@@ -1,6 +1,6 @@
 """Pools of small recipes. Each kind of part leads two of them."""
 
-from tests.proof.workload import NESTING_KINDS, SIMPLE_KINDS, Part, Recipe
+from tests.proof.workload import LEG_KINDS, NESTING_KINDS, SIMPLE_KINDS, Part, Recipe
 
 EVERY_KIND = (*SIMPLE_KINDS, *NESTING_KINDS)
 _UNDOS = ("whole", "whole", "partial", None)
@@ -11,12 +11,21 @@ def pool(chance, kinds=EVERY_KIND):
     # What follows a part gives its compensation a reason to run.
     endings = [(), (), ("pay",), *([("broken",)] if "broken" in kinds else [])]
 
-    def part(kind):
-        inner = (part(chance.choice(simple)),) if kind in NESTING_KINDS else ()
+    def part(kind, is_outer=True):
+        inner = ()
+        if kind in NESTING_KINDS:
+            nests = kind in LEG_KINDS and is_outer and chance.random() < 0.3
+            # A leg's output is a branch's, which a small packet limit refuses.
+            fitting = [one for one in simple if one != "bulky" or kind not in LEG_KINDS]
+            inner = (part(chance.choice(LEG_KINDS if nests else fitting), is_outer=False),)
         return Part(kind, chance.choice(_UNDOS), inner)
 
     return [
-        Recipe(tuple(map(part, (kind, *chance.choice(endings)))), compensate_on_failure)
+        Recipe(
+            tuple(map(part, (kind, *chance.choice(endings)))),
+            compensate_on_failure,
+            listens=chance.random() < 0.3,
+        )
         for kind in kinds
         for compensate_on_failure in (False, True)
     ]

@@ -9,15 +9,17 @@ from queuety_celery.steps import WaitForSignal
 from queuety_celery.store.queries import events
 from queuety_celery.store.tables import schema
 from queuety_celery.values.state import State
-from tests.proof import workload
+from tests.proof import tree_invariants, workload
 
-STEP_ENDS = ("step_completed", "step_timed_out")
+STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted")
 SUCCESSES = (
     "step_completed",
     "step_finished_late",
     "branch_completed",
     "compensation_completed",
     "hook_completed",
+    "signal_handled",
+    "reminder_completed",
 )
 CLAIM_ENDS = (*SUCCESSES, "result_dropped", "attempt_failed")
 
@@ -77,6 +79,13 @@ class _Tables:
             sqlalchemy.select(signals.run_id, signals.name).where(~signals.consumed)
         ):
             self.unconsumed[run_id].add(name)
+        self.legs, self.notes = defaultdict(list), defaultdict(list)
+        for leg in db.execute(schema.legs.select()):
+            self.legs[leg.run_id].append(leg)
+        for note in db.execute(
+            schema.signals.select().where(signals.name == "note").order_by(signals.number)
+        ):
+            self.notes[note.run_id].append(note)
         for payment in db.execute(workload.payments.select()):
             self.payments[payment.run_id].append(payment)
 
@@ -87,6 +96,7 @@ class _Run:
         self.id, self.row, self.tables, self.expected = run_id, self.view.run, tables, expected
         self.events = self.view.query(lambda db: events.of_run(db, run_id))
         self._effects_by_run, self.halts = effects_by_run, halts
+        self.legs = tables.legs[run_id]
         # In the order of entry, each at the last stage that it reached.
         self.calls = {call.claim: call for call in calls}
         self.claim_ends = [
@@ -98,6 +108,11 @@ class _Run:
 
     def step_of(self, event):
         return self.view.definition.steps[event.details["step_index"]]
+
+    def undos_of_tree(self, run_id):
+        """Where in the log each compensation of this run, and of the runs that it owns, was first called."""
+        own = [order for order, _ in self.first_calls("undo", run_id)]
+        return own + [order for leg in self.tables.legs[run_id] for order in self.undos_of_tree(leg.leg_id)]
 
     def is_transactional(self, call):
         return any(effect.key == call.key for _, effect in self.first_calls("pay"))
@@ -221,6 +236,7 @@ def consumes_each_signal_once(run):
     taken = sum(
         len(step.signals) if step.mode == "all" else 1 for step in waits if isinstance(step, WaitForSignal)
     )
+    taken += sum(event.kind == "signal_handled" for event in run.events)
     if taken != run.tables.consumed[run.id]:
         yield f"went on after {taken} signals, and consumed {run.tables.consumed[run.id]}"
 
@@ -231,7 +247,7 @@ def undoes_newest_first(run):
         if undone:
             yield f"is {run.row.status}, and undid {undone}"
         return
-    owed, trail, late = [], None, None
+    owed, trail, late, interrupted = [], None, None, None
     for event in run.events:
         written = State(event.details.get("state") or event.details.get("output") or {}, run.view.fetch)
         after = written.get("trail") if "trail" in written else trail
@@ -239,21 +255,25 @@ def undoes_newest_first(run):
             late = (event.details["step_name"], after)
             continue
         trail = after
-        if event.kind in STEP_ENDS:
+        if event.kind == "step_interrupted":
+            interrupted = event.details["step_index"]  # only ever to cancel the run
+        elif event.kind in STEP_ENDS:
             step, late = run.step_of(event), None
             if step.compensation and (step.partial or event.kind == "step_completed"):
                 owed.insert(0, (step.name, trail))
     if undone[len(undone) - len(owed) :] != owed or len(undone) > len(owed) + 1:
         yield f"undid {undone}, and owed {owed}"
     else:
-        yield from _undoes_the_step_in_flight(run, undone[: len(undone) - len(owed)], trail, late)
+        yield from _undoes_the_step_in_flight(
+            run, undone[: len(undone) - len(owed)], trail, late, interrupted
+        )
     hooks = run.first_calls("hook")
     if run.row.status == "cancelled" and not hooks:
         yield "never ran on_cancel"
 
 
-def _undoes_the_step_in_flight(run, undone, trail, late):
-    step = None if run.view.past_last_step else run.view.step
+def _undoes_the_step_in_flight(run, undone, trail, late, interrupted):
+    step = [*run.view.definition.steps, None][run.row.step if interrupted is None else interrupted]
     if step is None or not step.compensation:
         allowed = [[]]
     elif late:
@@ -262,8 +282,17 @@ def _undoes_the_step_in_flight(run, undone, trail, late):
         calls = [effect for action in ("do", "branch") for _, effect in run.first_calls(action)]
         began = any(effect.step == step.name and effect.trail == trail for effect in calls)
         child_id = run.row.visit.child_id
-        if child_id and run.tables.statuses[child_id] == "completed":
-            allowed = [[(step.name, undone[0][1] if undone else None)]]
+        with_any_trail = [(step.name, undone[0][1] if undone else None)]
+        if child_id and (
+            run.tables.statuses[child_id] == "completed" or child_id in [leg.leg_id for leg in run.legs]
+        ):
+            allowed = [with_any_trail]
+        elif interrupted is not None and step.nested():
+            allowed = [[], with_any_trail]  # its child is no longer on record
+        elif step.legs() and step.kind == "parallel":
+            allowed = (
+                [with_any_trail] if step.partial and began else [[], with_any_trail]
+            )  # legs add to the trail
         elif step.partial and began:
             allowed = [[(step.name, trail)]]
         else:
@@ -312,6 +341,7 @@ CHECKS = (
     consumes_each_signal_once,
     undoes_newest_first,
     undoes_its_child_first,
+    *tree_invariants.CHECKS,
     writes_transactionally_once,
     leaves_no_rows_behind,
 )

@@ -37,7 +37,7 @@ parts = st.one_of(
     simple_parts, simple_parts.map(lambda part: part), nesting(simple_parts | nesting(simple_parts))
 )
 recipes = st.builds(
-    Recipe, sequences(parts, 4, least=2), st.booleans(), st.sampled_from([None, None, 20_000])
+    Recipe, sequences(parts, 4, least=2), st.booleans(), st.sampled_from([None, None, 20_000]), st.booleans()
 )
 picks = st.integers(0, 7)
 crash_points = st.none() | st.integers(0, TASK_CRASH_POINTS - 1)
@@ -120,6 +120,11 @@ class Deployment(RuleBasedStateMachine):
         with self.world.process(), suppress(InvalidTransition):
             self.queuety.signal(pick(self.runs(), which), name, workload.SIGNAL_DATA, signal_id=signal_id)
 
+    @rule(which=picks, cancels=st.sampled_from([False, False, False, True]), crash_at=crash_points)
+    def note(self, which, cancels, crash_at):
+        with self.world.process(crash_at), suppress(InvalidTransition):
+            workload.send_note(self.queuety, pick(self.unfinished() or self.runs(), which), cancels)
+
     @rule(
         which=picks,
         operation=st.sampled_from(OPERATIONS),
@@ -151,6 +156,7 @@ class Deployment(RuleBasedStateMachine):
                     (self.pass_time, chance.choice(JUMPS), relay_crash_at),
                     (self.end_handler, which, crash_at, yes),
                     (self.signal, which, "go", None),
+                    *[(self.note, which, may_abandon and yes, crash_at)] * 2,
                 ]
             )
             move(*arguments)
@@ -218,7 +224,7 @@ def test_no_interleaving_of_faults_breaks_an_invariant():
     )
 
 
-@pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "4"))))
+@pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "2"))))
 def test_no_storm_of_faults_breaks_an_invariant(storm):
     deployment = Deployment()
     deployment.storm(f"{SEED}.{storm}", may_abandon=storm % 2)

@@ -24,6 +24,7 @@ def lock_waits(world):
 
 @pytest.mark.databases("mariadb", "mysql")
 @pytest.mark.parametrize("race", range(int(os.environ.get("QUEUETY_RACES", "1"))))
+@pytest.mark.slow_on_mysql
 def test_no_race_between_workers_relays_and_operators_breaks_an_invariant(lab, database, race):
     seed = f"{SEED}.{database}.{race}"
     chance, expected = random.Random(seed), {}

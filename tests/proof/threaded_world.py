@@ -120,6 +120,8 @@ class ThreadedWorld(World):
                     queuety.cancel_workflow(run)
                 elif self._strikes("pause", 0.04):
                     queuety.pause_workflow(run)
+                elif self._strikes("note", 0.08):
+                    workload.send_note(queuety, run)
                 elif self._strikes("stray signal", 0.04):
                     queuety.signal(run, "go", workload.SIGNAL_DATA)
                 else:

@@ -2,6 +2,7 @@
 doubled or out of order changes the final state. What may rightly differ between runs goes under ``noise``."""
 
 import inspect
+import itertools
 import os
 import random
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ from zlib import crc32
 
 import sqlalchemy
 
-from queuety_celery import PermanentError, RetryAfter, step_context
+from queuety_celery import CANCEL, NEXT, PermanentError, RetryAfter, step_context
 
 PAYLOAD = {"trail": [], "items": [1, 2, 3]}
 CHUNKS = ["one", "two", "three"]
 SIGNAL_DATA = {"ok": True}
+_note_numbers = itertools.count()
 BULK_BYTES = 24_000
 """How much of a bulky step's output is left, at least, after compression."""
 
@@ -180,7 +182,42 @@ def register(queuety, outside, without=()):
     def hook(state):
         perform("hook", state)
 
-    steps = (work, flaky, broken, pay, bulky, stream, plan, gather, count)
+    def refuse(state):
+        perform("do", state)
+        raise _Declined("refused")
+
+    def pick(state):
+        perform("do", state)
+        return len(state["trail"]) % 2
+
+    def join_legs(state, aggregate):
+        perform("branch", state)
+        return marked(state, *sorted({result["output"]["trail"][-1] for result in aggregate["results"]}))
+
+    def note(state, data):
+        perform("note", state)
+        key = f"noise{step_context().workflow_id}"
+        return {key: [*state.get(key, []), data["number"]], "_next_step": CANCEL if data["cancels"] else None}
+
+    def tell(state):
+        perform("tell", state)
+
+    steps = (
+        refuse,
+        pick,
+        join_legs,
+        note,
+        tell,
+        work,
+        flaky,
+        broken,
+        pay,
+        bulky,
+        stream,
+        plan,
+        gather,
+        count,
+    )
     for handler in (*steps, side, item, picky, reduce, undo, hook):
         if handler.__name__ not in without:
             add = queuety.handler(name=handler.__name__, transactional=handler is pay, backoff=[0.3])
@@ -201,6 +238,8 @@ class Recipe:
     parts: tuple
     compensate_on_failure: bool = False
     deadline: float | None = None
+    listens: bool = False
+    """Whether it has ``on_signal``, ``on_failure`` and ``on_complete``, which the first release lacks."""
 
 
 SIMPLE_KINDS = (
@@ -218,8 +257,10 @@ SIMPLE_KINDS = (
         "quorum",
     ),
     *("race", "delay", "signal", "signals", "approval", "input", "decision", "timeout"),
+    *("choose", "caught", "reminded"),
 )
-NESTING_KINDS = ("loop", "child", "agents")
+LEG_KINDS = ("legs", "parallel_legs", "racing_legs", "caught_legs")
+NESTING_KINDS = ("loop", "child", "agents", "detour", "owned_child", *LEG_KINDS)
 
 
 def build(queuety, recipe, name="proof", sleep=300):
@@ -229,6 +270,8 @@ def build(queuety, recipe, name="proof", sleep=300):
         flow = flow.compensate_on_failure()
     if recipe.deadline:
         flow = flow.must_complete_within(recipe.deadline).on_deadline("hook")
+    if recipe.listens:
+        flow = flow.on_signal("note", "note").on_failure("tell").on_complete("tell")
 
     def add_all(flow, parts, prefix):
         for number, part in enumerate(parts):
@@ -237,15 +280,33 @@ def build(queuety, recipe, name="proof", sleep=300):
 
     def add(flow, part, step):
         kind = part.kind
-        if kind in ("child", "agents"):
-            child = build(queuety, Recipe(part.inner, recipe.compensate_on_failure), f"{name}.{step}", sleep)
+        if kind in ("child", "agents", "owned_child", *LEG_KINDS):
+            inner = Recipe(part.inner, recipe.compensate_on_failure, listens=recipe.listens)
+            child = build(queuety, inner, f"{name}.{step}", sleep)
+        sorry = queuety.workflow("sorry").then("work").compensate_with("undo")
         if kind == "loop":
             flow = add_all(flow.then("work", step), part.inner, f"{step[4:]}.").then("count", f"{step}.count")
             flow = flow.repeat_while(step, "again", name=f"{step}.repeat")
         elif kind == "race":  # its losers are still in flight during the next fan-out
             flow = _add_simple(_add_simple(flow, "first_success", f"{step}.first", sleep), "all", step, sleep)
-        elif kind == "child":
-            flow = flow.run_workflow(step, child)
+        elif kind in ("child", "owned_child"):
+            flow = flow.run_workflow(step, child, compensate=kind == "owned_child")
+        elif kind == "detour":
+            flow = flow.goto(add_all(queuety.workflow("side"), part.inner, ""), step)
+        elif kind == "choose":
+            flow = flow.choose(queuety._registry.get("pick").target, {0: sorry, 1: NEXT}, name=step)
+        elif kind == "caught":
+            flow = flow.then("refuse", step).on_error(_Declined, sorry, error_key="noise")
+        elif kind == "parallel_legs":
+            flow = flow.parallel([child, "side"], step)
+        elif kind in LEG_KINDS:
+            leg = child.then("refuse") if kind == "caught_legs" else child
+            mode = "first_success" if kind == "racing_legs" else "all"
+            flow = flow.then("plan", f"{step}.plan").for_each(
+                "tasks", leg, "noise", mode=mode, reducer="join_legs", name=step
+            )
+            if kind == "caught_legs":
+                flow = flow.on_error(_Declined, sorry, error_key="noise")
         elif kind == "agents":
             flow = flow.then("plan", f"{step}.plan").start_agents("tasks", child, "noise", name=step)
             flow = flow.wait_for_agent_group(result_key="noise", name=f"{step}.wait")
@@ -280,6 +341,8 @@ def _add_simple(flow, kind, step, sleep):
             return flow.delay(sleep, name=step)
         case "signal":
             return flow.wait_for_signal("go", name=step)
+        case "reminded":
+            return flow.wait_for_signal("go", name=step, reminders={0: "tell", sleep: "tell"})
         case "signals":
             return flow.wait_for_signals(["go", "also"], result_key="signals", name=step)
         case "approval" | "input" | "decision":
@@ -294,12 +357,17 @@ def answer(queuety, status):
     queuety.signal(status.workflow_id, status.wait_details["remaining"][0], SIGNAL_DATA)
 
 
+def send_note(queuety, run_id, cancels=False):
+    """A signal for ``on_signal``. A run that does not listen leaves it unconsumed."""
+    queuety.signal(run_id, "note", {"number": next(_note_numbers), "cancels": cancels})
+
+
 def comparable(state):
     """The bulk becomes a checksum, so that a report can show the state."""
     return {
         key: crc32(value.encode()) if key == "bulk" else value
         for key, value in state.items()
-        if key != "noise"
+        if not key.startswith("noise")
     }
 
 
@@ -313,4 +381,6 @@ def random_recipe(chance, deadline):
             return Part(chance.choice(NESTING_KINDS), undo, parts(2, depth + 1))
         return Part(chance.choice((*SIMPLE_KINDS, "race", "race")), undo)
 
-    return Recipe(parts(4, 0), chance.random() < 0.5, deadline if chance.random() < 0.2 else None)
+    return Recipe(
+        parts(4, 0), chance.random() < 0.5, deadline if chance.random() < 0.2 else None, chance.random() < 0.6
+    )

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import sqlalchemy
 
-from queuety_celery import InvalidTransition
+from queuety_celery import END, InvalidTransition
 from tests.app import basic
 from tests.support.switches import Gates
 
@@ -95,3 +95,16 @@ def dispatch_beside_transaction(queuety, key):
 def migrate_and_dispatch(queuety):
     queuety.migrate()
     return dispatch_once(queuety, "first")
+
+
+def hold_payment(queuety, key):
+    return queuety.signal_by_key("held", key, "paid", {"paid": True}, signal_id="payment", hold_for=60)
+
+
+def dispatch_listener(queuety, key):
+    """It ends within its dispatch, so a signal that it does not get then is refused or lost."""
+    return queuety.workflow("held").on_signal("paid").goto(END).idempotency_key(key).dispatch()
+
+
+def answer_gate(queuety, method, run, gate):
+    getattr(queuety, method)(run, gate=gate)

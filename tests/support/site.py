@@ -178,6 +178,8 @@ class Site:
     def close(self):
         for process in self.processes:
             process.kill()
+        for runtime in self.queuety._built:
+            runtime.relay.publisher.close()  # or it would go on trying a broker that is gone
         self.app.close()
 
 

@@ -1,11 +1,12 @@
 """Separate processes act on one run at the same moment. Each race has one outcome, with its side effects."""
 
 from functools import cache
+from uuid import uuid4
 
 import pytest
 
 from queuety_celery import Queuety
-from tests.app import basic, order
+from tests.app import basic, order, selling
 from tests.support import racers as moves
 from tests.support.fans import let_queue_drain
 from tests.support.lab import Lab
@@ -203,3 +204,105 @@ def test_whoever_returns_from_a_contested_migration_can_dispatch(lab, database, 
 
         assert len(set(racers.race(site, *[(moves.migrate_and_dispatch,)] * RACERS))) == 1
         assert [site.count_rows(f"queuety_{table}") for table in ("version", "runs", "outbox")] == [1, 1, 1]
+
+
+def start_payouts(site, sellers, **options):
+    """The run, once each of its legs is in its last step."""
+    payout = site.queuety.workflow("payout").then(selling.transfer).compensate_with(selling.claw_back)
+    flow = charging(site).for_each("sellers", payout, "paid", **options).wait_for_signal("never")
+    for seller in sellers:
+        site.gates.hold(seller)
+    seen = len(site.effects.all())
+    run = flow.dispatch({"sellers": sellers})
+
+    def legs():
+        return {e.name: e.workflow_id for e in site.effects.all()[seen:] if e.name in sellers}
+
+    wait_for(lambda: len(legs()) == len(sellers))
+    return run, legs()
+
+
+def test_a_cancel_against_a_legs_last_commit(site, racers):
+    def one_round(mine, theirs):
+        run, legs = start_payouts(site, ["ann"])
+        racers.race(
+            site,
+            (CANCEL, run),
+            (CANCEL, run),
+            (moves.open_gate, site.directory, "ann"),
+            delays=(mine, mine, theirs),
+        )
+
+        assert site.finish(run).compensation == "completed"
+        assert effects(site, run, legs["ann"]) == ["charge", "ann", "claw_back", "refund"]
+        return endings(site, legs["ann"]) == ["cancelled"]
+
+    close_in(one_round, ROUNDS)
+
+
+def test_first_success_with_two_winners_at_once(site, racers):
+    def one_round(mine, theirs):
+        run, legs = start_payouts(site, ["ann", "bob"], mode="first_success")
+        opens = [(moves.open_gate, site.directory, seller) for seller in legs]
+        racers.race(site, *opens, (Queuety.workflow_timeline, run), delays=(mine, theirs, 0))
+        [winner] = [
+            result["item"] for result in site.wait_for_status(run, current_step=2).state["paid"]["results"]
+        ]
+        site.wait_until_idle(run)
+
+        assert {seller: effects(site, leg) for seller, leg in legs.items()} == {
+            seller: [seller] if seller == winner else [seller, "claw_back"] for seller in legs
+        }
+        return winner == "ann"
+
+    close_in(one_round, ROUNDS)
+
+
+def test_a_held_signal_against_the_dispatch(site, racers):
+    def one_round(mine, theirs):
+        key = str(uuid4())
+        hold = (moves.hold_payment, key)
+        *answers, run = racers.race(
+            site, hold, hold, (moves.dispatch_listener, key), delays=(mine, mine, theirs)
+        )
+        was_given = site.finish(run).state == {"paid": True}
+
+        # No sender is told that its signal is held or delivered, unless the run had it.
+        assert set(answers) <= ({None, run} if was_given else {REFUSED})
+        assert len(site.queuety.workflow_signals(run)) == was_given
+        return was_given
+
+    close_in(one_round, ROUNDS)
+
+
+def test_a_signal_against_the_runs_completion(site, racers):
+    def one_round(mine, theirs):
+        run, _ = start_until_charging(site, charging(site).on_signal("note", selling.take_note))
+        send = (Queuety.signal, run, "note")
+        *answers, _ = racers.race(site, send, send, finish_charge(site), delays=(mine, mine, theirs))
+
+        assert site.finish(run).status == "completed"
+        assert effects(site, run) == ["charge", *["take_note"] * answers.count(None)]
+        return None in answers
+
+    close_in(one_round, ROUNDS)
+
+
+def test_two_answers_to_one_gate(site, racers):
+    def one_round(mine, theirs):
+        run = site.queuety.workflow("gates").wait_for_decision().wait_for_decision().dispatch()
+        gate = site.status(run).wait_details["gate_id"]
+        approve, reject = (
+            (moves.answer_gate, f"{answer}_workflow", run, gate) for answer in ("approve", "reject")
+        )
+        *approvals, rejection = racers.race(site, approve, approve, reject, delays=(mine, mine, theirs))
+        status = site.status(run)
+
+        assert [*approvals, rejection].count(REFUSED) == 2
+        assert (status.current_step, status.state["decision"]["outcome"]) == (
+            1,
+            "approved" if rejection else "rejected",
+        )
+        return rejection == REFUSED
+
+    close_in(one_round, ROUNDS)
