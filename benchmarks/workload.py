@@ -92,6 +92,14 @@ def build(settings):
     def report_items(state, aggregate):
         reports.rpush(FINISHED, sum(result["output"] for result in aggregate["results"]))
 
+    @queuety.handler(name="nothing")
+    def nothing(state):
+        return None
+
+    @queuety.handler(name="report_legs")
+    def report_legs(state, aggregate):
+        reports.rpush(FINISHED, aggregate["succeeded"])
+
     @queuety.handler(name="report_agents")
     def report_agents(state):
         reports.rpush(FINISHED, sum(result["total"] for result in state["agent_results"].values()))

@@ -15,11 +15,21 @@ import common
 
 from queuety_celery import QueuetyError
 
-EXAMPLES = ["provisioning", "bulk_import", "drip_campaign", "polling_loop", "order_saga", "research_pipeline"]
+EXAMPLES = [
+    "provisioning",
+    "bulk_import",
+    "drip_campaign",
+    "polling_loop",
+    "order_saga",
+    "marketplace_order",
+    "research_pipeline",
+]
 PATIENCE_SECONDS = 60
 LINES = {
     "step_completed": "  done    {event.step_name}",
     "attempt_failed": "  failed  {event.step_name}: {event.error}",
+    "leg_failed": "  failed  {event.step_name}[{event.branch}]: {event.error}",
+    "signal_handled": "  took    {event.note}",
     "compensation_completed": "  undone  {event.step_name}",
 }
 
@@ -77,6 +87,9 @@ def show(queuety, run):
     for event in queuety.workflow_timeline(run.workflow_id):
         if event.kind in LINES:
             print(LINES[event.kind].format(event=event))
+    for child in reversed(queuety.list_workflows()):
+        if child.parent_workflow_id == run.workflow_id and child.status == "cancelled":
+            print(f"  Run {child.workflow_id} ({child.name}): undone with its parent")
     print(f"  Run {run.workflow_id}: status {run.status}, compensation {run.compensation or 'not needed'}")
     if run.error:
         print(f"  Error: {run.error}")
