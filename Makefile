@@ -3,10 +3,14 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-upgrade test-all-databases test-oldest lint proof chaos soak bench demo clean
+.PHONY: test test-slow test-upgrade test-all-databases test-oldest lint proof chaos soak bench demo clean
 
 test: .venv/installed
-	.venv/bin/pytest $(PYTEST_ARGS)
+	.venv/bin/pytest $(PYTEST_ARGS) -m 'not slow'
+
+# What `make test` leaves out to stay short. Run it before a release.
+test-slow: .venv/installed
+	.venv/bin/pytest $(PYTEST_ARGS) -m slow
 
 # `make test` runs a test on MariaDB alone, unless the test checks SQL, locking or migrations.
 test-all-databases: .venv/installed
@@ -52,7 +56,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(EXAMPLE)
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare scale fan_out waits dashboard scrape purge
+BENCHMARKS ?= compare scale fan_out legs waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 

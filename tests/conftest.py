@@ -95,6 +95,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("database", databases_of(metafunc.definition))
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_on_mysql") and item.callspec.params.get("database") == "mysql":
+            item.add_marker("slow")
+
+
 def databases_of(test):
     # A test's own marker comes before its file's.
     for marker in test.iter_markers():

@@ -70,6 +70,7 @@ def test_demo_needs_no_server_and_leaves_no_files(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_bulk_import_reports_the_bad_row_and_prunes_the_rest(tmp_path):
     code, out, err = run_demo(tmp_path, "bulk_import")
 
@@ -84,6 +85,7 @@ def test_bulk_import_reports_the_bad_row_and_prunes_the_rest(tmp_path):
     assert "'rows'" not in out
 
 
+@pytest.mark.slow
 def test_drip_campaign_ends_early_for_a_subscriber(tmp_path):
     code, out, err = run_demo(tmp_path, "drip_campaign")
 
@@ -94,6 +96,7 @@ def test_drip_campaign_ends_early_for_a_subscriber(tmp_path):
     assert "'sent': ['Welcome']" in out
 
 
+@pytest.mark.slow
 def test_polling_loop_downloads_one_export_and_aborts_the_other(tmp_path):
     code, out, err = run_demo(tmp_path, "polling_loop")
 
@@ -103,6 +106,7 @@ def test_polling_loop_downloads_one_export_and_aborts_the_other(tmp_path):
     assert "Error: BudgetExceeded: step 'until_ready'" in out
 
 
+@pytest.mark.slow
 def test_order_saga_ships_the_paid_order_and_undoes_the_unpaid_one(tmp_path):
     code, out, err = run_demo(tmp_path, "order_saga")
 
@@ -115,6 +119,27 @@ def test_order_saga_ships_the_paid_order_and_undoes_the_unpaid_one(tmp_path):
     assert "Error: WaitTimeout: step 'wait_for_payment'" in out
 
 
+def test_marketplace_order_ships_one_order_declines_one_and_undoes_a_tree(tmp_path):
+    code, out, err = run_demo(tmp_path, "marketplace_order")
+
+    assert (code, err) == (0, "")
+    shipped, declined, undone = out.split("\nA ")[1:]
+    assert "'delivered': 'to 2 New Street'" in shipped
+    assert story(declined)[1:] == [
+        "failed charge: CardDeclined: the card has expired",
+        "done charge.declined.tell_customer",
+        "done charge.declined.cancel",
+        "undone reserve",
+    ]
+    assert story(undone)[-3:] == [
+        "failed payouts[1]: AccountFrozen: the seller's account is frozen",
+        "undone charge",
+        "undone reserve",
+    ]
+    assert undone.count("(payout): undone with its parent") == 2
+
+
+@pytest.mark.slow
 def test_research_pipeline_streams_two_drafts_and_publishes_the_second(tmp_path):
     code, out, err = run_demo(tmp_path, "research_pipeline")
 
@@ -127,6 +152,7 @@ def test_research_pipeline_streams_two_drafts_and_publishes_the_second(tmp_path)
     assert f"'published': '{' '.join(second)}'" in out
 
 
+@pytest.mark.slow
 def test_beat_starts_one_template_at_every_tick_and_the_other_once_a_day(lab):
     site = lab.site("mariadb")
     urls = {"DATABASE_URL": site.database_url, "BROKER_URL": site.broker_url}
@@ -155,6 +181,7 @@ def test_unknown_example_lists_the_known_ones(tmp_path):
 
 
 @pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.slow
 def test_demo_on_real_servers_leaves_another_apps_work_alone(private_site, tmp_path):
     site = private_site
     # Dispatched on a connection, this run waits in the outbox for the first relay that looks.
@@ -174,6 +201,7 @@ def test_demo_on_real_servers_leaves_another_apps_work_alone(private_site, tmp_p
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_interrupted_demo_leaves_no_process_and_no_files(tmp_path, stop_signal):
     with started_demo(tmp_path) as demo:
         descendants = psutil.Process(demo.pid).children
@@ -203,6 +231,7 @@ def assert_one_message(result, expected):
         ("BROKER_URL", "nonsense://user:s3cret@", "BROKER_URL"),
     ],
 )
+@pytest.mark.slow
 def test_unreadable_url_gives_one_message_without_the_password(tmp_path, name, url, expected):
     assert_one_message(run_demo(tmp_path, **{name: url}), expected)
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
 from tests.support.site import PROJECT_ROOT
 
 SHOP = """
@@ -30,6 +32,7 @@ def run(*command, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_installs_and_migrates_outside_the_checkout(tmp_path):
     # Building from a copy keeps build products out of the checkout, and stale ones out of the wheel.
     source, installed, shop = tmp_path / "source", tmp_path / "installed", tmp_path / "shop"

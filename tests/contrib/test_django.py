@@ -53,6 +53,7 @@ def kill_other_connections(site):
                 db.exec_driver_sql(f"KILL {number}")
 
 
+@pytest.mark.slow_on_mysql
 def test_the_database_driver_and_settings_come_from_django(shop):
     drivers = {"pymysql": ("pymysql", "mysql+pymysql"), "mysqlclient": ("MySQLdb", "mysql+mysqldb")}
 

@@ -65,6 +65,7 @@ def test_the_doctor_knows_the_projects_handlers_and_fails_a_deploy_without_a_rel
 
 
 @pytest.mark.parametrize(("module", "option"), [("celery", []), ("jobs", ["-A", "old.jobs"])])
+@pytest.mark.slow
 def test_it_finds_an_app_that_the_project_does_not_import(shop, tmp_path, module, option):
     (project := tmp_path / "old").mkdir()
     (project / "__init__.py").touch()
@@ -83,6 +84,7 @@ def test_it_finds_an_app_that_the_project_does_not_import(shop, tmp_path, module
     assert f"{tmp_path}/runs.db are up to date" in result.stdout
 
 
+@pytest.mark.slow
 def test_djangos_password_and_socket_are_used_and_the_password_is_never_shown(shop, session_lab):
     with shop.site.engine.begin() as db:
         db.exec_driver_sql("CREATE USER django@localhost IDENTIFIED BY %s", (PASSWORD,))
@@ -116,6 +118,7 @@ def test_each_new_connection_gets_djangos_current_token(shop, tmp_path):
 
 
 @pytest.mark.parametrize("driver", ["pymysql", "mysqlclient"])
+@pytest.mark.slow
 def test_the_whole_login_may_come_from_an_option_file(shop, tmp_path, driver):
     url, options = shop.site.engine.url, tmp_path / "my.cnf"
     blank = dict.fromkeys(["NAME", "USER", "PASSWORD", "HOST", "PORT"], "")
@@ -135,6 +138,7 @@ def test_the_whole_login_may_come_from_an_option_file(shop, tmp_path, driver):
             assert "from a file" in filed.call("manage", "queuety", "status", str(run))
 
 
+@pytest.mark.slow
 def test_postgresql_is_refused_until_a_url_is_set(shop, tmp_path):
     postgresql = json.dumps({"ENGINE": "django.db.backends.postgresql", "HOST": str(tmp_path)})
 
@@ -149,6 +153,7 @@ def test_postgresql_is_refused_until_a_url_is_set(shop, tmp_path):
     assert "up to date" in accepted.stdout
 
 
+@pytest.mark.slow
 def test_sqlite_serves_for_development(lab):
     site = lab.site("sqlite", migrate=False)
     with Shop(site, SHOP_DATABASE=json.dumps({"ENGINE": "django.db.backends.sqlite3"})) as shop:
@@ -171,6 +176,7 @@ def test_djangos_test_runner_drives_the_kit_and_leaves_the_real_runs_alone(shop)
     assert shop.site.count_rows("queuety_runs") == runs
 
 
+@pytest.mark.slow
 def test_async_handlers_in_one_process_do_not_queue_for_the_orm(lab):
     site = lab.site("mariadb")
     with Shop(site) as shop:
@@ -181,6 +187,7 @@ def test_async_handlers_in_one_process_do_not_queue_for_the_orm(lab):
         assert [(run.status, run.error) for run in map(site.finish, runs)] == [("completed", None)] * 2
 
 
+@pytest.mark.slow
 def test_on_gevent_plain_handlers_use_the_orm_and_async_ones_still_run(lab):
     site = lab.site("mariadb")
     with Shop(site, "pymysql") as shop:

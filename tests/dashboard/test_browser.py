@@ -91,6 +91,7 @@ def test_a_failed_order_is_found_by_its_key_explained_and_retried(site, page):
     expect(page.locator("#timeline tr", has_text="retried")).to_contain_text("by dashboard")
 
 
+@pytest.mark.slow
 def test_pause_resume_cancel_and_retry_a_compensation(site, page):
     site.faults.inject("refund", permanent=True)
     run_id = order_saga(site.queuety).delay(days=1, name="cool_off").dispatch()
@@ -138,6 +139,7 @@ def test_an_old_page_cannot_approve_the_next_gate(site, page):
     assert operators_events(site, run_id).count("signal_received") == 2
 
 
+@pytest.mark.slow
 def test_markup_stays_text_everywhere(site, page):
     def shows(*texts):
         assert page.locator("main img, script").count() == 0

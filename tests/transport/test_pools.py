@@ -102,6 +102,7 @@ def test_a_warm_shutdown_finishes_and_records_the_step_in_flight(pool_site, work
 
 
 @pytest.mark.databases("sqlite", "mariadb")
+@pytest.mark.slow
 def test_a_new_process_for_every_task(lab, database):
     site = lab.site(database, settings=tours.NO_SECOND_CHANCE)
     site.start_worker("--max-tasks-per-child=1")
@@ -120,5 +121,6 @@ def test_a_new_process_for_every_task(lab, database):
 
 
 @pytest.mark.databases("sqlite", "mariadb")
+@pytest.mark.slow
 def test_forks_dispatch_after_their_parent_has_used_its_connections(site):
     tours.check_dispatch_from_forks(site)

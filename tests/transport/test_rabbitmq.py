@@ -134,6 +134,7 @@ def test_higher_priorities_start_first_on_a_queue_that_we_declare(lab, rabbit, b
     assert [effect.workflow_id for effect in site.effects.all()] == expected
 
 
+@pytest.mark.slow
 def test_runs_outlive_a_killed_broker(rabbit_site, rabbit):
     site = rabbit_site(queuety_republish_seconds=2)
     queued = count_up(site).on_queue("later").dispatch()
@@ -169,6 +170,7 @@ def consumer_timeout(rabbit):
     set_milliseconds(1_800_000, 60_000)
 
 
+@pytest.mark.slow
 def test_a_delay_and_a_backoff_outlast_the_consumer_timeout(rabbit_site, consumer_timeout):
     site = rabbit_site(queuety_countdown_horizon_seconds=0.5)
     worker = site.start_worker()
@@ -190,6 +192,7 @@ def test_a_delay_and_a_backoff_outlast_the_consumer_timeout(rabbit_site, consume
     assert "PRECONDITION_FAILED" not in worker.log()
 
 
+@pytest.mark.slow
 def test_ten_thousand_sleeping_runs_hold_no_messages(rabbit_site, rabbit):
     site = rabbit_site()
     site.start_worker()

@@ -11,13 +11,14 @@ from tests.support.redis_server import RedisServer
 from tests.support.server import HOST
 from tests.support.waiting import wait_for
 
-CANNOT = "Cannot publish to the broker"
+ALARM = "Cannot publish to the broker (RabbitMQ blocks"
 
 
 def count_up(site):
     return site.queuety.workflow("count").then(basic.increment)
 
 
+@pytest.mark.slow
 def test_a_rabbitmq_alarm_leaks_no_connection_and_holds_up_one_dispatch_only(lab, caplog):
     rabbit = lab.server("rabbitmq")
     site = lab.site("mariadb", rabbit)
@@ -25,7 +26,7 @@ def test_a_rabbitmq_alarm_leaks_no_connection_and_holds_up_one_dispatch_only(lab
     rabbit.evaluate("rabbit_disk_monitor:set_disk_free_limit(1 bsl 60)")
     wait_for(lambda: rabbit.evaluate("length(rabbit_alarm:get_alarms())") == "1")
 
-    wait_for(lambda: runs.append(count_up(site).dispatch()) or CANNOT in caplog.text)
+    wait_for(lambda: runs.append(count_up(site).dispatch()) or ALARM in caplog.text)
     # Each of these waits out a time-out, so the publisher has had time for as many new connections.
     for _ in range(2):
         assert "short of disk space or memory" in doctor.problem(site, "broker")
@@ -34,7 +35,7 @@ def test_a_rabbitmq_alarm_leaks_no_connection_and_holds_up_one_dispatch_only(lab
     assert [job.status for job in site.jobs(*runs[-5:])] == ["pending"] * 5
     assert not site.queuety._engine.relay.ready()
     assert int(rabbit.evaluate("length(rabbit_networking:connections())")) <= 1 + 2
-    assert caplog.text.count(CANNOT) == 1 + 2  # each doctor has a publisher of its own
+    assert caplog.text.count(ALARM) == 1 + 2  # each doctor has a publisher of its own
     rabbit.evaluate("rabbit_disk_monitor:set_disk_free_limit(1)")
     wait_for(site.queuety._engine.relay.ready)
     site.start_worker()
@@ -54,7 +55,7 @@ def test_a_full_redis_is_tried_with_growing_pauses_and_reported_once(lab, caplog
     wait_for(lambda: counted("errorstats", "errorstat_OOM")["count"] >= 3)
 
     assert counted("stats", "total_connections_received") - connections < 25
-    assert caplog.text.count(CANNOT) == 1
+    assert caplog.text.count("used memory > 'maxmemory'") == 1
     assert "takes no messages" in doctor.problem(site, "broker")
     site.broker.config_set("maxmemory", 0)
     site.start_worker()
@@ -92,6 +93,7 @@ def test_a_frozen_sentinel_is_passed_over(lab):
 
 
 @pytest.mark.parametrize(("default", "normal"), [(None, 4), (7, 7)])
+@pytest.mark.slow
 def test_normal_ranks_with_the_hosts_tasks_on_a_quorum_queue(lab, default, normal):
     """RabbitMQ 4.3 takes no priority for 4, by its docs. An older server shows what it would be sent."""
     settings = {"task_default_queue_type": "quorum", "task_default_exchange_type": "topic"}

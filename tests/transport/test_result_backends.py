@@ -7,6 +7,7 @@ from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize("backend", ["redis", "database", "rpc", "none"])
+@pytest.mark.slow
 def test_results_are_the_same_and_only_redis_joins_through_the_chord(lab, tmp_path, backend):
     urls = {"database": f"db+sqlite:///{tmp_path / 'results.db'}", "rpc": "rpc://", "none": None}
     # The relay must not step in for a chord's body that is merely slow.

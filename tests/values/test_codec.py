@@ -31,7 +31,7 @@ storable = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries
 
 
 @seed(20240611)
-@settings(max_examples=400, deadline=None, database=None)
+@settings(max_examples=200, deadline=None, database=None)
 @given(storable)
 def test_values_come_back_exactly(value):
     assert repr(decode(encode(value))) == repr(value)

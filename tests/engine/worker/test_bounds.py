@@ -22,6 +22,7 @@ def connections_of(site):
         return db.exec_driver_sql(query).scalar_one()
 
 
+@pytest.mark.slow
 def test_500_greenlets_share_one_pool_and_lose_nothing(lab):
     site = lab.site("mariadb", settings={"queuety_lease_seconds": 5, "queuety_republish_seconds": 30})
     name = sqlalchemy.make_url(site.database_url).database
@@ -53,6 +54,7 @@ def test_an_idle_pool_process_keeps_two_connections_at_most(lab):
     wait_for(lambda: connections_of(site) <= 2 + 1, what="all to close but these and the heartbeat's")
 
 
+@pytest.mark.slow
 def test_a_pool_process_that_is_replaced_commits_its_result_first(lab):
     server = lab.server("mariadb")
     site = lab.site(server)
@@ -88,6 +90,7 @@ def test_messages_that_come_during_an_outage_are_not_kept_without_limit(lab):
     assert [site.finish(run).state for run in runs] == [{"count": 1}] * 3
 
 
+@pytest.mark.slow
 def test_a_handler_that_always_deadlocks_pauses_and_then_fails(site):
     ended = site.finish(site.queuety.workflow("knot").then(unruly.always_deadlock).dispatch(), timeout=60)
 

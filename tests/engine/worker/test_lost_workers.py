@@ -87,6 +87,7 @@ def test_a_step_that_outlives_its_lease_several_times_runs_once(site):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_a_worker_that_lost_its_lease_commits_nothing(private_site):
     site = private_site
     # Without a relay, the frozen worker holds no database lock, which on SQLite would stop everyone.

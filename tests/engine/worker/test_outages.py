@@ -51,6 +51,7 @@ def test_a_run_goes_on_after_the_broker_dies_under_a_worker(lab, database):
 
 
 @pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.slow_on_mysql
 def test_a_database_crash_stops_neither_the_worker_nor_the_hosts_tasks(lab, database):
     server = lab.server(database, durable=True)
     site = lab.site(server)

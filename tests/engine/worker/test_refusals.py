@@ -42,6 +42,7 @@ def wait_for_explanation(site, run, text):
     wait_for(lambda: text in site.queuety.explain_workflow(run).message, what=f"{text!r} to be explained")
 
 
+@pytest.mark.slow_on_mysql
 def test_a_switchover_uses_no_attempt_and_moves_every_pool(lab, database):
     old, new = lab.server(database), lab.server(database)
     old_url, new_url = old.create_database(), new.create_database()
@@ -89,6 +90,7 @@ def test_a_switchover_uses_no_attempt_and_moves_every_pool(lab, database):
 REFUSALS = {1114: "The table is full", 1142: "INSERT command denied", 1047: "WSREP has not yet prepared node"}
 
 
+@pytest.mark.slow_on_mysql
 def test_a_result_that_is_refused_is_held_and_never_made_twice(lab, database):
     site = lab.site(database)
     execute(site.database_url, LEDGER)
@@ -121,7 +123,8 @@ def test_a_result_that_is_refused_is_held_and_never_made_twice(lab, database):
             assert message in worker.log()
             with pytest.raises(DatabaseUnavailable, match=message):
                 flow.then(order.charge).dispatch()
-            for run in runs.values():
+            # A server that takes no writes at all cannot be told why a result waits.
+            for run in runs.values() if code != 1047 else ():
                 wait_for_explanation(site, run, message)
 
         assert {site.finish(run).error for run in runs.values()} == {None}
@@ -135,6 +138,7 @@ def test_a_result_that_is_refused_is_held_and_never_made_twice(lab, database):
             ]
 
 
+@pytest.mark.slow_on_mysql
 def test_a_value_over_the_packet_limit_is_stored_whole_or_refused_once(lab, database):
     server = lab.server(database)
     execute(server.create_database(), "SET GLOBAL max_allowed_packet = 262144")
@@ -180,6 +184,7 @@ def test_a_cut_tls_connection_of_mysqlclient_is_an_outage(lab, database):
         assert queuety.workflow_status(run).status == "completed"
 
 
+@pytest.mark.slow_on_mysql
 def test_no_work_depends_on_a_read_that_a_proxy_sends_to_a_replica(lab, database):
     """No splitting proxy can be had here. Ours sends such reads to a copy that never catches up."""
     site, stale = lab.site(database), lab.site(database)

@@ -63,6 +63,7 @@ def test_only_the_attempt_that_completes_the_step_writes(bank):
     assert [ledger(bank, run) for run in (recovers, gives_up, refused)] == [[("debit", 3)], [], []]
 
 
+@pytest.mark.slow_on_mysql
 def test_a_step_killed_at_any_point_writes_once(bank):
     attempts = {"before the write": 2, "after the write": 2, "before the commit": 2, "after the commit": 1}
     flow = bank.queuety.workflow("books").then(debit).then(basic.report_pid)
