@@ -15,12 +15,14 @@ from .errors import (
     WorkflowNotFound,
 )
 from .handlers.context import step_context
+from .limit import Limit
 from .model import (
     CANCEL,
     END,
     NEXT,
     Explanation,
     ForEachMode,
+    LimitStatus,
     Priority,
     WaitMode,
     WorkflowSignal,
@@ -40,6 +42,8 @@ __all__ = [
     "ForEachMode",
     "InvalidPayload",
     "InvalidTransition",
+    "Limit",
+    "LimitStatus",
     "PermanentError",
     "Priority",
     "Queuety",

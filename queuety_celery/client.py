@@ -9,20 +9,32 @@ from celery import Celery
 from sqlalchemy import URL, Engine
 
 from .builder import WorkflowBuilder
-from .definition import Definition, Plan
+from .definition import Debounce, Definition, Plan
 from .engine.core import Engine as WorkflowEngine
 from .engine.flow import artifacts, launch
-from .engine.operations import control, export, held_signals, history, purge, rewinding, signalling
+from .engine.operations import (
+    control,
+    dispatching,
+    export,
+    held_signals,
+    history,
+    overrides,
+    purge,
+    rewinding,
+    signalling,
+)
 from .engine.operations.signalling import NewSignal
 from .engine.transaction.change import Change, Transaction, not_found
 from .errors import DefinitionError, InvalidPayload, QueuetyError, SetupError
 from .handlers.registry import Handler, Registry
 from .inspection import reading, streams, updates
 from .inspection.inspector import Inspector
+from .limit import Limit
 from .model import (
     COMPENSATION_STATES,
     Artifact,
     Explanation,
+    LimitStatus,
     Priority,
     WorkflowEvent,
     WorkflowSignal,
@@ -107,6 +119,7 @@ class Queuety:
         cost_units: int | None = None,
         transactional: bool = False,
         no_retry_on: type[BaseException] | Sequence[type[BaseException]] | None = None,
+        limits: Sequence[Limit] | None = None,
     ) -> Callable[[F], F]: ...
 
     def handler(self, target: Any = None, **options: Any) -> Any:
@@ -118,12 +131,11 @@ class Queuety:
 
         return register if target is None else register(target)
 
-    def task_step(self, celery_task: Any, result_key: str | None = None) -> Callable[..., Any]:
+    def task_step(
+        self, celery_task: Any, result_key: str | None = None, **options: Any
+    ) -> Callable[..., Any]:
         """Register an existing Celery task as a handler. Its parameters are filled by name from the state."""
-        handler = self._registry.get(task_step.name_for(celery_task, result_key))
-        if handler is None:
-            self._registry.add(handler := task_step.handler_for(self.app, celery_task, result_key))
-        return handler.target
+        return task_step.register(self.app, self._registry, celery_task, result_key, options).target
 
     def workflow(self, name: str) -> WorkflowBuilder:
         return WorkflowBuilder(Plan(checks.name("A workflow's name", name)), self._registry, self._dispatch)
@@ -155,7 +167,11 @@ class Queuety:
         return template.dispatch(payload, connection=connection)
 
     def _dispatch(
-        self, definition: Definition, payload: Mapping[str, Any] | None, key: str | None, connection: Any
+        self,
+        definition: Definition,
+        payload: Mapping[str, Any] | None,
+        key: str | Debounce | None,
+        connection: Any,
     ) -> int:
         if self._test_engine is None:
             self._runtime().relay.host.refuse_eager()
@@ -163,8 +179,11 @@ class Queuety:
         entries = public_entries(payload, "payload")
         if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
             raise InvalidPayload(f"The payload takes {size:,} bytes, and max_state_bytes is {limit:,}.")
-        new = launch.Launch(definition, entries, routes, key)
-        return self._write(lambda tx: control.dispatch(tx, new), connection)
+        if definition.limits_runs:
+            dispatching.refuse_nested_limits(definition, self._registry)
+        new = launch.Launch(definition, entries, routes, key if isinstance(key, str) else None)
+        debounce = key if isinstance(key, Debounce) else None
+        return self._write(lambda tx: dispatching.dispatch(tx, new, debounce), connection)
 
     def _write(self, work: Callable[[Transaction], T], connection: Any, *, repeatable: bool = True) -> T:
         if not hasattr(connection, "in_atomic_block"):
@@ -242,6 +261,18 @@ class Queuety:
         view = self._engine.view(_run_id(id))
         start = checks.count("after", after, 0, QueuetyError)
         return streams.follow(self._engine, view, view.step_index(step_name), start)
+
+    # Limits
+
+    def list_limits(self) -> list[LimitStatus]:
+        """By name, each with the numbers that count now."""
+        return self._inspector.limits()
+
+    def set_limit(
+        self, name: str, *, concurrency: int | None = None, rate: str | float | None = None
+    ) -> None:
+        """Override the code's numbers for all workers. With neither, end the override."""
+        overrides.set_limit(self._engine, name, concurrency, rate)
 
     # Artifacts
 

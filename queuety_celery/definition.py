@@ -1,14 +1,16 @@
 """A whole workflow as a value: what a run stores at dispatch and keeps to its end."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
+from . import limit
 from .errors import DefinitionError
 from .steps.base import Step, without_defaults
 from .steps.layout import Layout
+from .steps.run_workflow import RunWorkflow
 from .steps.signals import WaitForSignal
 from .steps.wait_for_workflows import WaitForWorkflows
 from .values import codec, formats
@@ -57,7 +59,7 @@ class Definition:
             *self.children.values(),
             *(leg for legs in self.legs.values() for leg in legs.values()),
         ]
-        has_new_option = plan.on_failure or plan.on_complete or plan.signal_handlers
+        has_new_option = plan.on_failure or plan.on_complete or plan.signal_handlers or plan.limits
         self.format: int = max(
             *(step.format() for step in plan.steps),
             *(inner.format for inner in self._nested),
@@ -69,7 +71,12 @@ class Definition:
         self.text = json.dumps(self.document, sort_keys=True, separators=(",", ":"))
         self.hash = sha256(codec.to_bytes(self.text)).hexdigest()
         self.depth: int = max((inner.depth + 1 for inner in self._nested), default=0)
-        self.handlers: frozenset[str] = frozenset(self._handlers())
+        self.own_handlers = frozenset(self._own_handlers())
+        self.handlers: frozenset[str] = self.own_handlers.union(*(inner.handlers for inner in self._nested))
+        self.limits = [limit.from_document(one["limit"]) for one in plan.limits or ()]
+        self.when_full: dict[str, str] = {one["when_full"]: one["limit"]["name"] for one in plan.limits or ()}
+        """The name of the limit that skips, or that replaces."""
+        self.limits_runs: bool = bool(self.limits) or any(inner.limits_runs for inner in self._nested)
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> "Definition":
@@ -77,7 +84,7 @@ class Definition:
         steps = tuple(Step.from_document(step) for step in document["steps"])
         return cls(Plan(**{**document, "steps": steps}))
 
-    def _handlers(self) -> Iterator[str]:
+    def _own_handlers(self) -> Iterator[str]:
         yield from filter(
             None, [self.plan.on_cancel, self.plan.on_deadline, self.plan.on_failure, self.plan.on_complete]
         )
@@ -85,8 +92,14 @@ class Definition:
         for step in self.steps:
             yield from filter(None, [*step.handlers(), step.compensation])
             yield from (handler for _, handler in step.reminder_times())
-        for inner in self._nested:
-            yield from inner.handlers
+
+    def nested(self) -> Iterator[tuple["Definition", bool]]:
+        """Each child and leg, and whether a run may wait for it."""
+        waits = any(isinstance(step, WaitForWorkflows) for step in self.steps)
+        for step in self.steps:
+            yield from ((leg, True) for leg in self.legs.get(step.name, {}).values())
+            if child := self.children.get(step.name):
+                yield child, waits or isinstance(step, RunWorkflow)
 
     def step_name(self, index: int) -> str | None:
         return self.steps[index].name if index < len(self.steps) else None
@@ -130,3 +143,14 @@ class Plan:
     on_complete: str | None = None
     signal_handlers: Mapping[str, Mapping[str, Any]] | None = None
     """The ``handler`` and the ``result_key`` for each name that ``on_signal`` takes."""
+    limits: Sequence[Mapping[str, Any]] | None = None
+    """The ``limit`` and its ``when_full``, for each ``with_limit``."""
+
+
+@dataclass(frozen=True)
+class Debounce:
+    """Like an idempotency key, it belongs to a dispatch, and is no part of the definition."""
+
+    key: str
+    seconds: float
+    at_most: float | None

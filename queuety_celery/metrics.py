@@ -10,6 +10,7 @@ from .admin import Admin
 from .client import Queuety
 from .errors import DatabaseUnavailable, QueuetyError, SetupError, describe
 from .inspection.health import Report
+from .limit import parse_rate
 from .model import WorkflowStatus
 from .process import PerProcess
 from .values import checks
@@ -34,6 +35,10 @@ _GAUGES = {
     ),
     "queuety_overdue_timers": ("Timers that are late by more than the republish interval.", []),
     "queuety_expired_leases": ("Jobs whose worker went silent, and that no relay has taken back.", []),
+    "queuety_limit_running": ("Jobs and runs that hold a slot of the limit.", ["limit"]),
+    "queuety_limit_waiting": ("Jobs and runs that wait for the limit.", ["limit"]),
+    "queuety_limit_concurrency": ("How many the limit allows at once, for each of its keys.", ["limit"]),
+    "queuety_limit_rate_per_second": ("How many the limit lets start, for each of its keys.", ["limit"]),
     "queuety_relay_heartbeat_age_seconds": (
         "Time since any relay was last alive; +Inf if none ever was.",
         [],
@@ -129,5 +134,12 @@ def _samples(found: Report) -> Iterator[_Sample]:
     yield "queuety_outbox_oldest_due_age_seconds", ["unclaimed"], found.unclaimed_seconds
     yield "queuety_overdue_timers", [], found.overdue_timers
     yield "queuety_expired_leases", [], found.expired_leases
+    for limit in found.limits:
+        yield "queuety_limit_running", [limit.name], limit.running
+        yield "queuety_limit_waiting", [limit.name], limit.waiting
+        if limit.concurrency is not None:
+            yield "queuety_limit_concurrency", [limit.name], limit.concurrency
+        if rate := limit.rate and parse_rate(limit.rate):
+            yield "queuety_limit_rate_per_second", [limit.name], rate.claims / rate.seconds
     heartbeat = found.heartbeat_seconds
     yield "queuety_relay_heartbeat_age_seconds", [], math.inf if heartbeat is None else heartbeat

@@ -1,5 +1,6 @@
 """The plain values that users see, and which operation fits which status."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
@@ -140,6 +141,22 @@ class Explanation:
     message: str
     actions: tuple[str, ...]
     """The names of the methods of ``Queuety`` that fit now."""
+
+
+@dataclass(frozen=True)
+class LimitStatus:
+    """A limit at one moment, as ``list_limits`` gives it. The counts are of all its keys together."""
+
+    name: str
+    concurrency: int | None
+    rate: str | None
+    per: str | Sequence[str] | None
+    fair_by: str | Sequence[str] | None
+    overridden: bool
+    """Whether ``concurrency`` or ``rate`` comes from ``set_limit``."""
+    running: int
+    """Jobs and runs that hold a slot."""
+    waiting: int
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,10 @@ from typing import Any
 
 from typing_extensions import Self
 
+from ..definition import Debounce
+from ..errors import DefinitionError
 from ..values import checks
+from ..values.checks import Seconds
 from .options import Options
 from .routes import Routes
 from .signals import SignalSteps
@@ -18,7 +21,23 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
 
     def idempotency_key(self, key: str) -> Self:
         """Dispatching this workflow again with the same key returns the first run's id."""
-        keyed = type(self)(self._plan, self._registry, self._dispatch, checks.key("idempotency_key", key))
+        return self._keyed(checks.key("idempotency_key", key))
+
+    def debounce(self, key: str, seconds: Seconds, *, at_most: Seconds | None = None) -> Self:
+        """Start ``seconds`` after the last dispatch with this key, and at most ``at_most`` after the first.
+
+        Until then, dispatches return the same run's id and replace its payload.
+        """
+        longest = None if at_most is None else checks.seconds("at_most", at_most)
+        return self._keyed(Debounce(checks.key("key", key), checks.seconds("seconds", seconds), longest))
+
+    def _keyed(self, key: str | Debounce) -> Self:
+        if self._key is not None and type(self._key) is not type(key):
+            raise DefinitionError(
+                "A dispatch cannot have both debounce() and an idempotency key: a debounced run stands for "
+                "many dispatches, and can keep only one key. Leave one of them off."
+            )
+        keyed = type(self)(self._plan, self._registry, self._dispatch, key)
         keyed._built = self._built
         return keyed
 

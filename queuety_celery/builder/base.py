@@ -7,7 +7,7 @@ from typing import Any
 from typing_extensions import Self
 
 from .. import steps
-from ..definition import MAX_NESTING, Definition, Plan
+from ..definition import MAX_NESTING, Debounce, Definition, Plan
 from ..errors import DefinitionError, InvalidPayload
 from ..handlers.registry import HandlerRef, Registry
 from ..model import END, WaitMode
@@ -16,7 +16,7 @@ from ..steps.targets import Target
 from ..values import checks, codec
 from ..values.checks import Seconds
 
-Dispatch = Callable[[Definition, Mapping[str, Any] | None, str | None, Any], int]
+Dispatch = Callable[[Definition, Mapping[str, Any] | None, str | Debounce | None, Any], int]
 
 _METHODS = {
     "queue": "on_queue",
@@ -24,11 +24,14 @@ _METHODS = {
     "deadline_seconds": "must_complete_within",
     "prune_after": "prune_state_after",
     "signal_handlers": "on_signal",
+    "limits": "with_limit",
 }
 
 
 class BuilderBase:
-    def __init__(self, plan: Plan, registry: Registry, dispatch: Dispatch, key: str | None = None) -> None:
+    def __init__(
+        self, plan: Plan, registry: Registry, dispatch: Dispatch, key: str | Debounce | None = None
+    ) -> None:
         self._plan = plan
         self._registry = registry
         self._dispatch = dispatch
@@ -71,7 +74,7 @@ class BuilderBase:
         plan = self._plan
         options = [
             *(without_defaults(plan).keys() - {"name", "steps"}),
-            *(["idempotency_key"] if self._key else []),
+            *(["debounce" if isinstance(self._key, Debounce) else "idempotency_key"] if self._key else []),
         ]
         if options:
             raise DefinitionError(
@@ -87,6 +90,12 @@ class BuilderBase:
 
     def _as_child(self) -> Mapping[str, Any]:
         definition = self._definition()
+        if isinstance(self._key, Debounce) or definition.when_full.keys() - {"wait"}:
+            raise DefinitionError(
+                f"The child {definition.plan.name!r} is debounced, skipped or replaced, which only a "
+                "dispatch can do: a step starts each of its children exactly once. "
+                'A child can use when_full="wait".'
+            )
         if self._key is not None:
             raise DefinitionError(
                 f"The child {definition.plan.name!r} has an idempotency key, which all its runs would share. "

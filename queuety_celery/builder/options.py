@@ -1,15 +1,19 @@
 """Compensation, guardrails and the other options of a whole workflow."""
 
 from dataclasses import replace
+from typing import Literal, get_args
 
 from typing_extensions import Self
 
 from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
+from ..limit import Limit, to_document
 from ..model import Priority
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase
+
+WhenFull = Literal["wait", "skip", "replace"]
 
 
 class Options(BuilderBase):
@@ -71,6 +75,25 @@ class Options(BuilderBase):
     def prune_state_after(self, steps: int = 2) -> Self:
         """Keep only the payload's keys and those written by the last ``steps`` completed steps."""
         return self._with(prune_after=checks.count("prune_state_after", steps))
+
+    def with_limit(self, limit: Limit, when_full: WhenFull = "wait") -> Self:
+        """Limit whole runs, from their start until they and their compensations have ended."""
+        if not isinstance(limit, Limit):
+            raise checks.wrong("with_limit's argument", "a Limit", limit)
+        if when_full not in get_args(WhenFull):
+            raise checks.wrong("when_full", "'wait', 'skip' or 'replace'", when_full)
+        others = [one for one in self._plan.limits or () if one["limit"]["name"] != limit.name]
+        if when_full != "wait" and limit.concurrency is None:
+            raise DefinitionError(
+                f"when_full={when_full!r} is about a run that holds a slot, so the limit {limit.name!r} "
+                "needs a concurrency."
+            )
+        if when_full != "wait" and any(one["when_full"] != "wait" for one in others):
+            raise DefinitionError(
+                f"Only one limit of {self._plan.name!r} can skip or replace. Let {limit.name!r} wait."
+            )
+        self._registry.declare([limit])
+        return self._with(limits=[*others, {"limit": to_document(limit), "when_full": when_full}])
 
     # Options
 

@@ -2,13 +2,13 @@
 
 import click
 
-from . import actions, bulk, dashboard, listing, metrics, purge, runs, service, watch
+from . import actions, bulk, dashboard, limits, listing, metrics, purge, runs, service, watch
 from .app import AppOption
 
 _COMMANDS = [
     *(service.migrate, service.relay, service.doctor, dashboard.dashboard, metrics.metrics, purge.purge),
     *(listing.list_runs, runs.status, runs.timeline, runs.state_at, runs.artifacts, runs.graph, runs.export),
-    watch.watch,
+    *(watch.watch, limits.limits, limits.set_limit),
     *actions.COMMANDS,
     *bulk.COMMANDS,
 ]

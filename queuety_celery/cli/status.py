@@ -34,6 +34,7 @@ _JOB_WORDS = {
     "queued": "in queue {queue}, and no worker has taken it yet",
     "unpublished": "not yet sent to the broker",
     "scheduled": "due {due}",
+    "limited": "waits for a limit",
     "parked": "held back until the run is resumed",
 }
 
@@ -110,6 +111,8 @@ def waiting(run: WorkflowState) -> str | None:
         return f"until {output.moment(details['until'])}"
     if run.wait_type == "handler":
         return f"for a worker that has the handler {_some(run.waiting_for)}"
+    if run.wait_type == "limit":
+        return f"for the limit {_some(run.waiting_for)}"
     remaining = details["remaining"]
     words = f"for {run.wait_type} {_some(remaining or run.waiting_for)}"
     if len(run.waiting_for) > 1:
@@ -159,5 +162,7 @@ def _next_commands(
         yield command, "if it really happened"
     elif run.wait_type == "workflow" and remaining:
         yield f"status {remaining[0]}", "see the run that it waits for"
+    if explanation.cause == "limit":
+        yield "limits", "see what is allowed, and how many wait"
     if explanation.cause in _CAUSES_FOR_DOCTOR:
         yield "doctor", "if it stays like this"

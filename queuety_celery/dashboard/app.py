@@ -89,6 +89,10 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
             return redirect(url_for("run", run_id=run_id))
         return render_template("runs.html", **run_list.read(admin.inspector, run_list.Filters.of_request()))
 
+    @app.get("/limits")
+    def limits() -> ResponseReturnValue:
+        return render_template("limits.html", limits=admin.inspector.limits())
+
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:
         done = actions.ACTIONS.get(request.args.get("done", ""))

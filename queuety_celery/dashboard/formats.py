@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from ..inspection.previews import preview
-from ..inspection.wording import shorten
+from ..inspection.wording import path_words, shorten
 
 # Controls, lone surrogates (which cannot be sent), and marks that would reorder the text around them.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -53,6 +53,7 @@ FILTERS: dict[str, Callable[..., str]] = {
     "duration": duration,
     "moment": moment,
     "number": "{:,}".format,
+    "path": path_words,
     "preview": preview,
     "shorten": shorten,
     "size": size,

@@ -2,17 +2,23 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection
 
+from .. import log_context
+from ..errors import DatabaseUnavailable
 from ..store.db.database import Database
 from ..store.queries import runs
 from ..store.tables.records import Job
 from ..values.clock import Clock
-from .flow import advance, compensate
+from .flow import advance, compensate, starting
+from .limits import admission
 from .transaction.change import Change, Transaction, not_found
 from .transaction.view import Context, View
+
+log = log_context.get_logger(__name__)
 
 T = TypeVar("T")
 
@@ -73,7 +79,18 @@ class Engine:
                 self._publish(tx)
         for announce in reached_commit[-1].after_commit:
             announce()
+        for more in reached_commit[-1].afterwards:
+            self._try(more)
         return result
+
+    def _try(self, work: Callable[[Transaction], None]) -> None:
+        """What has been committed must not seem to have failed."""
+        try:
+            self.write(work, transact=partial(self.database.transact, patience=0))
+        except DatabaseUnavailable:
+            pass
+        except Exception:
+            log.exception("Work that follows a commit failed, and is left to the relay.")
 
     def change(self, run_id: int, work: Callable[[Change], T], **options: Any) -> T:
         return self.write(lambda tx: work(tx.lock(run_id)), **options)
@@ -98,11 +115,13 @@ class Engine:
             for change in () if tx.borrowed else dict.fromkeys([*fresh, *moved]):
                 compensate.proceed(change)
         for change in tx.changes.values():
+            starting.free_slots_if_over(change)
             change.save()
+        admission.settle(tx)
         return result
 
     def _publish(self, tx: Transaction) -> None:
-        if tx.outgoing:
-            self.relay.send(tx.outgoing, next(iter(tx.changes.values())).clock)
+        if tx.outgoing and tx.clock:
+            self.relay.send(tx.outgoing, tx.clock)
         if tx.has_near_timers and tx.will_publish:
             self.relay.send_near_timers()

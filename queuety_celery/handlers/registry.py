@@ -3,13 +3,14 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from ..errors import DefinitionError
+from ..limit import Limit, several
 from ..model import Priority
 from ..values import checks
 from . import backoff as backoffs
@@ -31,6 +32,7 @@ class Handler:
     cost_units: int = 1
     transactional: bool = False
     no_retry_on: tuple[type[BaseException], ...] = ()
+    limits: tuple[Limit, ...] = ()
 
     @classmethod
     def declare(cls, target: Callable[..., Any], name: str | None = None, **options: Any) -> "Handler":
@@ -58,6 +60,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "cost_units": lambda value: checks.count("cost_units", value, minimum=0),
     "transactional": bool,
     "no_retry_on": _exception_classes,
+    "limits": several,
 }
 
 
@@ -105,6 +108,7 @@ class Registry:
         self._by_name: dict[str, Handler] = {}
         self._names_by_target: dict[Callable[..., Any], set[str]] = {}
         self._registered_by: dict[str, CodeType | None] = {}
+        self._limits: dict[str, Limit] = {}
         self.modules: list[str] = []
         """What a new interpreter has to import to have this registry."""
         self._note_module()
@@ -131,8 +135,23 @@ class Registry:
             raise DefinitionError(
                 f"Another handler is already named {handler.name!r}. Give this one its own name=..."
             )
+        self.declare(handler.limits)
         self._by_name[handler.name], self._registered_by[handler.name] = handler, now
         self._names_by_target.setdefault(handler.target, set()).add(handler.name)
+
+    def declare(self, limits: Iterable[Limit]) -> None:
+        declared = dict(self._limits)
+        for limit in limits:
+            if (first := declared.setdefault(limit.name, limit)) != limit:
+                raise DefinitionError(
+                    f"The limit {limit.name!r} is declared twice, as {first} and as {limit}. "
+                    "Declare it once and share that object, or give one of them another name."
+                )
+        self._limits = declared
+
+    @property
+    def limits(self) -> Mapping[str, Limit]:
+        return self._limits
 
     def get(self, name: str) -> Handler | None:
         return self._by_name.get(name)

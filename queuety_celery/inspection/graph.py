@@ -29,7 +29,7 @@ def mermaid(definition: Definition, marks: Mapping[int, str] | None = None) -> s
     """``marks`` colours steps by index: completed, running, waiting, failed or undone."""
     marks = marks or {}
     lines = [
-        f"start(({_label(definition.plan.name)})) --> s0",
+        f"start(({_title(definition)})) --> s0",
         *_steps(definition, "s"),
         *(f"class s{index} {mark}" for index, mark in sorted(marks.items())),
         *(
@@ -64,10 +64,14 @@ def _steps(definition: Definition, prefix: str) -> Iterator[str]:
 
 
 def _nested(definition: Definition, node: str, prefix: str, why: str) -> Iterator[str]:
-    yield f"subgraph {prefix} [{_label(definition.plan.name)}]"
+    yield f"subgraph {prefix} [{_title(definition)}]"
     yield from (f"    {line}" for line in _steps(definition, prefix))
     yield "end"
     yield f'{node} -.->|"{why}"| {prefix}0'
+
+
+def _title(definition: Definition) -> str:
+    return _label(definition.plan.name, *(f"limit {limit.name}" for limit in definition.limits))
 
 
 def _caption(step: Step) -> str:

@@ -7,11 +7,12 @@ from functools import partial
 from ..engine.core import Engine
 from ..engine.flow import owed
 from ..errors import WorkflowNotFound
-from ..model import CAUSES, LIVE, WorkflowStatus
+from ..model import CAUSES, LIVE, LimitStatus, WorkflowStatus
 from ..store.queries import browsing, health
 from ..store.queries.health import Health
 from ..values.clock import micros
 from ..values.formats import Damaged, NewerFormat
+from . import limits
 from .explaining import runs
 from .explaining.deployment import Deployment
 from .reading import is_over
@@ -28,6 +29,7 @@ _COMPENSATING = "compensating"
 class Report(Health):
     unfinished: dict[str, int]
     """By cause, with ``UNEXAMINED`` for those beyond the bound."""
+    limits: list[LimitStatus]
 
 
 def read(engine: Engine, deployment: Deployment) -> Report:
@@ -37,7 +39,11 @@ def read(engine: Engine, deployment: Deployment) -> Report:
     for (_, status), count in found.runs.items():
         if status in LIVE:
             totals[status] += count
-    return Report(**vars(found), unfinished=_by_cause(engine, deployment, totals, republish))
+    return Report(
+        **vars(found),
+        unfinished=_by_cause(engine, deployment, totals, republish),
+        limits=limits.statuses(engine),
+    )
 
 
 def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], republish: int) -> dict[str, int]:

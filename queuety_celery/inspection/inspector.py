@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from ..engine.core import Engine
-from ..model import WorkflowSummary
+from ..model import LimitStatus, WorkflowSummary
 from ..store.db.database import read_clock
 from ..values.clock import to_datetime
-from . import counts, following, health, reading
+from . import counts, following, health, limits, reading
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
 
@@ -35,6 +35,9 @@ class Inspector:
 
     def health(self) -> health.Report:
         return health.read(self._engine, self._deployment())
+
+    def limits(self) -> list[LimitStatus]:
+        return limits.statuses(self._engine)
 
     def now(self) -> datetime:
         """On the database's clock."""

@@ -11,8 +11,8 @@ from ..store.tables.records import Job, JobStatus
 from ..values import codec
 from ..values.clock import to_datetime
 
-Role = Literal["step", "compensation", "hook", "signal", "time_limit", "wake"]
-Status = Literal["running", "lost", "parked", "scheduled", "queued", "unpublished"]
+Role = Literal["step", "compensation", "hook", "signal", "start", "time_limit", "wake"]
+Status = Literal["running", "lost", "parked", "limited", "scheduled", "queued", "unpublished"]
 _FEW = 8
 
 
@@ -67,6 +67,8 @@ def _role(job: Job) -> Role:
         return "hook" if job.details.is_hook else "compensation"
     if job.kind is JobKind.SIGNAL:
         return "signal"
+    if job.kind is JobKind.START:
+        return "start"
     return "step" if job.kind in STEP_JOBS else "time_limit" if job.kind in TIME_LIMITS else "wake"
 
 
@@ -75,6 +77,8 @@ def _status(view: View, job: Job) -> Status:
         return "running" if job.check_at > view.clock.reading else "lost"
     if job.status is JobStatus.PARKED:
         return "parked"
+    if job.status is JobStatus.LIMITED:
+        return "limited"
     if job.due_at > view.now:
         return "scheduled"
     return "queued" if job.status is JobStatus.SENT else "unpublished"

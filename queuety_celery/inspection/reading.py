@@ -17,7 +17,7 @@ from ..errors import DatabaseUnavailable
 from ..model import LIVE, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
 from ..steps.outcomes import AwaitSignals
 from ..store.db.database import read_clock
-from ..store.queries import artifacts, jobs, runs, signals
+from ..store.queries import artifacts, jobs, runs, signals, tickets
 from ..store.tables.records import JobStatus, Ledger, Row, Run, Wait, member
 from ..values import codec
 from ..values.clock import to_datetime
@@ -127,6 +127,10 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
         fields.update(_wait_fields(view, run.visit.wait))
     elif run.live and run.visit.due_at:
         fields.update(wait_type="delay", wait_details={"until": to_datetime(run.visit.due_at)})
+    elif run.live and (run.ledger.starts_at or 0) > view.now:
+        fields.update(wait_type="delay", wait_details={"until": to_datetime(run.ledger.starts_at or 0)})
+    if run.ledger.has_tickets and not fields["wait_type"] and (names := tickets.awaited_limits(db, run_id)):
+        fields.update(wait_type="limit", waiting_for=names)
     return WorkflowState(**{**fields, "error": "\n".join(dict.fromkeys(filter(None, errors))) or None})
 
 

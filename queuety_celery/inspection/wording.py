@@ -25,3 +25,7 @@ def with_error(opening: str, error: str | None) -> str:
 
 def moment(when: datetime) -> str:
     return f"{when:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def path_words(path: str | Sequence[str] | None) -> str:
+    return path if isinstance(path, str) else ".".join(path or ())

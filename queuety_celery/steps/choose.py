@@ -49,16 +49,13 @@ class Choose(Step):
     def enter(self, run: RunView) -> Call | Advance | Fail:
         if self.handler:
             return Call(self.handler)
-        first = self.path[0]
-        value: Any = {first: run.state.get(first)} if first in run.state else {}
-        for key in self.path:
-            if not isinstance(value, dict) or key not in value:
-                where = "".join(f"[{key!r}]" for key in self.path)
-                return Fail(
-                    f"InvalidState: step {self.name!r} chooses on state{where}, which is missing. "
-                    "Put it in the payload, or return it from an earlier step."
-                )
-            value = value[key]
+        try:
+            value = run.state.at(self.path)
+        except LookupError as missing:
+            return Fail(
+                f"InvalidState: step {self.name!r} chooses on {missing.args[0]}, which is missing. "
+                "Put it in the payload, or return it from an earlier step."
+            )
         return self.finish(run, value)
 
     def finish(self, run: RunView, value: Any) -> Advance | Fail:

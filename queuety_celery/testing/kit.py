@@ -19,6 +19,7 @@ from ..client import Queuety
 from ..engine.core import Engine
 from ..engine.transaction.change import Transaction
 from ..engine.transaction.view import Context
+from ..engine.worker import limit_upkeep
 from ..engine.worker.attempt import Surroundings
 from ..engine.worker.execute import Delivery, Executor
 from ..errors import DefinitionError, PermanentError, QueuetyError, describe
@@ -29,7 +30,7 @@ from ..model import WorkflowState
 from ..settings import Settings
 from ..store.db.database import Database
 from ..store.db.pools import system_clock
-from ..store.queries import browsing, outbox
+from ..store.queries import allowances, browsing, outbox
 from ..store.tables import schema
 from ..store.tables.job_details import JobKind
 from ..store.tables.records import Job
@@ -157,9 +158,10 @@ class WorkflowKit:
                 outcome.set_exception(error.error if isinstance(error, AttemptFailed) else error)
                 raise PermanentError(describe(error)) from error
 
-        run_id = self.queuety.workflow("call").then(name, name.rpartition(".")[2]).dispatch(state)
-        (job,) = self._database.run(lambda db: browsing.first_jobs(db, run_id, 1))
-        self._execute(job, keep_outcome)
+        with self._stand_ins.without_limits(name):
+            run_id = self.queuety.workflow("call").then(name, name.rpartition(".")[2]).dispatch(state)
+            (job,) = self._database.run(lambda db: browsing.first_jobs(db, run_id, 1))
+            self._execute(job, keep_outcome)
         return outcome.result(timeout=0)
 
     def replace(self, handler: HandlerRef, stand_in: Callable[..., Any]) -> None:
@@ -177,7 +179,7 @@ class WorkflowKit:
         self._require_entered()
         steps: Counter[int] = Counter()
         for ran in range(_MOST_JOBS):
-            job = self._database.run(outbox.first_pending)
+            job = self._next_job(limit)
             if job is None or job.check_at > limit():
                 return ran
             self._skipped += max(job.check_at - self._now(), 0)
@@ -191,6 +193,16 @@ class WorkflowKit:
                 )
             self._execute(job)
         raise QueuetyError(f"{_MOST_JOBS:,} jobs have run and more keep coming. Does a loop never end?")
+
+    def _next_job(self, limit: Callable[[], int]) -> Job | None:
+        """Time passes to whatever a rate releases before it."""
+        while True:
+            job = self._database.run(outbox.first_pending)
+            due_at = self._database.run(allowances.next_release) if self.queuety._registry.limits else None
+            if due_at is None or due_at > limit() or (job and job.check_at < due_at):
+                return job
+            self._skipped += max(due_at - self._now(), 0)
+            limit_upkeep.release_due(self.queuety._engine, self._now())
 
     def _execute(self, job: Job, around: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
         def call_handler(handler: Handler, call: Callable[[], Any]) -> Any:

@@ -1,12 +1,14 @@
 """A registry that a test can alter without touching the application's."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from ..errors import DefinitionError
 from ..handlers.registry import Handler, HandlerRef, Registry
+from ..limit import Limit
 
 
 def _unreplaced(*arguments: Any) -> None:
@@ -18,10 +20,24 @@ class StandIns(Registry):
         super().__init__()
         self._real = real
         self._changed: dict[str, Handler] = {}
+        self._unlimited: str | None = None
         self.unused: set[str] = set()
 
     def get(self, name: str) -> Handler | None:
-        return self._changed.get(name) or self._real.get(name)
+        found = self._changed.get(name) or self._real.get(name)
+        return replace(found, limits=()) if found and name == self._unlimited else found
+
+    @contextmanager
+    def without_limits(self, name: str) -> Iterator[None]:
+        self._unlimited = name
+        try:
+            yield
+        finally:
+            self._unlimited = None
+
+    @property
+    def limits(self) -> Mapping[str, Limit]:
+        return self._real.limits
 
     def change(self, handler: HandlerRef, alter: Callable[[Handler], Handler]) -> None:
         name = self._real.name_of(handler)

@@ -8,6 +8,7 @@ import time
 from .. import log_context
 from ..engine.core import Engine
 from ..engine.operations import held_signals
+from ..engine.worker import limit_upkeep
 from ..engine.worker.recover import LeaseRecovery
 from ..errors import QueuetyError
 from ..store.queries import outbox, relays
@@ -29,6 +30,7 @@ class RelayLoop:
         self._leases = leases or LeaseRecovery(engine)
         self._stopping = threading.Event()
         self._probed_at = 0.0
+        self._audit_at, self._audited_run = 0.0, 0
         self._beat_at: float | None = None
         self._statuses_checked_at: float | None = None
         # A container keeps its host name and pid when its release changes, and must not keep its row.
@@ -75,6 +77,14 @@ class RelayLoop:
             self._leases.forget()
         if checks.held_signal is not None and checks.held_signal <= now:
             held_signals.sweep(self._engine, now)
+        if checks.run_with_ticket is not None and time.monotonic() >= self._audit_at:
+            self._audit_at = time.monotonic() + self._settings.republish_seconds
+            self._audited_run = limit_upkeep.audit(self._engine, self._audited_run)
+        if checks.allowance is not None:
+            if checks.allowance > now:
+                pause = min(pause, max((checks.allowance - checks.clock.now()) / SECOND, 0.005))
+            else:
+                pause = min(pause, 0.001 if limit_upkeep.release_due(self._engine, now) else 0.05)
         if not self._relay.ready():
             return min(pause, 0.5)
         if checks.pending is not None:

@@ -13,35 +13,48 @@ from celery.app import trace
 from celery.app.autoretry import add_autoretry_behaviour
 from celery.exceptions import Retry
 
-from ..errors import PermanentError, RetryAfter
+from ..errors import DefinitionError, PermanentError, RetryAfter
 from ..handlers.calling import AttemptFailed
 from ..handlers.context import step_context
-from ..handlers.registry import Handler
+from ..handlers.registry import Handler, Registry
 from ..values import checks
 from . import task_routes
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def name_for(task: Any, result_key: str | None) -> str:
+def _name_for(task: Any, result_key: str | None) -> str:
     if not isinstance(task, Task):
         raise checks.wrong("task_step's argument", "a Celery task, as @app.task makes it", task)
     suffix = "" if result_key is None else f":{checks.state_key('result_key', result_key)}"
     return f"task:{task.name}{suffix}"
 
 
-def handler_for(app: Celery, task: Any, result_key: str | None) -> Handler:
+def register(
+    app: Celery, registry: Registry, task: Any, result_key: str | None, options: dict[str, Any]
+) -> Handler:
+    default_name = _name_for(task, result_key)
+    name = options.pop("name", None) or default_name
     # Decorators return proxies, and a shared task's follows whichever app is current.
     task = task._get_current_object() if hasattr(task, "_get_current_object") else task
     if task.app is not app:
         task = app.tasks.get(task.name, task)
-    return Handler.declare(
-        TaskStep(task, result_key),
-        name_for(task, result_key),
-        max_attempts=_max_attempts(task),
-        timeout=task.soft_time_limit or task.time_limit or None,
-        queue=task_routes.queue_of(app, task),
-    )
+    given = {option: value for option, value in options.items() if value is not None}
+    step = TaskStep(task, result_key, Handler.declare(_name_for, default_name, **given))
+    if (known := registry.get(name)) and isinstance(known.target, TaskStep):
+        if known.target.options != step.options:
+            raise DefinitionError(
+                f"task_step has been given other options for the step {name!r} already. Call it once and "
+                "share what it returns, or give this one its own name=..."
+            )
+        return known
+    of_task = {
+        "max_attempts": _max_attempts(task),
+        "timeout": task.soft_time_limit or task.time_limit or None,
+        "queue": task_routes.queue_of(app, task),
+    }
+    registry.add(handler := Handler.declare(step, name, **{**of_task, **given}))
+    return handler
 
 
 def _max_attempts(task: Any) -> int | None:
@@ -75,8 +88,10 @@ class _NoReplacing:
 
 
 class TaskStep:
-    def __init__(self, task: Any, result_key: str | None) -> None:
+    def __init__(self, task: Any, result_key: str | None, options: Handler) -> None:
+        """``options`` has those that were given, without the task's own."""
         self.task = task
+        self.options = options
         self._result_key = result_key
 
     def __call__(self, state: Mapping[str, Any], *branch: Any) -> Any:
@@ -102,8 +117,8 @@ class TaskStep:
 
     def _run(self, arguments: dict[str, Any]) -> Any:
         task, step = self.task, step_context()
-        if _max_attempts(task) is None and step.attempt > task.max_retries:
-            task = _without_retry_limit(task)  # the workflow allows more than Celery's default
+        if self.options.max_attempts or (_max_attempts(task) is None and step.attempt > task.max_retries):
+            task = _without_retry_limit(task)  # the step or its workflow decides
         _task_stack.push(task)  # or current_task.retry() would retry the step's own message
         # For an eager request, self.retry() raises Retry and publishes nothing.
         task.push_request(

@@ -85,6 +85,15 @@ class State:
     def __contains__(self, key: str) -> bool:
         return key in self.entries
 
+    def at(self, path: Sequence[str]) -> Any:
+        """Raises ``LookupError`` with the path as Python spells it."""
+        value: Any = {path[0]: self.get(path[0])} if path[0] in self else {}
+        for key in path:
+            if not isinstance(value, dict) or key not in value:
+                raise LookupError("state" + "".join(f"[{key!r}]" for key in path))
+            value = value[key]
+        return value
+
     def to_dict(self) -> dict[str, Any]:
         return {key: self.get(key) for key in self.entries}
 

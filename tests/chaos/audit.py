@@ -10,6 +10,7 @@ from queuety_celery.errors import DatabaseUnavailable
 from queuety_celery.store.tables import schema
 from tests.chaos.recipes import may_fail
 from tests.proof.invariants import violations
+from tests.proof.workload import LIMITS
 
 _MOST_RUNS_KEPT = 500
 _ENDED = ("completed", "failed", "cancelled")
@@ -17,12 +18,13 @@ _ENDED = ("completed", "failed", "cancelled")
 
 def audit(cluster, driver):
     """Figures by name, and a line for each violation."""
-    effects = cluster.outside.effects()
+    effects, calls = cluster.outside.effects(), cluster.outside.calls()
     cluster.supervise()
-    found = violations(
-        cluster.queuety, effects, cluster.outside.calls(), driver.expected_states(), cluster.halts
-    )
-    found += cluster.unknown_exits
+    found = violations(cluster.queuety, effects, calls, driver.expected_states(), cluster.halts)
+    found += cluster.unknown_exits + driver.excesses
+    # The relay mends a leaked slot, and says so.
+    logs = (path.read_text(errors="replace") for path in cluster.site.directory.glob("*.log"))
+    found += [f"leak: {line}" for log in logs for line in re.findall(r".*for a job that is gone.*", log)]
     runs = cluster.rows("SELECT id, status, compensation, parent_id, error FROM queuety_runs")
     top = [run for run in runs if run.parent_id is None]
     if len(top) != driver.dispatched:
@@ -54,6 +56,7 @@ def audit(cluster, driver):
         "outcomes": Counter(run.status for run in top),
         "steps": steps_completed(cluster),
         "handler calls": len(effects),
+        "limited calls": sum(call.handler in LIMITS and call.stage == "entered" for call in calls),
         "steps undone": len({effect.key for effect in effects if effect.action == "undo"}),
         "failed attempts": Counter(text.partition(":")[0] for _, text in errors),
         "operations": driver.operations,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from queuety_celery import InvalidTransition
 from queuety_celery.errors import DatabaseUnavailable
 from tests.chaos.recipes import may_fail
-from tests.proof import workload
+from tests.proof import limit_invariants, workload
 from tests.proof.reference import fault_free_state
 
 SLEEP_SECONDS = 0.5
@@ -39,6 +39,7 @@ class Driver:
         self._orders = (self._order(recipe, meddling) for recipe in itertools.cycle(recipes))
         self._next_order = next(self._orders)
         self._agenda, self._attended, self._retries = [], set(), Counter()
+        self.excesses = []
         self.dispatched, self.most_jobs_queued = 0, SHORT_QUEUE
         self.recipes, self.cancelled, self.operations = {}, set(), Counter()
 
@@ -56,6 +57,7 @@ class Driver:
                     self._dispatch()
                     self._follow_agenda()
             self._follow_agenda()
+            self.excesses += self._queuety._engine.database.run(limit_invariants.leases_over_a_limit)
             for run, revision, status, step in self._cluster.rows(_NEED_ATTENTION):
                 if (run, revision) not in self._attended:
                     self._attend(run, status, step)

@@ -25,6 +25,7 @@ def pool(chance, kinds=EVERY_KIND):
             tuple(map(part, (kind, *chance.choice(endings)))),
             compensate_on_failure,
             listens=chance.random() < 0.3,
+            takes_turns=chance.random() < 0.06,
         )
         for kind in kinds
         for compensate_on_failure in (False, True)

@@ -9,7 +9,9 @@ from queuety_celery.store.db.columns import Now
 from queuety_celery.store.tables import schema
 
 _c = schema.outbox.c
-_JOBS = sqlalchemy.select(_c.run_id, _c.id, _c.status, _c.attempt).where(_c.status != "parked")
+_JOBS = sqlalchemy.select(_c.run_id, _c.id, _c.status, _c.attempt).where(
+    _c.status.not_in(["parked", "limited"])
+)
 
 
 def measure(cluster, give_up_after):

@@ -9,7 +9,7 @@ from queuety_celery.steps import WaitForSignal
 from queuety_celery.store.queries import events
 from queuety_celery.store.tables import schema
 from queuety_celery.values.state import State
-from tests.proof import tree_invariants, workload
+from tests.proof import limit_invariants, tree_invariants, workload
 
 STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted")
 SUCCESSES = (
@@ -55,11 +55,20 @@ def violations(queuety, effects, calls, expected_states, halts=None):
     found += [
         f"lost: run {run_id} does not exist" for run_id in expected_states.keys() - tables.statuses.keys()
     ]
+    lost_claims, limited_runs = set(), {}
     for run_id in tables.statuses:
         run = _Run(engine, tables, run_id, by_run, calls_by_run[run_id], expected_states.get(run_id), halts)
         for check in CHECKS:
             found += [f"{check.__name__}: run {run_id} {problem}" for problem in check(run)]
-    return found
+        lost_claims.update(event.details["claim"] for event in run.claim_ends if _is_lost_lease(event))
+        # One that is retried or undone after it has ended gave its slot up in between.
+        if sum(event.kind in ("completed", "failed", "cancelled") for event in run.events) == 1 and not any(
+            event.kind == "retried" for event in run.events
+        ):
+            limited_runs[run_id] = next(iter(run.view.definition.limits), None)
+    return found + engine.database.run(
+        lambda db: limit_invariants.violations(db, calls, lost_claims, limited_runs)
+    )
 
 
 class _Tables:

@@ -37,7 +37,12 @@ parts = st.one_of(
     simple_parts, simple_parts.map(lambda part: part), nesting(simple_parts | nesting(simple_parts))
 )
 recipes = st.builds(
-    Recipe, sequences(parts, 4, least=2), st.booleans(), st.sampled_from([None, None, 20_000]), st.booleans()
+    Recipe,
+    sequences(parts, 4, least=2),
+    st.booleans(),
+    st.sampled_from([None, None, 20_000]),
+    st.booleans(),
+    st.booleans(),
 )
 picks = st.integers(0, 7)
 crash_points = st.none() | st.integers(0, TASK_CRASH_POINTS - 1)
@@ -206,6 +211,7 @@ class Deployment(RuleBasedStateMachine):
         try:
             self.recover()
             assert violations(self.queuety, self.world.effects, self.world.calls, self.expected) == []
+            assert self.world.excesses == []
         finally:
             self.world.close()
 

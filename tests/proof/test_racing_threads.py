@@ -52,5 +52,6 @@ def test_no_race_between_workers_relays_and_operators_breaks_an_invariant(lab, d
             wait_for(lambda: not world.open_runs(), timeout=120, what="every run to end", interval=0.05)
 
         assert violations(world.queuety, world.effects, world.calls, expected) == []
+        assert world.excesses == []
         assert lock_waits(world) > waits_before
         assert {"crash", "lease lost", "message doubled", "pause"} <= set(+world.happened)

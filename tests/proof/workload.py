@@ -13,7 +13,7 @@ from zlib import crc32
 
 import sqlalchemy
 
-from queuety_celery import CANCEL, NEXT, PermanentError, RetryAfter, step_context
+from queuety_celery import CANCEL, NEXT, Limit, PermanentError, RetryAfter, step_context
 
 PAYLOAD = {"trail": [], "items": [1, 2, 3]}
 CHUNKS = ["one", "two", "three"]
@@ -21,6 +21,13 @@ SIGNAL_DATA = {"ok": True}
 _note_numbers = itertools.count()
 BULK_BYTES = 24_000
 """How much of a bulky step's output is left, at least, after compression."""
+
+CARRIER = Limit("carrier", concurrency=2, fair_by="trail")
+ACCOUNT = Limit("account", concurrency=1, per="item")
+METER = Limit("meter", rate="2/s")
+RUNS_AT_ONCE = 2
+LIMITS = {"ship": [CARRIER], "unship": [CARRIER], "crowd": [CARRIER, ACCOUNT], "metered": [METER, CARRIER]}
+"""By handler."""
 
 payments = sqlalchemy.Table(
     "payments",
@@ -51,10 +58,17 @@ class Call(NamedTuple):
     pid: int
     stage: str
     """First "entered", and then perhaps "returned", "declined" (its own error) or "interrupted"."""
+    handler: str
+    item: str | None
+    claimed_at: int
+    """On the database's clock, plus a constant."""
 
 
 class Outside:
     """The world beyond the database, as the handlers meet it."""
+
+    set_back = 0
+    """How far the clock has been turned back, in all."""
 
     def happen(self, effect):
         """Log the effect. Any fault may strike before this returns."""
@@ -74,7 +88,11 @@ def _logging_calls(handler, outside):
     @contextmanager
     def logged():
         step = step_context()
-        call = Call(step.workflow_id, step.idempotency_key, _claim(), step.attempt, os.getpid(), "entered")
+        job = step._job
+        limited = (job.handler, getattr(job.details, "item", None), job.check_at + outside.set_back)
+        call = Call(
+            step.workflow_id, step.idempotency_key, job.claim, step.attempt, os.getpid(), "entered", *limited
+        )
         outside.note(call)
         try:
             yield
@@ -222,6 +240,8 @@ def register(queuety, outside, without=()):
         if handler.__name__ not in without:
             add = queuety.handler(name=handler.__name__, transactional=handler is pay, backoff=[0.3])
             add(_logging_calls(handler, outside))
+    for name, handler in {"ship": flaky, "unship": undo, "crowd": item, "metered": work}.items():
+        queuety.handler(name=name, limits=LIMITS[name], backoff=[0.3])(_logging_calls(handler, outside))
 
 
 @dataclass(frozen=True)
@@ -240,6 +260,8 @@ class Recipe:
     deadline: float | None = None
     listens: bool = False
     """Whether it has ``on_signal``, ``on_failure`` and ``on_complete``, which the first release lacks."""
+    takes_turns: bool = False
+    """Whether it and its children have ``with_limit``."""
 
 
 SIMPLE_KINDS = (
@@ -258,18 +280,21 @@ SIMPLE_KINDS = (
     ),
     *("race", "delay", "signal", "signals", "approval", "input", "decision", "timeout"),
     *("choose", "caught", "reminded"),
+    *("ship", "metered", "crowd", "crowd_race"),
 )
 LEG_KINDS = ("legs", "parallel_legs", "racing_legs", "caught_legs")
 NESTING_KINDS = ("loop", "child", "agents", "detour", "owned_child", *LEG_KINDS)
 
 
-def build(queuety, recipe, name="proof", sleep=300):
+def build(queuety, recipe, name="proof", sleep=300, depth=0):
     """``sleep`` is the length of delays and time-outs, in seconds."""
     flow = queuety.workflow(name).max_attempts(1000).on_cancel("hook")
     if recipe.compensate_on_failure:
         flow = flow.compensate_on_failure()
     if recipe.deadline:
         flow = flow.must_complete_within(recipe.deadline).on_deadline("hook")
+    if recipe.takes_turns:
+        flow = flow.with_limit(Limit(f"runs at depth {depth}", concurrency=RUNS_AT_ONCE))
     if recipe.listens:
         flow = flow.on_signal("note", "note").on_failure("tell").on_complete("tell")
 
@@ -281,8 +306,13 @@ def build(queuety, recipe, name="proof", sleep=300):
     def add(flow, part, step):
         kind = part.kind
         if kind in ("child", "agents", "owned_child", *LEG_KINDS):
-            inner = Recipe(part.inner, recipe.compensate_on_failure, listens=recipe.listens)
-            child = build(queuety, inner, f"{name}.{step}", sleep)
+            inner = Recipe(
+                part.inner,
+                recipe.compensate_on_failure,
+                listens=recipe.listens,
+                takes_turns=recipe.takes_turns,
+            )
+            child = build(queuety, inner, f"{name}.{step}", sleep, depth + 1)
         sorry = queuety.workflow("sorry").then("work").compensate_with("undo")
         if kind == "loop":
             flow = add_all(flow.then("work", step), part.inner, f"{step[4:]}.").then("count", f"{step}.count")
@@ -314,7 +344,9 @@ def build(queuety, recipe, name="proof", sleep=300):
         else:
             flow = _add_simple(flow, kind, step, sleep)
         if part.undo:
-            flow = flow.compensate_with("undo", partial=part.undo == "partial")
+            flow = flow.compensate_with(
+                "unship" if kind in LIMITS else "undo", partial=part.undo == "partial"
+            )
         return flow.then("work", f"{step}.next") if kind == "timeout" else flow
 
     return add_all(flow, recipe.parts, "").then("work", "last")
@@ -337,6 +369,9 @@ def _add_simple(flow, kind, step, sleep):
                 max_concurrency=window,
                 name=step,
             )
+        case "crowd" | "crowd_race":
+            mode = "all" if kind == "crowd" else "first_success"
+            return flow.for_each("items", "crowd", "noise", mode=mode, reducer="reduce", name=step)
         case "delay":
             return flow.delay(sleep, name=step)
         case "signal":
@@ -382,5 +417,9 @@ def random_recipe(chance, deadline):
         return Part(chance.choice((*SIMPLE_KINDS, "race", "race")), undo)
 
     return Recipe(
-        parts(4, 0), chance.random() < 0.5, deadline if chance.random() < 0.2 else None, chance.random() < 0.6
+        parts(4, 0),
+        chance.random() < 0.5,
+        deadline if chance.random() < 0.2 else None,
+        chance.random() < 0.6,
+        chance.random() < 0.3,
     )

@@ -5,6 +5,7 @@ A handler is a greenlet that stops at its side effect, so anything can happen wh
 """
 
 import itertools
+import math
 import tempfile
 import threading
 from contextlib import contextmanager, suppress
@@ -29,7 +30,7 @@ from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.transport.messages import JOB_TASK
 from queuety_celery.transport.relay import Relay
 from queuety_celery.values.clock import micros
-from tests.proof import workload
+from tests.proof import limit_invariants, workload
 
 SETTINGS = Settings(lease_seconds=600)
 # Reads commit too. So many crash points reach past the last write of a task, and of a relay's pass.
@@ -107,7 +108,7 @@ class World(workload.Outside):
         self._folder = tempfile.TemporaryDirectory(prefix="queuety-world-")
         self._skipped = 0
         self.messages, self.in_flight, self.effects, self.mended = [], [], [], set()
-        self.calls = []
+        self.calls, self.excesses = [], []
         app = Celery("world", broker="memory://", set_as_current=False)
         app.conf.task_default_queue = f"world{next(_queue_numbers)}"
         self.queuety = Queuety(app)
@@ -137,10 +138,15 @@ class World(workload.Outside):
 
     def jump(self, seconds):
         self._skipped += micros(seconds)
+        self.set_back += max(-micros(seconds), 0)
 
     def seconds_to_next_timer(self):
         checks = self.database.run(outbox.next_checks)
-        moments = [moment for moment in (checks.pending, checks.sent, checks.running) if moment is not None]
+        moments = [
+            moment
+            for moment in (checks.pending, checks.sent, checks.running, checks.allowance)
+            if moment is not None
+        ]
         return (min(moments) - checks.clock.reading) / 1e6 if moments else None
 
     def happen(self, effect):
@@ -150,6 +156,8 @@ class World(workload.Outside):
 
     def note(self, call):
         self.calls.append(call)
+        if call.stage == "entered" and call.handler in workload.LIMITS:
+            self.excesses += self.database.run(limit_invariants.leases_over_a_limit)
 
     def is_broken(self, run_id):
         return run_id not in self.mended
@@ -172,7 +180,9 @@ class World(workload.Outside):
     def relay_pass(self, crash_at=None):
         engine = self.queuety._engine
         with self.process(crash_at):
-            RelayLoop(engine, self._relay, LeaseRecovery(engine, second_look_seconds=0)).one_pass()
+            loop = RelayLoop(engine, self._relay, LeaseRecovery(engine, second_look_seconds=0))
+            loop._audit_at = math.inf  # it would mend a leak before the invariants saw it
+            loop.one_pass()
 
     def deliver(self, message, crash_at=None):
         """Run a worker's task until its handler is in flight, or to its end."""

@@ -39,6 +39,7 @@ from . import (
     on_signal,
     owed,
     retrying,
+    starting,
     waits,
 )
 
@@ -54,6 +55,11 @@ def proceed(change: Change) -> None:
     deadline.enforce(change)
     if run.status in ACTIVE and run.visit.entered and run.visit.wait:
         run.status = run.visit.wait.status
+    if run.live and change.waits_to_start:
+        if run.ledger.start_job is None:
+            starting.request(change)
+        if run.live:
+            return
     if borrowed and (run.visit.leaving or run.ledger.signals_waiting):
         change.wake_later()
         return
@@ -120,6 +126,8 @@ def release_parked(change: Change) -> None:
 
 def follow_up(change: Change, details: FollowUpDetails) -> None:
     """The run may have changed again since, so this goes by how it stands now."""
+    if change.run.ledger.has_tickets:
+        change.tx.slots.to_check.add(change.run.id)
     if not change.run.live:
         ending.release(change)
     elif change.run.status in ACTIVE:

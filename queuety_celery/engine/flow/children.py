@@ -9,6 +9,7 @@ from ...steps.outcomes import StartRuns
 from ...store.queries import events
 from ...values import codec
 from ...values.state import Entries, State, size_of
+from ..transaction import needs
 from ..transaction.change import Change, pack_entry
 from . import launch
 
@@ -56,6 +57,8 @@ def _launch(
     )
     _, child = launch.create(parent.tx, new, parent.clock)
     assert child is not None
+    if inline and (held := needs.held_by(parent)):
+        child.run.ledger.held_above, child.run.ledger.format = held, max(child.run.ledger.format, 2)
     ledger.started_workflows += 1
     return child
 

@@ -13,6 +13,7 @@ def end(change: Change, status: WorkflowStatus, error: str | None = None, **deta
     run = change.run
     run.status = status
     run.error = error or run.error
+    run.ledger.start_job = None
     run.finished_at = change.clock.now()
     if run.ledger.has_legs:
         run.compensation = "running"  # until it is known that none of them is being undone
@@ -28,7 +29,7 @@ def release(change: Change) -> None:
     """Drop what a run that has ended no longer needs, and wake those that wait for it. Safe to repeat."""
     run = change.run
     if run.status is not WorkflowStatus.COMPLETED:
-        jobs.delete_unclaimed(change.db, run.id, [*STEP_JOBS, *TIME_LIMITS])
+        change.drop_jobs([*STEP_JOBS, *TIME_LIMITS, JobKind.START])
     elif run.ledger.deadline_at:
         jobs.delete_unclaimed(change.db, run.id, [JobKind.DEADLINE])
     # A parent keeps watching its child, whose compensation it may have to wait for.

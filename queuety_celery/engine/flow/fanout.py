@@ -162,7 +162,7 @@ def branch_ended(
             change.proceed_soon()  # a signal may have been waiting for the plain branches
         return ChordPart() if in_chord else None
     if fan.out:
-        jobs.delete_unclaimed(change.db, run.id, [JobKind.BRANCH])
+        change.drop_jobs([JobKind.BRANCH])
     by_chord = in_chord and fan.reported == fan.total
     _queue_join(change, fan, by_chord=by_chord)
     return ChordPart(fan.total) if by_chord else None

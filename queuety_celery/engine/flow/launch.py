@@ -31,6 +31,12 @@ class Launch:
     uid: str = field(default_factory=lambda: secrets.token_hex(16))
     item_index: int | None = None
 
+    @property
+    def key_digest(self) -> bytes:
+        return (
+            bytes.fromhex(self.uid) if self.idempotency_key is None else runs.key_digest(self.idempotency_key)
+        )
+
 
 def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str, Any]]:
     known = filter(None, map(registry.get, definition.handlers))
@@ -63,7 +69,7 @@ def create(tx: Transaction, launch: Launch, clock: Clock | Callable[[], Clock]) 
             "total_steps": len(definition.steps),
             "definition_hash": definition.hash,
             "definition_version": definition.plan.version,
-            "key_digest": bytes.fromhex(launch.uid) if key is None else runs.key_digest(key),
+            "key_digest": launch.key_digest,
             "idempotency_key": key,
             "parent_id": launch.parent_id,
             "state": entries,

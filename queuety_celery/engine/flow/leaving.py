@@ -15,7 +15,7 @@ def begin(change: Change, kind: str, goto: str, output: Entries, **facts: str) -
     """``kind`` and ``facts`` are for the event that is recorded when the run moves."""
     run, visit = change.run, change.run.visit
     visit.leaving = {"kind": kind, "goto": goto, "output": change.pack(output), "facts": facts}
-    jobs.delete_unclaimed(change.db, run.id, [*_WORK, JobKind.TIMEOUT, JobKind.REMINDER])
+    change.drop_jobs([*_WORK, JobKind.TIMEOUT, JobKind.REMINDER])
     if visit.wait is not None and visit.child_id is None:
         watches.delete(change.db, run.id)
     visit.failed, visit.retried, visit.wait, visit.due_at = True, False, None, None

@@ -121,7 +121,7 @@ def _consume(change: Change, number: int) -> None:
 def _read_delay_again(change: Change) -> None:
     visit, again = change.run.visit, change.step.enter(change)
     if not isinstance(again, Sleep) or (again.follows_state and again.until != visit.due_at):
-        jobs.delete_unclaimed(change.db, change.run.id, [JobKind.STEP])
+        change.drop_jobs([JobKind.STEP])
         visit.entered, visit.retried = False, True
         # Should the old job be running, it finds that its time has not come.
         visit.due_at = again.until if isinstance(again, Sleep) else _NEVER

@@ -8,7 +8,7 @@ from functools import partial
 from ...model import WorkflowStatus
 from ...steps.base import Signal
 from ...steps.outcomes import Advance, AwaitRuns, AwaitSignals, Fail
-from ...store.queries import blobs, jobs, runs, signals, watches
+from ...store.queries import blobs, runs, signals, watches
 from ...store.tables.job_details import JobKind, ReminderDetails, TimeoutDetails
 from ...store.tables.records import JobStatus, Wait
 from ...values.clock import micros
@@ -118,9 +118,7 @@ def count_ending(change: Change, ended: str | None) -> None:
 
 def leave(change: Change, wait: Wait) -> None:
     if wait.timeout_at is not None or change.step.reminder_times():
-        jobs.delete_unclaimed(
-            change.db, change.run.id, [JobKind.TIMEOUT, JobKind.REMINDER], by_key=change.tx.borrowed
-        )
+        change.drop_jobs([JobKind.TIMEOUT, JobKind.REMINDER], by_key=change.tx.borrowed)
     if not wait.for_signals:
         watches.delete(change.db, change.run.id, by_key=change.tx.borrowed)
 

@@ -2,21 +2,9 @@
 
 from ...errors import InvalidTransition
 from ...model import WorkflowStatus, require_status
-from ...store.db.database import read_clock
 from ...store.queries import runs
-from ..flow import advance, compensate, launch, owed, retrying
-from ..transaction.change import Change, Transaction
-from . import held_signals
-
-
-def dispatch(tx: Transaction, new: launch.Launch) -> int:
-    if new.idempotency_key is None:
-        run_id, change = launch.create(tx, new, read_clock(tx.db))
-    else:
-        run_id, change = held_signals.create_run(tx, new, new.idempotency_key)
-    if change is not None:
-        advance.proceed(change)
-    return run_id
+from ..flow import advance, compensate, owed, retrying
+from ..transaction.change import Change
 
 
 def pause(change: Change) -> None:

@@ -32,7 +32,7 @@ _TABLES = ("blobs", "events", "snapshots", "branches", "signals", "chunks", "art
 _COLLECTIONS = {**dict.fromkeys([*_TABLES, "jobs", "watches"], list), "needs": dict}
 _JOB_FIELDS = ("id", "kind", "status", "queue", "priority", "details", "due_at", "attempt")
 # These are about the source's broker and workers.
-_LOCAL_DETAILS = ("chord", "joins", "overran", "missing_since")
+_LOCAL_DETAILS = ("chord", "joins", "overran", "missing_since", "ticket", "replaces")
 
 
 def _checksum(run: Any) -> str:
@@ -169,6 +169,8 @@ def _load(tx: Transaction, run: Mapping[str, Any], ancestors: list[int], now: in
         if visit.wait:
             visit.wait.needed = 0  # the counts are the source's, so have the runs read again
         change.wake_later()
+    if change.waits_to_start:
+        change.proceed_soon()
     return change.run.id
 
 
@@ -188,8 +190,9 @@ def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: i
         ledger.imported_at = ledger.activation
     ledger.origins.append((ledger.uid, ledger.activation, ledger.events))
     ledger.uid, ledger.ancestors, ledger.visit.child_id = secrets.token_hex(16), ancestors, None
+    ledger.ticket, ledger.is_replaced = None, False  # the slots are the source's
     if not ancestors:
-        ledger.reports_to, ledger.is_leg = None, False
+        ledger.reports_to, ledger.is_leg, ledger.held_above = None, False, []
     if ledger.visit.fan:
         ledger.visit.fan.chord = None
     values = {

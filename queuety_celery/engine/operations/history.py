@@ -34,9 +34,11 @@ class Checkpoint:
 def after_step(view: View, index: int) -> Checkpoint:
     """The run as it was when the step last completed. An event holds a whole state, or a step's changes."""
     found, now = None, Checkpoint({})
-    for event in view.query(lambda db: events.of_run(db, view.run.id, [*MILESTONES, "signal_handled"])):
+    for event in view.query(
+        lambda db: events.of_run(db, view.run.id, [*MILESTONES, "debounced", "signal_handled"])
+    ):
         details = event.details
-        if event.kind in _STARTS:
+        if event.kind in (*_STARTS, "debounced"):
             now = Checkpoint(details["state"], details.get("transitions", 0), details.get("written", []))
             continue
         state = State(now.state, view.fetch).merged(details["output"]).without(details.get("pruned", ()))

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from ...errors import QueuetyError, WorkflowNotFound
 from ...store.db.database import read_clock
-from ...store.queries import legs, purging, run_rows
+from ...store.queries import debounces, legs, purging, run_rows
 from ...store.tables.records import Row
 from ...values import checks, clock
 from ...values.formats import Damaged
@@ -95,4 +95,5 @@ def _delete(db: Connection, run_ids: list[int], cutoff: int) -> int:
             unsettled.discard(row.id)
     if doomed:
         run_rows.delete(db, doomed)
+        debounces.forget(db, doomed)
     return len(doomed)

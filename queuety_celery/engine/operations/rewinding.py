@@ -66,7 +66,7 @@ def _leave_step(change: Change) -> None:
     """Work that is left behind must not finish unseen if it would ever need undoing."""
     run = change.run
     output = None if run.visit.child_id is None else _leave_child(change, change.tx.lock(run.visit.child_id))
-    jobs.delete_unclaimed(change.db, run.id, STEP_JOBS, by_key=change.tx.borrowed)
+    change.drop_jobs(STEP_JOBS, by_key=change.tx.borrowed)
     in_flight = {job_id.partition(".")[0] for job_id in jobs.ids(change.db, run.id, STEP_JOBS)}
     if "signal" in in_flight:
         raise _refusal(change, "the handler of a signal is in flight. Pause the run, and let that finish")

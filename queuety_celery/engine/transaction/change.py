@@ -1,11 +1,11 @@
 """The one write path: lock a run, change it, and commit its state, events and jobs together.
 
 Locks are taken in one order: a parent's row, then its children's, and a run's row before any other
-row of that run. Deadlocks that remain are retried.
+row of that run. Limits and their allowances come last. Deadlocks that remain are retried.
 """
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -18,12 +18,12 @@ from ...definition import Definition
 from ...errors import DatabaseBusy, WorkflowNotFound
 from ...model import WorkflowStatus
 from ...store.queries import blobs, events, jobs, runs, snapshots
-from ...store.tables.job_details import PAUSED_JOBS, FollowUpDetails, JobDetails, WakeDetails
+from ...store.tables.job_details import PAUSED_JOBS, FollowUpDetails, JobDetails, JobKind, Ticket, WakeDetails
 from ...store.tables.records import Event, Job, JobStatus, Run
 from ...values import codec
 from ...values.clock import Clock, micros
 from ...values.state import Entries, Entry
-from . import actors
+from . import actors, needs
 from .view import Context, Query, View
 
 log = log_context.get_logger(__name__)
@@ -80,6 +80,10 @@ class Transaction:
         self.to_proceed: dict[int, Change] = {}
         """The runs that have to be moved on before the commit."""
         self.woken: set[int] = set()
+        self.slots = needs.SlotRequests()
+        self.afterwards: list[Callable[[Transaction], None]] = []
+        """Each gets a transaction of its own after the commit. Nothing may depend on that."""
+        self.clock: Clock | None = None
 
     def lock(self, run_id: int) -> "Change":
         change = self.try_lock(run_id)
@@ -99,6 +103,16 @@ class Transaction:
             return Change(self, *found)
         self._require_gone([run_id])
         return None
+
+    def status_when_due(self, clock: Clock) -> tuple[JobStatus, int]:
+        """The status and ``check_at`` of a job that may run now."""
+        if self.will_publish:
+            return JobStatus.SENT, clock.now() + micros(self.context.settings.republish_seconds)
+        return JobStatus.PENDING, clock.reading
+
+    def publish(self, job: Job) -> None:
+        if job.status is JobStatus.SENT:
+            self.outgoing.append(job)
 
     def lock_statuses(self, run_ids: Sequence[int]) -> dict[int, WorkflowStatus]:
         found = runs.statuses(self.db, run_ids, lock=True, wait=self.waits_for_runs)
@@ -142,6 +156,7 @@ class Change(View):
         self._finished: Job | None = None
         super().__init__(tx.context, run, clock, self._query, definition)
         tx.changes[run.id] = self
+        tx.clock = tx.clock or clock
 
     @property
     def db(self) -> Connection:
@@ -203,19 +218,42 @@ class Change(View):
     def enqueue(self, job: Job, due_at: int = 0) -> None:
         """Write the job's outbox row. If it is due, this process publishes it straight after the commit."""
         now, settings = self.clock.now(), self.context.settings
+        job = replace(job.with_details(ticket=None) if job.details.ticket else job, due_at=due_at)
         if self.holds_back(job):
-            self.hold(replace(job, due_at=due_at), JobStatus.PARKED, 0)
+            self.hold(job, JobStatus.PARKED, 0)
         elif due_at > now:
-            self.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)
+            self.hold(job, JobStatus.PENDING, due_at)
             self.tx.has_near_timers |= due_at - now <= micros(settings.countdown_horizon_seconds)
-        elif self.tx.will_publish:
-            job = replace(job, due_at=due_at)
-            self.tx.outgoing.append(self.hold(job, JobStatus.SENT, now + micros(settings.republish_seconds)))
+        elif wanted := self._slots_for(job):
+            allowances = {need.limit.name: need.allowance for need in wanted}
+            ticket = Ticket(secrets.randbits(62), allowances, sum(bool(need.limit.rate) for need in wanted))
+            self.run.ledger.has_tickets, self.run.ledger.format = True, max(self.run.ledger.format, 2)
+            # Written as if it had its slots, which mostly saves writing it again.
+            job = self.hold(job.with_details(ticket=ticket), *self.tx.status_when_due(self.clock))
+            self.tx.slots.asked.append((job, wanted))
         else:
-            self.hold(replace(job, due_at=due_at), JobStatus.PENDING, self.clock.reading)
+            self.tx.publish(self.hold(job, *self.tx.status_when_due(self.clock)))
+
+    def _slots_for(self, job: Job) -> list[needs.Need]:
+        """A job that goes out without its slots is dealt with by the worker that claims it."""
+        if self.tx.borrowed and not (job.kind is JobKind.START and self.tx.slots.has_room_for_run):
+            return []  # it would hold the allowance's lock for as long as the caller likes
+        found = needs.of_job(self, job)
+        return found if isinstance(found, list) else []
 
     def holds_back(self, job: Job) -> bool:
-        return job.kind in PAUSED_JOBS and self.run.status is WorkflowStatus.PAUSED
+        return job.kind in PAUSED_JOBS and (
+            self.run.status is WorkflowStatus.PAUSED
+            or (self.waits_to_start and job.kind is not JobKind.START)
+        )
+
+    def drop_jobs(self, kinds: Collection[JobKind], *, by_key: bool = False) -> None:
+        """Those that no worker has claimed."""
+        jobs.delete_unclaimed(self.db, self.run.id, kinds, by_key=by_key)
+        if self.run.ledger.has_tickets and self.tx.borrowed:
+            self.follow_up()
+        elif self.run.ledger.has_tickets:
+            self.tx.slots.to_check.add(self.run.id)
 
     def proceed_soon(self) -> None:
         """Move the run on in this transaction, once the work at hand is done."""
@@ -253,6 +291,8 @@ class Change(View):
         if self._finished is not None:
             self._flush()
         self._finished = job
+        if ticket := job.details.ticket:
+            self.tx.slots.freed[ticket.number] = (job.run_id, ticket)
 
     def save(self) -> None:
         self._save_run()

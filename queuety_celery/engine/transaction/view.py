@@ -33,6 +33,8 @@ class Context:
     settings: Settings
     registry: Registry
     definitions: Definitions = field(default_factory=Definitions)
+    limits_stored_at: dict[str, float] = field(default_factory=dict)
+    """When this process last stored its own numbers for each limit."""
 
 
 class View:
@@ -94,6 +96,12 @@ class View:
     @property
     def past_last_step(self) -> bool:
         return self.run.step >= len(self.definition.steps)
+
+    @property
+    def waits_to_start(self) -> bool:
+        """For its debounce, or for the slots of ``with_limit``."""
+        ledger = self.run.ledger
+        return ledger.starts_at is not None or (bool(self.definition.limits) and ledger.ticket is None)
 
     def option(self, handler: str | None, option: str) -> Any:
         """A handler's option, from this process's code if it has the handler, else as known at dispatch."""

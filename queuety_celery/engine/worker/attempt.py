@@ -17,13 +17,14 @@ from ...handlers.registry import Handler, class_names
 from ...model import WorkflowStatus
 from ...steps.outcomes import Fail
 from ...store.tables.job_details import PAUSED_JOBS, JobKind
-from ...store.tables.records import Run
+from ...store.tables.records import Job, Run
 from ...values.checks import MAX_SECONDS
 from ...values.clock import Clock
 from ...values.formats import NewerFormat
 from ..core import Engine
 from ..flow import deadline
 from ..flow.fanout import ChordPart
+from ..transaction import needs
 from ..transaction.change import Change, LeaseLost
 from ..transaction.view import View
 from . import faults, record, shared_transaction
@@ -33,7 +34,7 @@ from .faults import Fault
 from .leases import LeaseKeeper
 from .recording import DISCARDED, Ending, Recorder, TaskResult
 from .shared_transaction import SharedTransaction
-from .work import WORK, Arguments
+from .work import WORK, Arguments, Refused
 
 T = TypeVar("T")
 
@@ -95,11 +96,9 @@ class Attempt:
             return self._put_back
         view = View(self._engine.context, run, self._clock, self._read)
         if job.handler is None:
-            return (
-                self._out_of_attempts
-                if job.attempt > _ATTEMPTS_WITHOUT_HANDLER
-                else self._succeeded(view, None)
-            )
+            if job.attempt > _ATTEMPTS_WITHOUT_HANDLER:
+                return self._out_of_attempts
+            return self._succeeded(view, None) if self._recorder.count_claim() else self._put_back
         handler = self._engine.context.registry.get(job.handler)
         if handler is None:
             return self._lacks_handler
@@ -107,7 +106,11 @@ class Attempt:
             return self._put_back  # queued by a process that did not know the handler's queue
         if job.attempt > _max_attempts(view, handler):
             return self._out_of_attempts
+        if not _has_slots(view, job, handler):
+            return self._put_back
         arguments = work.arguments(view, job)
+        if not self._recorder.count_claim():
+            return self._put_back
         if handler.transactional:
             return self._call_in_transaction(view, handler, arguments)
         try:
@@ -232,6 +235,16 @@ def _end_forked_child(error: BaseException) -> NoReturn:
         sys.stderr.flush()
     finally:
         os._exit(code or 0 if isinstance(code, int | None) else 1)
+
+
+def _has_slots(view: View, job: Job, handler: Handler) -> bool:
+    """It lacks them after a back-off, or if it was queued by a caller or by a process with other code."""
+    held = job.details.ticket.allowances if job.details.ticket else {}
+    if all(limit.name in held for limit in handler.limits):
+        return True
+    if isinstance(problem := needs.of_job(view, job), Fail):
+        raise Refused(problem.error, problem.undo)
+    return False
 
 
 def _max_attempts(view: View, handler: Handler) -> int:

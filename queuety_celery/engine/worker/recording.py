@@ -11,7 +11,7 @@ from typing import TypeVar
 from ... import log_context
 from ...errors import DatabaseUnavailable, RetryAfter, WorkflowNotFound, describe
 from ...steps.outcomes import Fail
-from ...store.queries import jobs
+from ...store.queries import allowances, jobs
 from ...store.tables.records import Job, Run
 from ...values.clock import Clock, micros
 from ...values.formats import NewerFormat
@@ -67,9 +67,23 @@ class Recorder:
         self._enters_steps = True
         self._is_waiting = False
         self._has_given_up = False
+        self._counted_ticket: int | None = None
         self.job = job
         self.facts = record.facts_of(job)
         self.lease = keeper.hold(job)
+
+    def count_claim(self) -> bool:
+        """Against its rates. False if an earlier claim has used up what was reserved for the job."""
+        ticket = self.job.details.ticket
+        if ticket is None or not ticket.claims:
+            return True
+        if (
+            self._engine.database.run_autocommit(lambda db: allowances.claim(db, ticket.number))
+            < ticket.claims
+        ):
+            return False
+        self._counted_ticket = ticket.number
+        return True
 
     def record(self, ending: Ending) -> TaskResult:
         self._ending = ending
@@ -122,7 +136,7 @@ class Recorder:
 
     def commit(self, write: Callable[[Change], T], shared: SharedTransaction | None = None) -> T:
         def in_transaction(tx: Transaction) -> T:
-            tx.on_worker, tx.enters_steps = True, self._enters_steps
+            tx.on_worker, tx.enters_steps, tx.slots.claimed = True, self._enters_steps, self._counted_ticket
             # One caller may hold many runs, and a wait for each would use up the worker.
             tx.waits_for_runs = not (self._is_waiting or self._backlog.has_met_a_lock)
             run, self._claimed_run = self._claimed_run, None

@@ -67,6 +67,7 @@ def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
     if change is None:
         log.warning("Workflow %s is gone, so its jobs are dropped.", run_id, extra=log_context.about(run_id))
         jobs.delete_all(tx.db, run_id)
+        tx.slots.to_check.add(run_id)
     job = jobs.lock(tx.db, run_id, job_id) if change else None
     if not (change and job and job.claim == claim and job.status is JobStatus.RUNNING):
         return

@@ -14,6 +14,7 @@ from ...store.tables.job_details import (
     JobKind,
     ReminderDetails,
     SignalDetails,
+    StartDetails,
     StepDetails,
     UndoDetails,
     WakeDetails,
@@ -21,7 +22,7 @@ from ...store.tables.job_details import (
 from ...store.tables.records import D, Job, Run
 from ...values import codec
 from ...values.state import LazyState, State
-from ..flow import advance, failure, fanout, on_signal, waits
+from ..flow import advance, failure, fanout, on_signal, starting, waits
 from ..flow.fanout import ChordPart
 from ..transaction.change import Change
 from ..transaction.view import View
@@ -163,6 +164,19 @@ class ReminderWork(Work[ReminderDetails]):
         change.record("reminder_failed", **self.about(change, job), error=problem.error)
 
 
+class StartWork(Work[StartDetails]):
+    def is_current(self, run: Run, job: Job[StartDetails]) -> bool:
+        return job.id == run.ledger.start_job
+
+    def succeed(self, change: Change, job: Job[StartDetails], result: None, facts: dict[str, Any]) -> None:
+        if starting.finish(change, job):
+            advance.release_parked(change)
+            advance.proceed(change)
+
+    def give_up(self, change: Change, job: Job[StartDetails], problem: Fail) -> None:
+        failure.fail(change, problem, by_step=False)
+
+
 class WakeWork(Work[JobDetails]):
     """It has no handler, and whatever it finds to do is right at any time."""
 
@@ -215,6 +229,7 @@ WORK: dict[JobKind, Work[Any]] = {
     JobKind.UNDO: UndoWork(),
     JobKind.SIGNAL: SignalWork(),
     JobKind.REMINDER: ReminderWork(),
+    JobKind.START: StartWork(),
     JobKind.DEADLINE: WakeWork(),
     JobKind.TIMEOUT: WakeWork(),
     JobKind.WAKE: WakeWork(),

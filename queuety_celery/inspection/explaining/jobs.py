@@ -8,10 +8,11 @@ from ...store.tables.records import Job, JobStatus
 from ...values.clock import SECOND
 from ..jobs import JobSummary, as_datetime, representative, summarize
 from ..wording import moment, with_error
+from . import limits
 from .deployment import Deployment
 from .finding import STALLED, Finding
 
-_WORST_FIRST: tuple[Cause, ...] = (*STALLED, "running", "queued", "backing_off", "sleeping")
+_WORST_FIRST: tuple[Cause, ...] = (*STALLED, "limit", "running", "queued", "backing_off", "sleeping")
 _RELAY_PATIENCE = 5 * SECOND
 _START_RELAY = "No relay is running: start a worker, or “queuety relay”."
 
@@ -32,6 +33,8 @@ def _is_awaited(view: View, job: Job) -> bool:
         or (job.kind in TIME_LIMITS and job.due_at > view.now)
     ):
         return False
+    if job.kind is JobKind.START:
+        return job.id == run.ledger.start_job
     if job.kind not in STEP_JOBS:
         return True
     if not run.live:
@@ -44,6 +47,12 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
     summary = summarize(view, job, deployment.default_queue)
     if job.status is JobStatus.RUNNING:
         return _claimed(view, job, summary, deployment)
+    if job.status is JobStatus.LIMITED:
+        return limits.examine(view, job, _subject(view, summary))
+    if summary.role == "start" and (starts_at := view.run.ledger.starts_at or 0) > view.now:
+        due = moment(as_datetime(starts_at))
+        text = f"The run is debounced. It starts at {due}, unless it is dispatched again."
+        return Finding(view, "sleeping", "Waiting for its debounce", text)
     if summary.status != "scheduled":
         finding = _unclaimed(view, job, summary, deployment)
         if finding.cause in STALLED or not (summary.handler_missing or job.details.interruption):
@@ -71,6 +80,8 @@ def _subject(view: View, job: JobSummary) -> str:
         return f"The {job.role} “{job.handler}”"
     if job.role == "signal":
         return f"The handler of the signal “{job.step}”"
+    if job.role == "start":
+        return "The start of the run"
     if job.branch is not None:
         return f"Branch {job.branch} of step “{step}”"
     return "The run" if step is None else f"Step “{step}”"

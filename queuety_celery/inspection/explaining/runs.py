@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from sqlalchemy import Connection
 
 from ...engine.flow import owed, waits
+from ...engine.transaction import needs
 from ...engine.transaction.view import View
 from ...model import WorkflowStatus
 from ...steps.outcomes import AwaitRuns, AwaitSignals
@@ -53,7 +55,9 @@ def legs_of(view: View, status: LegStatus) -> list[View]:
 def _worst_leg(view: View, deployment: Deployment, status: LegStatus) -> Finding | None:
     busy = [leg for leg in legs_of(view, status) if leg.run.live or leg.run.compensation == owed.RUNNING]
     return min(
-        (examine(leg, deployment) for leg in busy), key=lambda found: found.cause not in STALLED, default=None
+        (examine(leg, deployment) for leg in busy),
+        key=lambda found: (found.cause not in STALLED, found.cause != "limit"),
+        default=None,
     )
 
 
@@ -114,7 +118,7 @@ def _compensating(view: View, deployment: Deployment) -> Finding | None:
     )
     if finding is None:
         return Finding(view, "compensating", "Compensating", opening)
-    cause = finding.cause if is_stalled else "compensating"
+    cause = finding.cause if is_stalled or finding.cause == "limit" else "compensating"
     return replace(finding, cause=cause, text=f"{opening} {finding.text}")
 
 
@@ -169,11 +173,23 @@ def _waiting_for_runs(view: View, deployment: Deployment) -> Finding | None:
     if child := child_of(view):
         # Once the child has ended, all that is left is the job that wakes its parent.
         return examine(child, deployment) if child.run.live else own
+    if blocked := _held_up_by_limit(view, deployment):
+        return blocked
     awaited = waits.awaited_by(view)
     assert isinstance(awaited, AwaitRuns)
     what = f"{max(wait.needed, 0):,} more of {len(awaited.ids):,} runs"
     text = f"Step “{view.step.name}” waits for {what} to complete."
     return Finding(view, "workflows", f"Waiting for {what}{_where(view)}", text)
+
+
+def _held_up_by_limit(view: View, deployment: Deployment) -> Finding | None:
+    """A run that holds slots may itself be in the way of those that it waits for."""
+    for run_id in waited_for(view) if needs.held_by(view) else ():
+        found = view.query(partial(runs.read, run_id=run_id))
+        finding = found and jobs.worst(View(view.context, *found, view.query), deployment)
+        if finding and finding.cause == "limit":
+            return finding
+    return None
 
 
 def _waiting_for_legs(view: View, deployment: Deployment) -> Finding | None:

@@ -6,15 +6,19 @@ type reorders keys and alters numbers.
 
 import json
 import zlib
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from sqlalchemy import VARBINARY, BigInteger, Insert, Integer, LargeBinary, String, Table, TypeDecorator
 from sqlalchemy.dialects.mysql import LONGBLOB
+from sqlalchemy.dialects.mysql import insert as mysql_insert
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from ...values import codec
 from ...values.formats import Damaged
+
+T = TypeVar("T", int, str)
 
 MYSQL = ("mysql", "mariadb")
 BYTES = LargeBinary().with_variant(LONGBLOB(), *MYSQL)
@@ -30,7 +34,7 @@ def short_bytes(length: int) -> Any:
 def using_index(query: Any, table: Table, index: str) -> Any:
     """For a query whose cost must not depend on the planner's statistics."""
     for dialect in MYSQL:
-        query = query.with_hint(table, f"FORCE INDEX ({index})", dialect)
+        query = query.with_hint(selectable=table, text=f"FORCE INDEX ({index})", dialect_name=dialect)
     return query
 
 
@@ -148,6 +152,19 @@ def _or_nothing(element: CommaJoined, compiler: Any, options: dict[str, Any]) ->
         (compiler.process(part, **options), getattr(part, "nullable", False)) for part in element.clauses
     ]
     return [f"COALESCE({sql}, '')" if nullable else sql for sql, nullable in parts]
+
+
+def insert_or_lock(table: Table, dialect: str) -> Insert:
+    """``INSERT IGNORE`` would take a shared lock, and two that then wanted the row would deadlock."""
+    if dialect not in MYSQL:
+        return insert_if_absent(table)
+    return mysql_insert(table).on_duplicate_key_update({key.name: key for key in table.primary_key})
+
+
+def in_batches(keys: Iterable[T]) -> Iterator[list[T]]:
+    """In the order of locking. From 1,000 values, MariaDB turns a list into a join, which may scan."""
+    ordered = sorted(keys)
+    return (ordered[start : start + 500] for start in range(0, len(ordered), 500))
 
 
 def insert_if_absent(table: Table) -> Insert:

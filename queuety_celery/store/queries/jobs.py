@@ -8,7 +8,7 @@ from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, s
 
 from ...values.clock import Clock
 from ...values.formats import Damaged
-from ..db.columns import CommaJoined, Now, using_index
+from ..db.columns import CommaJoined, Now, in_batches, using_index
 from ..db.prepared import Prepared
 from ..tables import job_details
 from ..tables.job_details import JobKind
@@ -58,6 +58,12 @@ _DELETE_MINE = Prepared(outbox.delete().where(*_IS_MINE))
 _UNCLAIM = _UPDATE_MINE.values(status="pending", check_at=Now(), attempt=_c.attempt - 1, claim=null())
 _LOCK_MINE = select(_c.id).where(*_IS_MINE).with_for_update()
 _LOCK = select(*JOB_COLUMNS).where(*IS_THIS).with_for_update()
+_LOCK_IF_LIMITED = Prepared(
+    using_index(select(*JOB_COLUMNS), outbox, "PRIMARY")
+    .where(*IS_THIS, has_status(JobStatus.LIMITED))
+    .with_for_update(skip_locked=True)
+)
+_UPDATE = Prepared(outbox.update().where(*IS_THIS))
 
 
 class Claim(NamedTuple):
@@ -248,3 +254,27 @@ def sample(db: Connection, run_id: int) -> list[tuple[Job, str | None]]:
     """Enough of a run's jobs to say what it is doing, each with its progress."""
     query = select(*JOB_COLUMNS, _c.progress).where(_c.run_id == run_id).limit(20)
     return [(to_job(row[:-1]), row.progress) for row in db.execute(query)]
+
+
+def ticket_numbers(db: Connection, run_id: int) -> set[int]:
+    rows = db.execute(select(_c.kind, _c.details).where(_c.run_id == run_id))
+    return {ticket.number for row in rows if (ticket := job_details.parse(*row).ticket)}
+
+
+def lock_if_limited(db: Connection, run_id: int, job_id: str) -> Job | None:
+    """None also if somebody else has locked it."""
+    found = _LOCK_IF_LIMITED.read(db, {"of_run": run_id, "job_id": job_id})
+    return to_job(found[0]) if found else None
+
+
+def save_release(db: Connection, job: Job) -> None:
+    values = {"status": job.status.value, "check_at": job.check_at, "details": job.details.to_document()}
+    _UPDATE.write(db, {**key_of(job), **values})
+
+
+def mark_limited(db: Connection, run_id: int, job_ids: Collection[str]) -> None:
+    for batch in in_batches(job_ids):
+        statement = using_index(outbox.update(), outbox, "PRIMARY").where(
+            _c.run_id == run_id, _c.id.in_(batch)
+        )
+        db.execute(statement.values(status=JobStatus.LIMITED.value, check_at=0))

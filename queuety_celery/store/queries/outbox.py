@@ -14,7 +14,7 @@ from ...values.formats import Damaged
 from ..db.columns import Now, using_index
 from ..tables.job_details import TIME_LIMITS
 from ..tables.records import Job, JobStatus, Row
-from ..tables.schema import held_signals, outbox
+from ..tables.schema import allowances, held_signals, outbox, tickets
 from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_job
 
 log = log_context.get_logger(__name__)
@@ -31,6 +31,8 @@ _NEXT_CHECKS = select(
         for status in (_PENDING, _SENT, _RUNNING)
     ),
     select(func.min(held_signals.c.check_at)).scalar_subquery(),
+    select(func.min(allowances.c.check_at)).scalar_subquery(),
+    select(func.min(tickets.c.run_id)).scalar_subquery(),
 ).with_for_update()  # it locks nothing, but a proxy sends it to the primary
 _TAKE = (
     select(*JOB_COLUMNS)
@@ -94,6 +96,8 @@ class NextChecks:
     sent: int | None
     running: int | None
     held_signal: int | None
+    allowance: int | None
+    run_with_ticket: int | None
 
 
 def next_checks(db: Connection) -> NextChecks:

@@ -11,7 +11,7 @@ from ..tables import schema
 _OWNED = {
     table.name.removeprefix("queuety_"): table
     for table in schema.metadata.sorted_tables
-    if "run_id" in table.c
+    if "run_id" in table.c and table is not schema.tickets  # which go only under their allowances' locks
 }
 _BINARY = {"blobs": "content", "signals": "id_digest"}
 _ROWS_PER_INSERT = 1000

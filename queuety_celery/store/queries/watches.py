@@ -52,3 +52,9 @@ def parse_wake(packed: bytes) -> Wake:
 
 def delete(db: Connection, run_id: int, *, by_key: bool = False) -> None:
     deleting.delete(db, watches, _c.run_id == run_id, by_key=by_key)
+
+
+def targets(db: Connection, run_id: int, most: int, *, first: int) -> list[int]:
+    """Some of the runs that this one waits for, with ``first`` if it is one of them."""
+    query = select(watches.c.target_id).where(watches.c.run_id == run_id)
+    return [*db.scalars(query.where(watches.c.target_id == first)), *db.scalars(query.limit(most))]

@@ -18,6 +18,7 @@ class JobKind(str, Enum):
     FOLLOW_UP = "follow_up"
     SIGNAL = "signal"
     REMINDER = "reminder"
+    START = "start"
     NEWER = "newer"
     """Never stored. It stands for a kind of a later release."""
 
@@ -26,7 +27,17 @@ TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT, JobKind.REMINDER)
 """Most of them never come due."""
 STEP_JOBS = (JobKind.STEP, JobKind.BRANCH, JobKind.SIGNAL)
 """The jobs that move a run forward. Compensation waits for them."""
-PAUSED_JOBS = (*STEP_JOBS, JobKind.REMINDER)
+PAUSED_JOBS = (*STEP_JOBS, JobKind.REMINDER, JobKind.START)
+
+
+class Ticket(NamedTuple):
+    """A job that has one is published only once it holds a slot of each of these allowances."""
+
+    number: int
+    allowances: dict[str, str]
+    """By the limit's name."""
+    claims: int
+    """How many of them count its claim against a rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +64,7 @@ class JobDetails:
     interrupted_since: int | None = None
     conflicts: int | None = None
     """How many of the interruptions were deadlocks or lock time-outs in the handler's own statements."""
+    ticket: Ticket | None = None
 
     def to_document(self) -> dict[str, Any]:
         present = {name: value for name, value in vars(self).items() if value is not None}
@@ -155,6 +167,17 @@ class ReminderDetails(JobDetails):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StartDetails(JobDetails):
+    """The end of a run's wait for its debounce, or for its limits."""
+
+    kind = JobKind.START
+    format = 2
+
+    replaces: bool | None = None
+    """The run that it replaces has yet to be chosen."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class NewerDetails(JobDetails):
     """Enough of a later release's job for a relay to publish it."""
 
@@ -164,6 +187,10 @@ class NewerDetails(JobDetails):
 _TYPES = {kind.kind.value: kind for kind in JobDetails.__subclasses__() if kind is not NewerDetails}
 _FIELD_TYPES: dict[type[JobDetails], dict[str, Any]] = {
     kind: {field.name: field.type for field in fields(kind)} for kind in JobDetails.__subclasses__()
+}
+_RECORDS: dict[str, tuple[Any, list[type]]] = {
+    "chord": (Chord, [str] * 4),
+    "ticket": (Ticket, [int, dict, int]),
 }
 
 
@@ -176,9 +203,9 @@ def parse(kind: str, document: Any) -> JobDetails:
         values, of_kind = {key: document.get(key) for key in ("activation", "label")}, NewerDetails
     if of_kind is None:
         raise Damaged(f"the job has the unknown kind {kind!r:.20}")
-    chord = values.get("chord")
-    if isinstance(chord, list) and [type(part) for part in chord] == [str] * len(Chord._fields):
-        values["chord"] = Chord(*chord)
+    for name, (record, shape) in _RECORDS.items():
+        if isinstance(parts := values.get(name), list) and [type(part) for part in parts] == shape:
+            values[name] = record(*parts)
     known = {}
     for name, expected in _FIELD_TYPES[of_kind].items():
         if not isinstance(value := values.get(name), expected):

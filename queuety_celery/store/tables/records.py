@@ -11,7 +11,7 @@ from ...model import LIVE, WorkflowStatus
 from ...values import codec, formats
 from ...values.state import Entries
 from ..db.columns import load_document
-from .job_details import BranchDetails, JobDetails, JobKind
+from .job_details import BranchDetails, JobDetails, JobKind, Ticket
 
 E = TypeVar("E", bound=Enum)
 D = TypeVar("D", bound=JobDetails, default=JobDetails, covariant=True)
@@ -137,6 +137,17 @@ class Ledger:
     """For a leg: the keys that its steps have returned."""
     signals_waiting: int = 0
     """How many signals ``on_signal`` has yet to handle."""
+    has_tickets: bool = False
+    start_job: str | None = None
+    """The id of the job that ends the run's wait for its debounce or its limits."""
+    starts_at: int | None = None
+    """For a debounced run that has not started."""
+    first_dispatch_at: int | None = None
+    ticket: Ticket | None = None
+    """For the slots that the run holds as a whole."""
+    held_above: list[str] = field(default_factory=list)
+    """The allowances of which the runs that wait for this one hold slots."""
+    is_replaced: bool = False
     visit: Visit = field(default_factory=Visit)
 
     def uid_at(self, position: int) -> str:
@@ -159,6 +170,10 @@ class Ledger:
         for part, kind in _VISIT_PARTS.items():
             if (fields := getattr(visit, part)) is not None:
                 setattr(visit, part, formats.build(kind, fields, f"its ledger's {part}"))
+        if ticket := document.get("ticket"):
+            document["ticket"] = formats.build(
+                Ticket, dict(zip(Ticket._fields, ticket, strict=False)), "its ticket"
+            )
         return formats.build(cls, {**document, "format": number, "visit": visit}, "its ledger")
 
 
@@ -201,6 +216,8 @@ class JobStatus(str, Enum):
     """Claimed; ``check_at`` is the end of its lease."""
     PARKED = "parked"
     """Held back until its run is resumed."""
+    LIMITED = "limited"
+    """Waiting for the slots of its ticket."""
 
 
 @dataclass

@@ -164,6 +164,61 @@ held_signals = _table(
     sqlite_autoincrement=True,
 )
 
+limits = _table(
+    "limits", _key("name", Name), _required("declared", Document), _required("override", Document)
+)
+
+# A limit's counts for one value of its `per`. The row's lock guards them, its tickets and its claims.
+allowances = _table(
+    "allowances",
+    _key("id", String(32)),
+    _required("limit_name", Name),
+    _required("running", Integer),
+    _required("waiting", Integer),
+    _required("queued", Integer),
+    _required("claims", Integer),
+    _required("turns", Document),
+    Column("check_at", BigInteger),
+    Index("queuety_allowances_limit", "limit_name"),
+    Index("queuety_allowances_check", "check_at"),
+)
+
+# A job or a run that holds slots or waits for them has a ticket, with a row for each allowance.
+tickets = _table(
+    "tickets",
+    _key("run_id"),
+    _key("number"),
+    _key("allowance", String(32)),
+    _required("limit_name", Name),
+    _required("job_id", String(48)),
+    _required("size", Integer),
+    _required("status", String(8)),
+    _required("priority", Integer),
+    _required("since", BigInteger),
+    Column("turn", BigInteger),
+    Column("line", String(32)),
+    Column("share", String(32)),
+    Index("queuety_tickets_queue", "allowance", "status", "priority", "turn", "since"),
+    Index("queuety_tickets_line", "line", "since"),
+    Index("queuety_tickets_share", "share", "turn"),
+)
+
+# What counts against a rate: from a ticket's release until one period after its claim.
+claims = _table(
+    "claims",
+    _key("ticket"),
+    _key("allowance", String(32)),
+    Column("claimed_at", BigInteger),
+    Index("queuety_claims_allowance", "allowance", "claimed_at"),
+)
+
+debounces = _table(
+    "debounces",
+    _key("id", String(32)),
+    Column("latest_run", BigInteger),
+    Index("queuety_debounces_run", "latest_run"),
+)
+
 watches = _table(
     "watches",
     _key("run_id"),

@@ -72,6 +72,60 @@ def upgrade() -> None:
         sa.Column("concurrency", sa.Integer(), nullable=False),
         sa.Column("seen_at", sa.BigInteger(), nullable=False),
     )
+    _add_limits()
+
+
+def _add_limits() -> None:
+    _add_table(
+        "queuety_limits",
+        sa.Column("name", NAME, primary_key=True, autoincrement=False),
+        sa.Column("declared", BYTES, nullable=False),
+        sa.Column("override", BYTES, nullable=False),
+    )
+    _add_table(
+        "queuety_allowances",
+        sa.Column("id", sa.String(32), primary_key=True, autoincrement=False),
+        sa.Column("limit_name", NAME, nullable=False),
+        *(
+            sa.Column(name, sa.Integer(), nullable=False)
+            for name in ("running", "waiting", "queued", "claims")
+        ),
+        sa.Column("turns", BYTES, nullable=False),
+        sa.Column("check_at", sa.BigInteger()),
+        sa.Index("queuety_allowances_limit", "limit_name"),
+        sa.Index("queuety_allowances_check", "check_at"),
+    )
+    _add_table(
+        "queuety_tickets",
+        sa.Column("run_id", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("number", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("allowance", sa.String(32), primary_key=True, autoincrement=False),
+        sa.Column("limit_name", NAME, nullable=False),
+        sa.Column("job_id", sa.String(48), nullable=False),
+        sa.Column("size", sa.Integer(), nullable=False),
+        sa.Column("status", sa.String(8), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("since", sa.BigInteger(), nullable=False),
+        sa.Column("turn", sa.BigInteger()),
+        sa.Column("line", sa.String(32)),
+        sa.Column("share", sa.String(32)),
+        sa.Index("queuety_tickets_queue", "allowance", "status", "priority", "turn", "since"),
+        sa.Index("queuety_tickets_line", "line", "since"),
+        sa.Index("queuety_tickets_share", "share", "turn"),
+    )
+    _add_table(
+        "queuety_claims",
+        sa.Column("ticket", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("allowance", sa.String(32), primary_key=True, autoincrement=False),
+        sa.Column("claimed_at", sa.BigInteger()),
+        sa.Index("queuety_claims_allowance", "allowance", "claimed_at"),
+    )
+    _add_table(
+        "queuety_debounces",
+        sa.Column("id", sa.String(32), primary_key=True, autoincrement=False),
+        sa.Column("latest_run", sa.BigInteger()),
+        sa.Index("queuety_debounces_run", "latest_run"),
+    )
 
 
 def _add_column(table: str, name: str, kind: Any) -> None:

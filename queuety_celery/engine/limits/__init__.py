@@ -1,0 +1,1 @@
+"""Slots: who holds them, who waits for them, and who is next."""

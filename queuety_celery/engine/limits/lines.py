@@ -1,0 +1,128 @@
+"""The order in which waiting tickets get their slots.
+
+A ticket takes all of its slots at once or none, so limits cannot deadlock, and a waiter is in nobody's way.
+Tickets that need the same allowances stand in one line, oldest first. Only the first of a line is queued, at
+one allowance that is full. So a release reads a few rows, however many tickets wait.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from ...store.queries import tickets
+from ...store.queries.allowances import Allowance
+from ...store.queries.tickets import Rows, TicketRow, TicketStatus
+from .locked import LockedAllowances
+
+# Beyond this, a transaction leaves the rest to the relay.
+_MOST_MOVES = 200
+
+
+class Lines:
+    def __init__(self, db: Connection, locked: LockedAllowances) -> None:
+        self._db = db
+        self._locked = locked
+        self._last_turns: dict[str, int] = {}
+        self._begun: set[str] = set()
+        # The allowances at whose front each ticket has been.
+        self._passed: dict[int, set[str]] = defaultdict(set)
+        self.out_of_reach: dict[str, str] = {}
+        """What must be locked together to go on, because somebody else had one of them."""
+
+    def join(self, rows: Rows) -> None:
+        """For a new ticket, whose rows the caller stores."""
+        line = rows[0].line
+        assert line is not None
+        may_exist = all(self._locked[row.allowance].waiting for row in rows)
+        if line not in self._begun and not (may_exist and tickets.first_in_line(self._db, line)):
+            self._queue_at(self._where_to_wait(rows))
+        self._begun.add(line)
+        for row in rows:
+            self._locked[row.allowance].waiting += 1
+
+    def leave(self, rows: Rows) -> str | None:
+        """Returns the ticket's line if that now needs ``move_up``."""
+        line, was_first = rows[0].line, False
+        for row in rows:
+            allowance = self._locked[row.allowance]
+            allowance.waiting -= 1
+            if row.status is TicketStatus.QUEUED:
+                allowance.queued -= 1
+                was_first = True
+            row.line = row.turn = None
+        return line if was_first else None
+
+    def move_up(self, line: str) -> None:
+        if rows := tickets.first_in_line(self._db, line):
+            tickets.save(self._db, self._queue_at(self._where_to_wait(rows)))
+
+    def _where_to_wait(self, rows: Rows) -> TicketRow:
+        """At a key of its own it delays nobody else, and otherwise its turn should count."""
+
+        def drawbacks(row: TicketRow) -> tuple[bool, ...]:
+            is_shared = self._locked.numbers[row.limit_name].declared.per is None
+            return self._locked.has_room(self._locked[row.allowance]), is_shared, row.share is None
+
+        return min(rows, key=drawbacks)
+
+    def _queue_at(self, row: TicketRow) -> TicketRow:
+        allowance = self._locked[row.allowance]
+        allowance.queued += 1
+        row.status, row.turn = TicketStatus.QUEUED, 0
+        if share := row.share:
+            if share not in self._last_turns:
+                self._last_turns[share] = tickets.last_turn(self._db, share)
+            served = allowance.turns.get(str(row.priority), 0)
+            row.turn = self._last_turns[share] = max(self._last_turns[share], served) + 1
+        return row
+
+    def serve(self, release: Callable[[Rows], None]) -> None:
+        """Give every free slot of the locked allowances to the ticket that is next for it."""
+        locked, moves = self._locked, 0
+        stack = list(locked.by_id.values())
+        while stack:
+            here = stack[-1]
+            if not here.queued or not locked.has_room(here):
+                stack.pop()
+            elif moves >= _MOST_MOVES or not (rows := self._lock_first(here)):
+                locked.check_by(stack.pop(), locked.now)
+            else:
+                moves += 1
+                stack += [locked[row.allowance] for row in rows if row.allowance != here.id]
+                # On top, so that a ticket which has had its turn here is not overtaken for that slot.
+                stack.append(self._serve_first(here, rows, release))
+
+    def _lock_first(self, here: Allowance) -> Rows:
+        rows = tickets.first_queued(self._db, here.id)
+        names = {row.allowance: row.limit_name for row in rows}
+        if self._locked.try_lock(names):
+            return rows
+        self.out_of_reach.update(names)
+        return []
+
+    def _serve_first(self, here: Allowance, rows: Rows, release: Callable[[Rows], None]) -> Allowance:
+        """Release the ticket, or move it to another allowance that it has to wait at, which is returned."""
+        locked, passed = self._locked, self._passed[rows[0].number]
+        (queued,) = (row for row in rows if row.allowance == here.id)
+        passed.add(here.id)
+        in_the_way = [
+            row
+            for row in rows
+            if not locked.has_room(locked[row.allowance])
+            or (locked[row.allowance].queued and row.allowance not in passed)
+        ]
+        if in_the_way:
+            here.queued -= 1
+            queued.status, queued.turn = TicketStatus.WAITING, None
+            tickets.save(self._db, queued)
+            there = self._queue_at(self._where_to_wait(in_the_way))
+            tickets.save(self._db, there)
+            return locked[there.allowance]
+        if queued.turn:
+            here.turns = {**here.turns, str(queued.priority): queued.turn}
+        line = self.leave(rows)
+        release(rows)
+        assert line is not None
+        self.move_up(line)
+        return here

@@ -1,0 +1,79 @@
+"""What a job that waits for a limit is waiting for."""
+
+from sqlalchemy import Connection
+
+from ...engine.flow import owed
+from ...engine.transaction.view import View
+from ...store.queries import allowances, legs, limits, runs, tickets, watches
+from ...store.queries.legs import LegStatus
+from ...store.queries.tickets import TicketStatus
+from ...store.tables.records import Job
+from ..wording import quoted
+from .finding import Finding
+
+_HOLDERS_NAMED = 3
+_RUNS_FOLLOWED = 30
+
+
+def examine(view: View, job: Job, subject: str) -> Finding:
+    needed = job.details.ticket.allowances if job.details.ticket else {}
+    title = f"{subject} waits for the limit{'s' if len(needed) > 1 else ''} {quoted(list(needed))}"
+    reasons = view.query(lambda db: [_why_full(view, db, name, one) for name, one in needed.items()])
+    return Finding(view, "limit", title, " ".join([f"{title}.", *filter(None, reasons)]))
+
+
+def _why_full(view: View, db: Connection, name: str, allowance_id: str) -> str | None:
+    stored, allowance = limits.read(db, name), allowances.read(db, allowance_id, name)
+    if stored is None or allowance is None:
+        return None
+    numbers, limit = stored.with_code(view.context.registry.limits), f"“{name}”"
+    if numbers.concurrency == 0:
+        return f"{limit} has been set to 0, and holds everything until set_limit changes that."
+    for_key = " for this key" if numbers.declared.per else ""
+    if numbers.concurrency is not None and allowance.running >= numbers.concurrency:
+        holders = _holders(db, allowance_id)
+        held_by = f"{'run' if len(holders) == 1 else 'runs such as'} {', '.join(map(str, holders))}"
+        text = f"{limit} allows {numbers.concurrency:,} at once{for_key}, and is held by {held_by}."
+        return " ".join([text, *filter(None, (_trouble(view, db, holder) for holder in holders))])
+    if numbers.rate and allowance.claims >= numbers.rate.claims:
+        return f"{limit} allows {numbers.rate_text}{for_key}, and has {allowance.waiting:,} waiting."
+    return None
+
+
+def _holders(db: Connection, allowance: str) -> list[int]:
+    return sorted({row.run_id for row in tickets.having(db, allowance, TicketStatus.HELD, _HOLDERS_NAMED)})
+
+
+def _trouble(view: View, db: Connection, holder: int) -> str | None:
+    """Why that run may never free its slot."""
+    found = runs.read(db, holder)
+    if found is None or found[0].ledger.ticket is None:
+        return None
+    if found[0].compensation == owed.FAILED:
+        return (
+            f"Run {holder} is being replaced, and could not be undone, so this waits for an operator. "
+            "Mend the cause, then retry that run's compensation."
+        )
+    if _waits_for(db, holder, view.run.id):
+        return (
+            f"Run {holder} in turn waits for run {view.run.id}, so they may wait for ever. Raise the limit "
+            "with set_limit or cancel one of them, and give the inner work a limit with another name."
+        )
+    return None
+
+
+def _waits_for(db: Connection, holder: int, run_id: int) -> bool:
+    """Directly, or through other runs and their slots. Only the nearest runs are followed."""
+    reached = [holder]
+    for waiter in reached:
+        further = [
+            *watches.targets(db, waiter, _RUNS_FOLLOWED, first=run_id),
+            *(leg.id for leg in legs.having(db, waiter, LegStatus.OPEN, most=_HOLDERS_NAMED)),
+        ]
+        if blocking := tickets.queued_at(db, waiter):
+            ledgers = runs.ledgers(db, _holders(db, blocking))
+            further += [one for one, ledger in ledgers.items() if ledger.ticket and one != waiter]
+        if run_id in further:
+            return True
+        reached += [one for one in further if one not in reached][: _RUNS_FOLLOWED - len(reached)]
+    return False

@@ -1,0 +1,96 @@
+"""``Limit``: how much work may run at once or start in a period, across all workers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from .errors import DefinitionError, QueuetyError
+from .values import checks
+
+Path = str | Sequence[str]
+
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+_RATE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:/\s*([smh])\s*)?", re.ASCII)
+
+
+class Rate(NamedTuple):
+    claims: int
+    seconds: float
+
+
+@lru_cache(maxsize=256)
+def parse_rate(text: str) -> Rate | None:
+    """None if it is no rate. A fraction above 1 is none, since no whole number of claims would fit it."""
+    found = _RATE.fullmatch(text)
+    if found is None or (count := float(found[1])) == 0:
+        return None
+    seconds = _UNITS[found[2] or "s"]
+    if count < 1:
+        return Rate(1, seconds / count)
+    return Rate(int(count), seconds) if count.is_integer() else None
+
+
+def checked_rate(value: object, error: type[QueuetyError] = DefinitionError) -> str:
+    text = f"{value}/s" if type(value) in (int, float) else value
+    if not isinstance(text, str) or parse_rate(text) is None:
+        expected = 'a whole number of starts per second, minute or hour, such as "10/s", "90/m" or "5/h"'
+        raise checks.wrong("rate", expected, value, error)
+    return "".join(text.split()) + ("" if "/" in text else "/s")
+
+
+@dataclass(frozen=True, init=False)
+class Limit:
+    """It holds for every handler and workflow that names it, on all workers together.
+
+    ``per`` and ``fair_by`` are state keys, or tuples of keys into nested dicts. Each value of ``per`` has an
+    allowance of its own, and the values of ``fair_by`` take turns at one allowance.
+    """
+
+    name: str
+    concurrency: int | None
+    rate: str | None
+    per: Path | None
+    fair_by: Path | None
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: str | float | None = None,
+        per: Path | None = None,
+        fair_by: Path | None = None,
+    ) -> None:
+        vars(self).update(
+            name=checks.name("A limit's name", name),
+            concurrency=None if concurrency is None else checks.count("concurrency", concurrency),
+            rate=None if rate is None else checked_rate(rate),
+            per=_path("per", per),
+            fair_by=_path("fair_by", fair_by),
+        )
+        if concurrency is None and rate is None:
+            raise DefinitionError(f"The limit {name!r} limits nothing. Give it concurrency=, rate= or both.")
+
+
+def _path(option: str, given: Path | None) -> Path | None:
+    if given is None:
+        return None
+    keys = checks.path(option, given)
+    return keys[0] if len(keys) == 1 else tuple(keys)
+
+
+def to_document(limit: Limit) -> dict[str, Any]:
+    return {option: value for option, value in asdict(limit).items() if value is not None}
+
+
+def from_document(document: Mapping[str, Any]) -> Limit:
+    return Limit(**document)
+
+
+def several(given: object) -> tuple[Limit, ...]:
+    found: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(limit, Limit) for limit in found):
+        raise checks.wrong("limits", "a list of Limit objects", given)
+    return tuple(dict.fromkeys(found))

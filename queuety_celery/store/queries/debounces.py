@@ -1,0 +1,27 @@
+"""The latest run of each debounce key. The row's lock puts that key's dispatches in order."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, select
+
+from ..db.columns import insert_or_lock, using_index
+from ..tables.schema import debounces
+
+_c = debounces.c
+
+
+def lock(db: Connection, digest: str) -> int | None:
+    db.execute(insert_or_lock(debounces, db.dialect.name), {"id": digest})
+    found: int | None = db.scalar(select(_c.latest_run).where(_c.id == digest).with_for_update())
+    return found
+
+
+def set_latest(db: Connection, digest: str, run_id: int) -> None:
+    db.execute(debounces.update().where(_c.id == digest).values(latest_run=run_id))
+
+
+def forget(db: Connection, run_ids: Sequence[int]) -> None:
+    """A row that is locked is about to get a newer run."""
+    query = using_index(select(_c.id), debounces, "queuety_debounces_run").where(_c.latest_run.in_(run_ids))
+    for digest in db.scalars(query.with_for_update(skip_locked=True)).all():
+        db.execute(debounces.delete().where(_c.id == digest))

@@ -1,0 +1,72 @@
+"""The engine on any database, with the test as its worker, so that it decides which job runs when."""
+
+from collections import namedtuple
+
+from queuety_celery import step_context
+from queuety_celery.engine.worker import limit_upkeep
+from queuety_celery.engine.worker.execute import Delivery, Executor
+from queuety_celery.inspection.inspector import Inspector
+from queuety_celery.store.queries import outbox
+from queuety_celery.store.tables import schema
+from tests.proof import limit_invariants
+
+Call = namedtuple("Call", "run name state item")
+
+
+class Workbench:
+    def __init__(self, site):
+        self.site, self.queuety, self.engine = site, site.queuety, site.queuety._engine
+        self._executor = Executor(self.engine)
+        self.calls = []
+
+    def handler(self, name, *limits, does=lambda state: None, **options):
+        def handle(state, item=None, index=None):
+            self.calls.append(Call(step_context().workflow_id, name, dict(state), item))
+            return does(state)
+
+        self.queuety.handler(name=name, limits=limits, **options)(handle)
+        return name
+
+    def flow(self, *handlers):
+        flow = self.queuety.workflow("limited")
+        for handler in handlers:
+            flow = flow.then(handler)
+        return flow
+
+    def rows(self, query):
+        return self.engine.database.run(lambda db: db.execute(query).all())
+
+    def released(self):
+        """The jobs that a worker could claim now, oldest first."""
+        now, c = self.engine.database.run(outbox.next_checks).clock.reading, schema.outbox.c
+        due = schema.outbox.select().where(c.status.in_(["pending", "sent"]), c.due_at <= now)
+        return self.rows(due.order_by(c.check_at))
+
+    def released_runs(self):
+        return sorted(job.run_id for job in self.released())
+
+    def work(self, run=None):
+        """One job."""
+        job = next(job for job in self.released() if run in (None, job.run_id))
+        self._executor.execute(Delivery(job.run_id, job.id, "task", "workbench"))
+
+    def drain(self, run=None):
+        while any(run in (None, job.run_id) for job in self.released()):
+            self.work(run)
+
+    def relay(self):
+        limit_upkeep.release_due(self.engine, self.engine.database.run(outbox.next_checks).clock.reading)
+
+    def counts(self, name):
+        (found,) = (limit for limit in self.queuety.list_limits() if limit.name == name)
+        return found.running, found.waiting
+
+    def status(self, run):
+        return self.queuety.workflow_status(run)
+
+    def explain(self, run):
+        """As if a worker consumed the queue."""
+        return Inspector(self.engine, "celery", simulated=True).run(run).explain()
+
+    def leaks(self):
+        return self.engine.database.run(lambda db: limit_invariants.violations(db, [], (), {}))
