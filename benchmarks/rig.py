@@ -96,11 +96,11 @@ class Rig:
 
         return start
 
-    def sequence(self, steps, **payload):
+    def sequence(self, steps, suffix="", **payload):
         flow = self.queuety.workflow("sequence")
         for _ in range(steps - 1):
-            flow = flow.then("count")
-        flow = flow.then("report")
+            flow = flow.then(f"count{suffix}")
+        flow = flow.then(f"report{suffix}")
         return lambda: flow.dispatch({"total": 0, **payload})
 
 

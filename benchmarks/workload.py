@@ -3,6 +3,7 @@
 Both report their end on a Redis list, so neither pays for polling.
 """
 
+import json
 import os
 import time
 from functools import cache
@@ -11,9 +12,9 @@ import redis
 import sqlalchemy
 from celery import Celery
 
-from queuety_celery import PermanentError, Queuety
+from queuety_celery import Limit, PermanentError, Queuety, step_context
 
-FINISHED = "finished"
+FINISHED, CALLS = "finished", "calls"
 
 
 def build(settings):
@@ -112,4 +113,27 @@ def build(settings):
     def report_elapsed(state):
         reports.rpush(FINISHED, time.time() - state["stamp"])
 
+    _add_limited(queuety, reports, count, report)
     return app, queuety, reports
+
+
+def _add_limited(queuety, reports, count, report):
+    def logged(state, item=None, index=None):
+        """Logs its tenant, its claim on the database's clock (plus the lease), its start and its end."""
+        started = time.time()
+        time.sleep(state.get("seconds", 0))
+        reports.rpush(
+            CALLS, json.dumps([state.get("tenant"), step_context()._job.check_at, started, time.time()])
+        )
+        return item
+
+    for limit in (
+        Limit("rate", rate="50/s"),
+        Limit("four", concurrency=4),
+        Limit("fair", concurrency=2, fair_by="tenant"),
+        Limit("keyed", concurrency=1, per="item"),
+    ):
+        queuety.handler(name=f"logged_{limit.name}", limits=[limit])(logged)
+    for limit in (Limit("wide", concurrency=10_000), Limit("fast", rate="10000/s")):
+        queuety.handler(name=f"count_{limit.name}", limits=[limit])(count)
+        queuety.handler(name=f"report_{limit.name}", limits=[limit])(report)

@@ -22,6 +22,7 @@ EXAMPLES = [
     "polling_loop",
     "order_saga",
     "marketplace_order",
+    "multi_tenant_sync",
     "research_pipeline",
 ]
 PATIENCE_SECONDS = 60

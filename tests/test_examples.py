@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -137,6 +138,16 @@ def test_marketplace_order_ships_one_order_declines_one_and_undoes_a_tree(tmp_pa
         "undone reserve",
     ]
     assert undone.count("(payout): undone with its parent") == 2
+
+
+def test_multi_tenant_sync_skips_a_sync_lets_a_small_shop_through_and_debounces(tmp_path):
+    code, out, err = run_demo(tmp_path, "multi_tenant_sync")
+
+    assert (code, err) == (0, "")
+    assert "A second sync of the large shop was skipped." in out
+    assert int(re.search(r"the large one has (\d+) of 50", out)[1]) < 50
+    assert "'parcels': 50" in out
+    assert "'page': 'built from edit 3'" in out
 
 
 @pytest.mark.slow

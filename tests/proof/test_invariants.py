@@ -5,9 +5,10 @@ from contextlib import closing
 
 import pytest
 
+from queuety_celery.engine.limits.locked import LockedAllowances
 from queuety_celery.engine.worker import faults
 from queuety_celery.errors import DatabaseUnavailable
-from queuety_celery.store.queries import jobs
+from queuety_celery.store.queries import jobs, tickets
 from queuety_celery.store.tables.schema import outbox
 from tests.proof import workload
 from tests.proof.invariants import Halt, violations
@@ -140,3 +141,24 @@ def test_the_crash_points_reach_the_end_of_a_task_and_of_a_relay_pass(world):
     world.jump(SETTINGS.lease_seconds + 1)
     world.relay_pass(crash_at=RELAY_CRASH_POINTS)
     assert len(world.messages) == 1
+
+
+@pytest.mark.parametrize("kind", ["ship", "metered", "takes_turns"])
+def test_a_limit_that_is_exceeded_is_found(world, monkeypatch, kind):
+    monkeypatch.setattr(LockedAllowances, "has_room", lambda *_: True)
+    recipe = Recipe((Part("work" if kind == "takes_turns" else kind),), takes_turns=kind == "takes_turns")
+    with world.process():
+        runs = [workload.build(world.queuety, recipe).dispatch(workload.PAYLOAD) for _ in range(3)]
+    while world.messages:
+        world.deliver(world.messages.pop(0))
+        if kind == "metered":
+            world.proceed(world.in_flight[0])  # one at a time, so that only the rate is exceeded
+
+    assert broken_at_the_end(world, runs[0]) == {"limit"}
+    assert bool(world.excesses) == (kind == "ship")
+
+
+def test_a_slot_that_is_not_freed_is_found(world, monkeypatch):
+    monkeypatch.setattr(tickets, "delete", lambda *_: 0)
+
+    assert broken_at_the_end(world, dispatch(world, "metered")) == {"leak"}

@@ -5,6 +5,7 @@ import threading
 import pytest
 from sqlalchemy import Pool, event
 
+from queuety_celery import Limit
 from queuety_celery.engine.worker.execute import Delivery, Executor
 from queuety_celery.store.tables import schema
 from queuety_celery.transport.loop import RelayLoop
@@ -116,6 +117,28 @@ def polling_among_timeouts(meter, timeouts):
     return meter.rows_read_by(loop.one_pass)
 
 
+def among_waiting_jobs(meter, keys):
+    """The rows that one release reads, and an idle relay. Each key is a tenant too, and has five items."""
+    limits = [
+        Limit(f"all {keys}", concurrency=1, fair_by="item"),
+        Limit(f"each {keys}", concurrency=1, per="item"),
+    ]
+    meter.queuety.handler(name=f"sync {keys}", limits=limits)(lambda state, item, index: None)
+    run = (
+        meter.queuety.workflow("sync")
+        .for_each("items", f"sync {keys}")
+        .dispatch({"items": [*range(keys)] * 5})
+    )
+    loop = RelayLoop(meter.engine, meter.queuety._runtime().relay)
+    loop.one_pass()
+
+    def release(item):
+        assert meter.executor.execute(Delivery(run, f"1.{item}", "task", "meter")).summary == "done"
+
+    release(0)
+    return meter.rows_read_by(lambda: release(keys)), meter.rows_read_by(loop.one_pass)
+
+
 @pytest.fixture
 def meter(private_site):
     return Meter(private_site)
@@ -140,3 +163,11 @@ def test_a_poll_reads_no_more_for_more_timeouts(meter):
     few, many = polling_among_timeouts(meter, 500), polling_among_timeouts(meter, 4500)
 
     assert 0 < many < 1.2 * few
+
+
+@pytest.mark.slow_on_mysql
+def test_a_release_and_a_poll_read_no_more_for_more_waiting_jobs(meter):
+    few, many = among_waiting_jobs(meter, 20), among_waiting_jobs(meter, 200)
+
+    assert 0 < many[0] < 1.2 * few[0]
+    assert 0 < many[1] < 1.2 * few[1]
