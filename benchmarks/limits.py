@@ -125,12 +125,10 @@ def backlog(lab):
         rounds = [(few.milliseconds_a_release(), many.milliseconds_a_release()) for _ in range(7)]
         of_few, of_many = zip(*rounds, strict=True)
         print(
-            f"A job that releases the next: {spread(of_few)} ms with {few.waiting:,} waiting, {spread(of_many)} ms "
-            f"with {many.waiting:,}; {spread(ratios(of_many, of_few))} times"
+            f"A job that releases the next: {spread(of_few)} ms with {few.waiting:,} waiting, "
+            f"{spread(of_many)} ms with {many.waiting:,}; {spread(ratios(of_many, of_few))} times"
         )
-        print(
-            f"Rows read by an idle relay's pass: {few.rows_of_an_idle_pass()} and {many.rows_of_an_idle_pass()}"
-        )
+        print("Rows read by an idle relay's pass:", few.rows_of_an_idle_pass(), many.rows_of_an_idle_pass())
 
 
 def never_full(rig):

@@ -169,7 +169,7 @@ def _about(definition: Definition, step: Step) -> str:
         detail = ", ".join(name for name in step.signals if name != step.kind)
     about = " · ".join(filter(None, [_KINDS.get(step.kind, words(step.kind)), detail]))
     if why := definition.layout.jumps(definition.index_of[step.name]).get(None):
-        about += f" · {why}: cancel"
+        about += " · cancel" if why == step.kind else f" · {why}: cancel"
     return f"{about} · undo: {_short(step.compensation)}" if step.compensation else about
 
 

@@ -69,6 +69,8 @@ def read(view: View, history: Sequence[WorkflowEvent] | None) -> Route:
         else:
             route.follow([without_output(event) for event in earlier])
     milestones = [event for event in history or map(without_output, found) if event.kind in MILESTONES]
-    if (last := route.follow(milestones)) is not None:
+    last = route.follow(milestones)
+    # A step that chose CANCEL leaves the run where it was.
+    if last is not None and not (last == view.run.step and view.run.visit.closed):
         route.moves.add((last, view.run.step))
     return route

@@ -55,19 +55,17 @@ def violations(queuety, effects, calls, expected_states, halts=None):
     found += [
         f"lost: run {run_id} does not exist" for run_id in expected_states.keys() - tables.statuses.keys()
     ]
-    lost_claims, limited_runs = set(), {}
+    lost_claims, limited_runs, ended_twice = set(), {}, set()
     for run_id in tables.statuses:
         run = _Run(engine, tables, run_id, by_run, calls_by_run[run_id], expected_states.get(run_id), halts)
         for check in CHECKS:
             found += [f"{check.__name__}: run {run_id} {problem}" for problem in check(run)]
         lost_claims.update(event.details["claim"] for event in run.claim_ends if _is_lost_lease(event))
-        # One that is retried or undone after it has ended gave its slot up in between.
-        if sum(event.kind in ("completed", "failed", "cancelled") for event in run.events) == 1 and not any(
-            event.kind == "retried" for event in run.events
-        ):
-            limited_runs[run_id] = next(iter(run.view.definition.limits), None)
+        limited_runs[run_id] = next(iter(run.view.definition.limits), None)
+        if sum(event.kind in ("completed", "failed", "cancelled", "retried") for event in run.events) != 1:
+            ended_twice.add(run_id)
     return found + engine.database.run(
-        lambda db: limit_invariants.violations(db, calls, lost_claims, limited_runs)
+        lambda db: limit_invariants.violations(db, calls, lost_claims, limited_runs, ended_twice)
     )
 
 

@@ -8,6 +8,7 @@ from queuety_celery.limit import parse_rate
 from queuety_celery.store.tables import schema
 from tests.proof import workload
 
+_HOOKS = ("hook", "tell")
 _RUNNING = sqlalchemy.select(schema.outbox.c.details).where(schema.outbox.c.status == "running")
 
 
@@ -29,12 +30,12 @@ def leases_over_a_limit(db):
     ]
 
 
-def violations(db, calls, lost_claims, limited_runs):
-    """``limited_runs`` has the limit of each run that held a slot through all of its calls."""
+def violations(db, calls, lost_claims, limited_runs, ended_twice=()):
+    """A run that was retried or undone after it had ended may have given its slot up between two calls."""
     kept = [call for call in calls if call.claim not in lost_claims]
     return [
         *_overlapping_calls(kept),
-        *_overlapping_runs(kept, limited_runs),
+        *_overlapping_runs(kept, limited_runs, ended_twice),
         *_too_frequent(calls),
         *_leaks(db),
     ]
@@ -49,14 +50,15 @@ def _overlapping_calls(calls):
                 yield f"limit: run {call.run_id} was one too many under {limit.name}"
 
 
-def _overlapping_runs(calls, limited_runs):
+def _overlapping_runs(calls, limited_runs, ended_twice):
     last_calls, inside = {call.run_id: call for call in calls}, defaultdict(set)
     for call in calls:
-        if limit := limited_runs.get(call.run_id):
+        comes_and_goes = call.run_id in ended_twice
+        if (limit := limited_runs.get(call.run_id)) and not (comes_and_goes and call.handler in _HOOKS):
             inside[limit].add(call.run_id)
             if len(inside[limit]) > limit.concurrency:
                 yield f"limit: run {call.run_id} overlapped {sorted(inside[limit])} under {limit.name}"
-            if call is last_calls[call.run_id]:
+            if comes_and_goes or call is last_calls[call.run_id]:
                 inside[limit].remove(call.run_id)
 
 
@@ -80,6 +82,9 @@ def _leaks(db):
     runs = schema.runs.c
     unfinished = runs.status.not_in(["completed", "failed", "cancelled"]) | (runs.compensation == "running")
     holding = set(db.scalars(sqlalchemy.select(runs.id).where(unfinished)))
+    parents = sqlalchemy.select(runs.parent_id).where(runs.parent_id.is_not(None))
+    while above := set(db.scalars(parents.where(runs.id.in_(holding)))) - holding:
+        holding |= above  # a failed run keeps its slot while its legs go on
     for ticket in tickets:
         if ticket.number not in in_use and not (
             ticket.job_id.startswith("start.") and ticket.run_id in holding

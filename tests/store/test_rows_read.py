@@ -132,11 +132,19 @@ def among_waiting_jobs(meter, keys):
     loop = RelayLoop(meter.engine, meter.queuety._runtime().relay)
     loop.one_pass()
 
-    def release(item):
-        assert meter.executor.execute(Delivery(run, f"1.{item}", "task", "meter")).summary == "done"
+    def released():
+        query = schema.outbox.select().where(
+            schema.outbox.c.run_id == run, schema.outbox.c.status != "limited"
+        )
+        (job,) = meter.engine.database.run(lambda db: db.execute(query).all())
+        return Delivery(run, job.id, "task", "meter")
 
-    release(0)
-    return meter.rows_read_by(lambda: release(keys)), meter.rows_read_by(loop.one_pass)
+    def finish(delivery):
+        assert meter.executor.execute(delivery).summary == "done"
+
+    finish(released())
+    second = released()
+    return meter.rows_read_by(lambda: finish(second)), meter.rows_read_by(loop.one_pass)
 
 
 @pytest.fixture

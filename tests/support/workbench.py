@@ -57,6 +57,13 @@ class Workbench:
     def relay(self):
         limit_upkeep.release_due(self.engine, self.engine.database.run(outbox.next_checks).clock.reading)
 
+    def story(self):
+        return [(call.run, call.name) for call in self.calls]
+
+    def go(self, run):
+        self.queuety.signal(run, "go")
+        self.drain()
+
     def counts(self, name):
         (found,) = (limit for limit in self.queuety.list_limits() if limit.name == name)
         return found.running, found.waiting

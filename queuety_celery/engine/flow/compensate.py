@@ -4,7 +4,7 @@ from ...model import WorkflowStatus
 from ...store.queries import jobs, snapshots, watches
 from ...store.tables.job_details import STEP_JOBS, JobKind
 from ..transaction.change import Change
-from . import children, legs, owed, wakeups
+from . import children, legs, owed, starting, wakeups
 from .owed import COMPLETED, FAILED, RUNNING
 
 
@@ -28,8 +28,11 @@ def proceed(change: Change) -> None:
         return
     if ledger.undoing and not run.visit.closed:
         legs.stop(change, change.activation)
-    in_the_way = (JobKind.UNDO, JobKind.FOLLOW_UP, *(STEP_JOBS if ledger.undoing else ()))
+    in_the_way = (JobKind.UNDO, JobKind.FOLLOW_UP, *((*STEP_JOBS, JobKind.START) if ledger.undoing else ()))
     if jobs.ids(change.db, run.id, in_the_way, limit=1):
+        return
+    if starting.lacks_slots_to_undo(change):
+        starting.request(change)
         return
     if ledger.undoing and not run.visit.closed:
         if not close_current_step(change):

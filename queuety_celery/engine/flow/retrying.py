@@ -28,6 +28,7 @@ def revive(change: Change) -> None:
         snapshots.forget_failed_notices(change.db, run.id)  # they are about an ending that no longer holds
     run.status, run.error, run.finished_at = WorkflowStatus.RUNNING, None, None
     run.compensation = run.ledger.undo_error = None
+    run.ledger.is_replaced = False
     deadline.start(change)
 
 

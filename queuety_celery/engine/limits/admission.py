@@ -16,17 +16,16 @@ from ...store.queries import allowances, jobs, runs, tickets
 from ...store.queries.tickets import Rows, TicketRow, TicketStatus
 from ...store.tables.job_details import Ticket
 from ...store.tables.records import Job
-from ...values.clock import SECOND, Clock
+from ...values.clock import Clock
 from ...values.formats import Damaged
 from ..transaction.change import Transaction
 from ..transaction.needs import Need, digest
-from .lines import Lines
+from .lines import LOOK_AGAIN, Lines
 from .locked import LockedAllowances
 
 log = log_context.get_logger(__name__)
 
 _RANKS = {priority.value: rank for rank, priority in enumerate(reversed(Priority))}
-_LOOK_AGAIN = SECOND // 4
 
 
 def settle(tx: Transaction) -> None:
@@ -35,8 +34,8 @@ def settle(tx: Transaction) -> None:
         _Admission(tx).settle()
 
 
-def line_of(job: Job, needs: Sequence[Need], replaces: bool = False) -> str:
-    return digest(job.priority, replaces, sorted((need.allowance, need.fair_value) for need in needs))
+def line_of(priority: str, needs: Sequence[Need], *, replaces: bool) -> str:
+    return digest(priority, replaces, sorted((need.allowance, need.fair_value) for need in needs))
 
 
 def _serve_together(names: Mapping[str, str], tx: Transaction) -> None:
@@ -141,7 +140,10 @@ class _Admission:
             ):
                 self._send(rows[0], self._take(rows))
                 continue
-            line = line_of(job, needs, "replace" in self._tx.changes[job.run_id].definition.when_full)
+            change = self._tx.changes[job.run_id]
+            line = line_of(
+                job.priority, needs, replaces=change.run.live and "replace" in change.definition.when_full
+            )
             for row, need in zip(rows, needs, strict=True):
                 row.status, row.line = TicketStatus.WAITING, line
                 row.share = need.fair_value and digest(need.allowance, rank, need.fair_value)
@@ -174,7 +176,7 @@ class _Admission:
             status, check_at = tx.status_when_due(tx.clock)
             job = replace(job, status=status, check_at=check_at)
         if job is None:
-            self._locked.check_by(self._locked[first.allowance], self._locked.now + _LOOK_AGAIN)
+            self._locked.check_by(self._locked[first.allowance], self._locked.now + LOOK_AGAIN)
             return False
         if claims != _ticket(job).claims:
             job = job.with_details(ticket=_ticket(job)._replace(claims=claims))

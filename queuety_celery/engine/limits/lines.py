@@ -13,10 +13,13 @@ from sqlalchemy import Connection
 from ...store.queries import tickets
 from ...store.queries.allowances import Allowance
 from ...store.queries.tickets import Rows, TicketRow, TicketStatus
+from ...store.tables.job_details import START_PREFIX
+from ...values.clock import SECOND
 from .locked import LockedAllowances
 
 # Beyond this, a transaction leaves the rest to the relay.
 _MOST_MOVES = 200
+LOOK_AGAIN = SECOND // 4
 
 
 class Lines:
@@ -80,25 +83,40 @@ class Lines:
     def serve(self, release: Callable[[Rows], None]) -> None:
         """Give every free slot of the locked allowances to the ticket that is next for it."""
         locked, moves = self._locked, 0
-        stack = list(locked.by_id.values())
+        stack = [here for here in locked.by_id.values() if here.queued and locked.has_room(here)]
+        if len(stack) > 1:
+            stack.sort(key=self._precedence, reverse=True)
         while stack:
             here = stack[-1]
             if not here.queued or not locked.has_room(here):
                 stack.pop()
-            elif moves >= _MOST_MOVES or not (rows := self._lock_first(here)):
+            elif moves >= _MOST_MOVES:
                 locked.check_by(stack.pop(), locked.now)
+            elif not (rows := self._lock_first(here)):
+                stack.pop()
             else:
                 moves += 1
-                stack += [locked[row.allowance] for row in rows if row.allowance != here.id]
+                stack[:0] = [locked[row.allowance] for row in rows if row.allowance != here.id]
                 # On top, so that a ticket which has had its turn here is not overtaken for that slot.
                 stack.append(self._serve_first(here, rows, release))
 
+    def _precedence(self, here: Allowance) -> tuple[int, ...]:
+        """Those who wait at a key of their own get to a shared limit before it gives its slots away."""
+        if self._locked.numbers[here.limit_name].declared.per:
+            return ()
+        return next(((row.priority, row.since) for row in tickets.first_queued(self._db, here.id)), ())
+
     def _lock_first(self, here: Allowance) -> Rows:
-        rows = tickets.first_queued(self._db, here.id)
+        locked, rows = self._locked, tickets.first_queued(self._db, here.id)
         names = {row.allowance: row.limit_name for row in rows}
-        if self._locked.try_lock(names):
+        if rows and locked.try_lock(names):
             return rows
-        self.out_of_reach.update(names)
+        # A caller may be holding a whole run's allowance, for longer than anybody should wait.
+        if not rows or rows[0].job_id.startswith(START_PREFIX):
+            locked.check_by(here, locked.now + LOOK_AGAIN)
+        else:
+            locked.check_by(here, locked.now)
+            self.out_of_reach.update(names)
         return []
 
     def _serve_first(self, here: Allowance, rows: Rows, release: Callable[[Rows], None]) -> Allowance:

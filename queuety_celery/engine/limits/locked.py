@@ -117,7 +117,10 @@ class LockedAllowances:
         if allowance.claims and allowance.id not in self._expired:
             self._expired.add(allowance.id)
             until = self.now - self._period(allowance)
-            allowance.claims -= allowances.drop_claims_until(self._tx.db, allowance.id, until)
+            dropped = allowances.drop_claims_until(self._tx.db, allowance.id, until)
+            allowance.claims -= dropped
+            if dropped == allowances.MOST_CLAIMS_DROPPED:
+                self.check_by(allowance, self.now)
 
     def check_by(self, allowance: Allowance, moment: int) -> None:
         """Have the relay look at it."""

@@ -2,11 +2,13 @@
 
 from functools import partial
 
+from sqlalchemy import Connection
+
 from ...definition import Debounce, Definition
 from ...errors import DefinitionError
 from ...handlers.registry import Registry
 from ...store.db.database import read_clock
-from ...store.queries import debounces, runs
+from ...store.queries import allowances, debounces, limits, runs
 from ...store.tables.job_details import JobKind
 from ...values.clock import micros
 from ...values.state import State
@@ -20,12 +22,12 @@ from . import held_signals
 def dispatch(tx: Transaction, new: launch.Launch, debounce: Debounce | None = None) -> int:
     if debounce:
         digest = needs.digest(new.definition.plan.name, debounce.key)
-        latest = debounces.lock(tx.db, digest)
-        pending = tx.try_lock(latest) if latest else None
-        if pending and pending.run.live and (pending.run.ledger.starts_at or 0) > pending.now:
+        if pending := _lock_if_pending(tx, debounces.lock(tx.db, digest)):
             _postpone(pending, new, debounce)
             return pending.run.id
     if "skip" in new.definition.when_full and (holder := _holder_if_full(tx, new)):
+        if debounce:
+            debounces.set_latest(tx.db, digest, holder)  # so that the row is purged with a run
         return _already_stored(tx, new) or holder
     if new.idempotency_key is None:
         run_id, change = launch.create(tx, new, read_clock(tx.db))
@@ -33,15 +35,26 @@ def dispatch(tx: Transaction, new: launch.Launch, debounce: Debounce | None = No
         run_id, change = held_signals.create_run(tx, new, new.idempotency_key)
     if change is None:
         return run_id
+    ledger = change.run.ledger
+    if debounce or "replace" in new.definition.when_full:
+        ledger.last_dispatch_at = change.now
     if debounce:
         debounces.set_latest(tx.db, digest, run_id)
-        ledger = change.run.ledger
         ledger.format, ledger.first_dispatch_at = max(ledger.format, 2), change.now
         ledger.starts_at = _start_time(change, debounce)
     if change.waits_to_start:
         _request_start(change)
     advance.proceed(change)
     return run_id
+
+
+def _lock_if_pending(tx: Transaction, run_id: int | None) -> Change | None:
+    """A caller must not hold up a run that has started."""
+    if run_id is None:
+        return None
+    stored = tx.outside(partial(runs.ledgers, run_ids=[run_id])).get(run_id) if tx.outside else None
+    change = None if stored and stored.starts_at is None else tx.try_lock(run_id)
+    return change if change and change.run.live and (change.run.ledger.starts_at or 0) > change.now else None
 
 
 def _request_start(change: Change) -> None:
@@ -56,7 +69,7 @@ def _start_time(change: Change, debounce: Debounce) -> int:
 def _postpone(change: Change, new: launch.Launch, debounce: Debounce) -> None:
     """The run's timer finds that its time has moved, so only an earlier start needs a new one."""
     run, ledger = change.run, change.run.ledger
-    run.entries = change.pack(new.entries)
+    run.entries, ledger.last_dispatch_at = change.pack(new.entries), change.now
     if change.definition.plan.prune_after:
         ledger.payload_keys = list(run.entries)
     change.record("debounced", step_index=None, step_name=None, state=run.entries)
@@ -72,13 +85,15 @@ def _holder_if_full(tx: Transaction, new: launch.Launch) -> int | None:
     wanted = needs.of_state(definition.limits, State(new.entries, str))
     if not isinstance(wanted, list):
         return None  # the run fails, and says why
+    (deciding_need,) = (need for need in wanted if need.limit.name == definition.when_full["skip"])
+    if tx.outside and (holder := tx.outside(partial(_committed_holder_if_full, tx, deciding_need))):
+        return holder  # without a lock, which the holder needs in order to end
     locked = LockedAllowances.of(tx)
     locked.lock(wanted, {})
-    allowances = {need.limit.name: locked[need.allowance] for need in wanted}
-    deciding = allowances[definition.when_full["skip"]]
+    deciding = locked[deciding_need.allowance]
     if locked.has_free_slot(deciding):
         tx.slots.has_room_for_run = all(
-            not one.waiting and locked.has_room(one) for one in allowances.values()
+            not one.waiting and locked.has_room(one) for one in (locked[need.allowance] for need in wanted)
         )
         return None
     read = partial(starting.holders, allowance=deciding.id)
@@ -88,6 +103,17 @@ def _holder_if_full(tx: Transaction, new: launch.Launch) -> int | None:
     own = set(read(tx.db))
     own -= tx.outside(partial(runs.statuses, run_ids=list(own))).keys()
     return min([*tx.outside(read), *own], default=None)
+
+
+def _committed_holder_if_full(tx: Transaction, need: needs.Need, db: Connection) -> int | None:
+    name = need.limit.name
+    stored, allowance = limits.read(db, name), allowances.read(db, need.allowance, name)
+    if stored is None or allowance is None:
+        return None
+    concurrency = stored.with_code(tx.context.registry.limits).concurrency
+    if concurrency is None or allowance.running < concurrency:
+        return None
+    return min(starting.holders(db, need.allowance), default=None)
 
 
 def _already_stored(tx: Transaction, new: launch.Launch) -> int | None:

@@ -244,7 +244,7 @@ class Change(View):
     def holds_back(self, job: Job) -> bool:
         return job.kind in PAUSED_JOBS and (
             self.run.status is WorkflowStatus.PAUSED
-            or (self.waits_to_start and job.kind is not JobKind.START)
+            or (self.run.live and self.waits_to_start and job.kind is not JobKind.START)
         )
 
     def drop_jobs(self, kinds: Collection[JobKind], *, by_key: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Which allowances a job or a run needs a slot of."""
 
+import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -61,7 +62,10 @@ def of_job(view: View, job: Job) -> list[Need] | Fail:
 
 
 def of_run(view: View) -> list[Need] | Fail:
-    return of_state(view.definition.limits, view.state, view.run.ledger.held_above)
+    limits, ledger = view.definition.limits, view.run.ledger
+    if not (had := ledger.allowances):
+        return of_state(limits, view.state, ledger.held_above)
+    return [Need(limit, str(had[limit.name][0]), had[limit.name][1]) for limit in limits]
 
 
 def held_by(view: View) -> list[str]:
@@ -95,9 +99,10 @@ def _value(limit: Limit, path: Path | None, state: State) -> str | Fail | None:
     if path is None:
         return None
     try:
-        return codec.encode(state.at([path] if isinstance(path, str) else path))
+        text = codec.encode(state.at([path] if isinstance(path, str) else path))
     except LookupError as missing:
         return Fail(
             f"InvalidState: the limit {limit.name!r} goes by {missing.args[0]}, which is missing. "
             "Put it in the payload, or return it from an earlier step."
         )
+    return digest(json.dumps(json.loads(text), sort_keys=True))

@@ -10,6 +10,8 @@ from ..db.prepared import Prepared
 from ..tables.records import Row
 from ..tables.schema import allowances, claims
 
+MOST_CLAIMS_DROPPED = 200
+
 _c = allowances.c
 _READ = select(CommaJoined(Now(), _c.id, _c.running, _c.waiting, _c.queued, _c.claims, _c.check_at), _c.turns)
 _LOCK_ONE = Prepared(_READ.where(_c.id == bindparam("of_id")).with_for_update())
@@ -24,9 +26,9 @@ _DROP_UNCLAIMED = Prepared(claims.delete().where(*_UNCLAIMED, _OF_ALLOWANCE))
 _DROP_CLAIM = Prepared(claims.delete().where(claims.c.ticket == bindparam("of_ticket"), _OF_ALLOWANCE))
 _OLDEST_CLAIM = Prepared(select(func.min(claims.c.claimed_at)).where(_OF_ALLOWANCE))
 _EXPIRED = Prepared(
-    using_index(select(claims.c.ticket), claims, "queuety_claims_allowance").where(
-        _OF_ALLOWANCE, claims.c.claimed_at <= bindparam("until")
-    )
+    using_index(select(claims.c.ticket), claims, "queuety_claims_allowance")
+    .where(_OF_ALLOWANCE, claims.c.claimed_at <= bindparam("until"))
+    .suffix_with(f"LIMIT {MOST_CLAIMS_DROPPED}")
 )
 
 
@@ -96,7 +98,8 @@ def delete(db: Connection, allowance: Allowance) -> None:
 
 def due(db: Connection, now: int, most: int) -> dict[str, str]:
     query = using_index(select(_c.id, _c.limit_name), allowances, "queuety_allowances_check")
-    return dict(db.execute(query.where(_c.check_at <= now).order_by(_c.check_at).limit(most)).tuples().all())
+    rows = db.execute(query.where(_c.check_at <= now).order_by(_c.check_at).limit(most))
+    return {row.id: row.limit_name for row in rows}
 
 
 def next_release(db: Connection) -> int | None:

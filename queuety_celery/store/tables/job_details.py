@@ -28,6 +28,8 @@ TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT, JobKind.REMINDER)
 STEP_JOBS = (JobKind.STEP, JobKind.BRANCH, JobKind.SIGNAL)
 """The jobs that move a run forward. Compensation waits for them."""
 PAUSED_JOBS = (*STEP_JOBS, JobKind.REMINDER, JobKind.START)
+START_PREFIX = "start."
+"""Of the ids of start jobs, and so of the tickets of whole runs."""
 
 
 class Ticket(NamedTuple):

@@ -143,6 +143,11 @@ class Ledger:
     starts_at: int | None = None
     """For a debounced run that has not started."""
     first_dispatch_at: int | None = None
+    """For a debounced run."""
+    last_dispatch_at: int | None = None
+    """For a run that is debounced, or that replaces others."""
+    allowances: dict[str, list[str | None]] = field(default_factory=dict)
+    """Once it has held slots: each limit's allowance and share, whatever the state has become since."""
     ticket: Ticket | None = None
     """For the slots that the run holds as a whole."""
     held_above: list[str] = field(default_factory=list)

@@ -296,3 +296,26 @@ def test_a_replayed_run_waits_for_a_slot_of_its_own(bench):
     assert (bench.released_runs(), bench.status(copy).wait_type) == ([run], "limit")
     bench.drain()
     assert [call.run for call in bench.calls] == [run, copy]
+
+
+def test_priority_counts_when_a_key_and_a_shared_slot_come_free_together(bench):
+    limits = Limit("all", concurrency=1), Limit("each", concurrency=1, per="account")
+    flow = bench.flow(bench.handler("ship", *limits))
+    for account in "abcdefgh":  # since allowances are locked in the order of their hashes
+        holder = flow.dispatch({"account": account})
+        urgent = flow.with_priority("urgent").dispatch({"account": account})
+        flow.with_priority("low").dispatch({"account": "other"})
+
+        bench.work(holder)
+
+        assert bench.released_runs() == [urgent]
+        bench.drain()
+
+
+def test_equal_dicts_are_one_key(bench):
+    flow = bench.flow(bench.handler("sync", Limit("each", concurrency=1, per="shop")))
+
+    flow.dispatch({"shop": {"a": 1, "b": 2}})
+    flow.dispatch({"shop": {"b": 2, "a": 1}})
+
+    assert bench.counts("each") == (1, 1)

@@ -4,6 +4,7 @@ import pytest
 
 from queuety_celery import DatabaseUnavailable, Limit
 from queuety_celery.engine.worker import limit_upkeep
+from queuety_celery.store.queries import allowances
 from queuety_celery.store.tables import schema
 
 
@@ -92,3 +93,17 @@ def test_calling_one_handler_in_a_test_needs_no_slot_and_no_key(desk, starts):
     desk.call("call")
 
     assert len(starts) == 2
+
+
+def test_claims_expire_a_few_at_a_time(bench):
+    count = allowances.MOST_CLAIMS_DROPPED + 1
+    step = bench.handler("call", Limit("hourly", rate="5000/h"))
+    bench.queuety.workflow("calls").for_each("items", step).dispatch({"items": [0] * count})
+    bench.drain()
+    with bench.site.engine.begin() as db:
+        db.execute(schema.claims.update().values(claimed_at=1))
+        db.execute(schema.allowances.update().values(check_at=1))
+
+    left = [bench.relay() or len(bench.rows(schema.claims.select())) for _ in range(2)]
+
+    assert left == [1, 0]

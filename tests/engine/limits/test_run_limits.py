@@ -1,43 +1,13 @@
-"""``with_limit``: waiting, skipping and replacing."""
-
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
+"""``with_limit``: a run waits for its slot, and holds it while any of its work goes on."""
 
 import pytest
 
-from queuety_celery import Limit, PermanentError
+from queuety_celery import Limit
 
 pytestmark = pytest.mark.all_databases
 
 SHOP = Limit("shop", concurrency=1, per="shop")
 A, B = {"shop": "a"}, {"shop": "b"}
-
-
-@pytest.fixture
-def broken():
-    """The names of the handlers that fail."""
-    return set()
-
-
-@pytest.fixture
-def sync(bench, broken):
-    def step(name):
-        def fail_if_broken(state):
-            if name in broken:
-                raise PermanentError(name)
-
-        return bench.handler(name, does=fail_if_broken)
-
-    return bench.flow(step("pull")).compensate_with(step("undo")).wait_for_signal("go").then(step("push"))
-
-
-def story(bench):
-    return [(call.run, call.name) for call in bench.calls]
-
-
-def go(bench, run):
-    bench.queuety.signal(run, "go")
-    bench.drain()
 
 
 def test_a_run_holds_its_slot_through_waits_and_compensations(bench, sync):
@@ -50,7 +20,7 @@ def test_a_run_holds_its_slot_through_waits_and_compensations(bench, sync):
     bench.queuety.cancel_workflow(first)
     assert bench.released_runs() == [first]
     bench.drain()
-    assert story(bench) == [(first, "pull"), (other, "pull"), (first, "undo"), (second, "pull")]
+    assert bench.story() == [(first, "pull"), (other, "pull"), (first, "undo"), (second, "pull")]
 
 
 def test_a_cancelled_run_keeps_its_slot_while_its_step_is_in_flight(bench):
@@ -70,7 +40,7 @@ def test_a_cancelled_run_keeps_its_slot_while_its_step_is_in_flight(bench):
 def test_a_failed_run_frees_its_slot_and_waits_for_it_again(bench, sync, broken, again):
     broken.add("push")
     first, second = (sync.with_limit(SHOP).dispatch(A) for _ in range(2))
-    go(bench, first)
+    bench.go(first)
     broken.clear()
 
     if again == "retry":
@@ -80,8 +50,8 @@ def test_a_failed_run_frees_its_slot_and_waits_for_it_again(bench, sync, broken,
     bench.drain()
 
     assert bench.status(first).wait_type == "limit"
-    go(bench, second)
-    assert story(bench)[2:] == [(second, "pull"), (second, "push"), (first, "push")]
+    bench.go(second)
+    assert bench.story()[2:] == [(second, "pull"), (second, "push"), (first, "push")]
 
 
 def test_forks_and_replays_wait_their_turn(bench, sync):
@@ -94,10 +64,10 @@ def test_forks_and_replays_wait_their_turn(bench, sync):
     )
     bench.drain()
 
-    assert (story(bench), bench.counts("shop")) == ([(run, "pull")], (1, 2))
+    assert (bench.story(), bench.counts("shop")) == ([(run, "pull")], (1, 2))
     for one in (run, copy, fork):
-        go(bench, one)
-    assert story(bench) == [(one, name) for one in (run, copy, fork) for name in ("pull", "push")]
+        bench.go(one)
+    assert bench.story() == [(one, name) for one in (run, copy, fork) for name in ("pull", "push")]
 
 
 def test_a_run_that_is_paused_or_cancelled_while_it_waits_takes_no_slot(bench, sync):
@@ -105,92 +75,17 @@ def test_a_run_that_is_paused_or_cancelled_while_it_waits_takes_no_slot(bench, s
     bench.queuety.pause_workflow(paused)
     bench.queuety.cancel_workflow(cancelled)
 
-    go(bench, first)
+    bench.go(first)
     bench.queuety.resume_workflow(paused)
-    go(bench, last)
+    bench.go(last)
 
-    assert [run for run, name in story(bench) if name == "pull"] == [first, last, paused]
+    assert [run for run, name in bench.story() if name == "pull"] == [first, last, paused]
 
 
 def test_a_missing_key_fails_the_run(bench, sync):
     for when_full in ("wait", "skip", "replace"):
         status = bench.status(sync.with_limit(SHOP, when_full).dispatch())
         assert (status.status, status.error[:30]) == ("failed", "InvalidState: the limit 'shop'")
-
-
-def test_skip_returns_the_oldest_holder_and_makes_no_run(bench, sync):
-    flow = sync.with_limit(Limit("two", concurrency=2), "skip")
-    first, second = flow.dispatch(), flow.idempotency_key("second").dispatch()
-
-    assert (flow.dispatch(), flow.idempotency_key("second").dispatch()) == (first, second)
-    go(bench, first)
-    third = flow.dispatch()
-    assert (flow.dispatch(), len(bench.queuety.list_workflows())) == (second, 3)
-    assert third > second
-
-
-def test_skip_is_exact_in_a_callers_transaction(bench, sync):
-    flow = sync.with_limit(SHOP, "skip")
-    with bench.site.engine.connect() as db:
-        flow.dispatch(A, connection=db)
-        db.rollback()
-        first = flow.dispatch(A, connection=db)
-        assert flow.dispatch(A, connection=db) == first
-        db.commit()
-        assert (flow.dispatch(A, connection=db), bench.counts("shop")) == (first, (1, 0))
-        db.commit()
-
-    go(bench, first)
-    assert bench.status(first).status == "completed"
-
-
-@pytest.mark.parametrize("when_full", ["skip", "replace"])
-def test_where_no_run_holds_a_slot_they_wait(bench, sync, when_full):
-    flow = sync.with_limit(SHOP, when_full)
-    bench.queuety.set_limit("shop", concurrency=0)
-
-    runs = {flow.dispatch(A), flow.dispatch(A)}
-
-    assert [bench.status(run).wait_type for run in runs] == ["limit", "limit"]
-
-
-@pytest.mark.parametrize("in_transaction", [False, True])
-def test_replace_starts_the_latest_once_the_holder_is_undone(bench, sync, in_transaction):
-    flow = sync.with_limit(SHOP, "replace")
-    first = flow.dispatch(A)
-    bench.drain()
-
-    if in_transaction:
-        with bench.site.engine.begin() as db:
-            second, third = flow.dispatch(A, connection=db), flow.dispatch(A, connection=db)
-        bench.work(third)  # out of order
-        bench.work(second)
-    else:
-        second, third = flow.dispatch(A), flow.dispatch(A)
-    bench.drain()
-
-    assert story(bench) == [(first, "pull"), (first, "undo"), (third, "pull")]
-    for run in (first, second):
-        assert bench.status(run).status == "cancelled"
-        assert "replaced" in [event.kind for event in bench.queuety.workflow_timeline(run)]
-
-
-def test_a_replacement_waits_for_an_operator_if_the_undo_fails(bench, sync, broken):
-    flow = sync.with_limit(SHOP, "replace")
-    first = flow.dispatch(A)
-    bench.drain()
-    broken.add("undo")
-
-    second = flow.dispatch(A)
-    bench.drain()
-
-    explanation = bench.explain(second)
-    assert explanation.cause == "limit"
-    assert f"Run {first} is being replaced, and could not be undone" in explanation.message
-    broken.clear()
-    bench.queuety.retry_compensation(first)
-    bench.drain()
-    assert story(bench)[-2:] == [(first, "undo"), (second, "pull")]
 
 
 def test_otherwise_a_failed_undo_frees_the_slot(bench, sync, broken):
@@ -201,7 +96,7 @@ def test_otherwise_a_failed_undo_frees_the_slot(bench, sync, broken):
     bench.queuety.cancel_workflow(first)
     bench.drain()
 
-    assert story(bench)[-1] == (second, "pull")
+    assert bench.story()[-1] == (second, "pull")
 
 
 def test_legs_take_turns_and_one_that_needs_its_parents_slot_fails(bench):
@@ -230,25 +125,97 @@ def test_a_run_that_waits_for_a_started_run_that_needs_its_slot_is_reported(benc
     assert f"Run {run} in turn waits for run {run + 1}" in explanation.message
 
 
-@pytest.mark.databases("mariadb", "mysql")
-@pytest.mark.parametrize("in_transaction", [False, True])
-@pytest.mark.parametrize("how", ["skip", "replace", "debounce"])
-def test_of_dispatches_at_the_same_moment_one_run_is_left(bench, sync, how, in_transaction):
-    barrier = Barrier(4)
+@pytest.mark.parametrize("how", ["cancel", "retry_compensation"])
+def test_a_run_that_has_given_up_its_slot_waits_for_it_to_be_undone(bench, sync, broken, how):
+    first, second = (sync.with_limit(SHOP).dispatch(A) for _ in range(2))
+    broken.update(["push", "undo"])
+    bench.go(first)
+    if how == "retry_compensation":
+        bench.queuety.cancel_workflow(first)
+        second, holder = sync.with_limit(SHOP).dispatch(A), second
+        bench.go(holder)
+    broken.clear()
+    before = len(bench.calls)
 
-    def dispatch(shop):
-        flow = sync.debounce(shop, 600) if how == "debounce" else sync.with_limit(SHOP, how)
-        barrier.wait()
-        if not in_transaction:
-            return flow.dispatch({"shop": shop})
-        with bench.site.engine.begin() as db:
-            return flow.dispatch({"shop": shop}, connection=db)
-
-    sync.with_limit(SHOP).dispatch({"shop": "the limit is in use"})
-    with ThreadPoolExecutor(4) as pool:
-        rounds = [set(pool.map(dispatch, [shop] * 4)) for shop in "abcde"]
+    (bench.queuety.cancel_workflow if how == "cancel" else bench.queuety.retry_compensation)(first)
     bench.drain()
 
-    for runs in rounds:
-        assert len(runs) == (4 if how == "replace" else 1)
-        assert [run for run in runs if bench.status(run).status != "cancelled"] == [max(runs)]
+    assert (bench.status(first).wait_type, bench.explain(first).cause) == ("limit", "limit")
+    bench.go(second)
+    assert bench.story()[before:] == [(second, "push"), (first, "undo")]
+    assert bench.status(first).compensation == "completed"
+
+
+def test_a_completed_leg_waits_for_its_slot_to_be_undone(bench, sync):
+    parent = (
+        bench.queuety.workflow("all").parallel([sync.with_limit(SHOP)]).wait_for_signal("end").dispatch(A)
+    )
+    bench.drain()
+    bench.go(parent + 1)
+    holder = sync.with_limit(SHOP).dispatch(A)
+    bench.queuety.cancel_workflow(parent)
+    bench.drain()
+
+    assert bench.explain(parent).cause == "limit"
+    bench.go(holder)
+    assert bench.story()[-2:] == [(holder, "push"), (parent + 1, "undo")]
+    assert bench.status(parent).compensation == "completed"
+
+
+def test_a_run_that_never_started_is_cancelled_without_a_slot(bench, sync):
+    _, waiting = (sync.on_cancel(bench.handler(f"hook {n}")).with_limit(SHOP).dispatch(A) for n in range(2))
+
+    bench.queuety.cancel_workflow(waiting)
+    bench.drain()
+
+    assert (waiting, "hook 1") in bench.story()
+
+
+def test_a_failed_run_keeps_its_slot_while_its_legs_go_on(bench, sync, broken):
+    broken.add("push")
+    flow = bench.queuety.workflow("all").for_each("items", sync).with_limit(SHOP)
+    first, second = (flow.dispatch({**A, "items": [1, 2]}) for _ in range(2))
+    bench.drain()
+    one, other = (run for run, _ in bench.story())
+
+    bench.go(one)
+
+    assert (bench.status(first).status, bench.status(second).wait_type) == ("failed", "limit")
+    bench.go(other)
+    assert [name for _, name in bench.story()] == ["pull", "pull", "push", "push", "pull", "pull"]
+
+
+def test_a_retry_waits_for_the_key_that_the_run_had(bench, sync, broken):
+    broken.add("push")
+    flow = sync.with_limit(SHOP).on_signal("rename", bench.handler("rename", does=lambda state: B))
+    first, _ = flow.dispatch(A), flow.dispatch(A)
+    bench.queuety.signal(first, "rename")
+    bench.go(first)
+
+    bench.queuety.retry_workflow(first)
+
+    assert (bench.status(first).state["shop"], bench.counts("shop")) == ("b", (1, 1))
+
+
+def test_the_replay_of_a_run_that_was_cancelled_in_mid_step_is_undone(bench, sync):
+    def cancel_and_export(state):
+        bench.queuety.cancel_workflow(run)
+        exports.append(bench.queuety.export_workflow(run))
+
+    exports = []
+    run = sync.then(bench.handler("last", does=cancel_and_export)).with_limit(SHOP).dispatch(A)
+    bench.go(run)
+
+    copy = bench.queuety.replay_workflow(exports[0])
+    bench.drain()
+
+    assert (bench.story()[-1], bench.status(copy).compensation) == ((copy, "undo"), "completed")
+
+
+def test_runs_whose_steps_need_each_others_slots_are_reported(bench):
+    x, y = Limit("x", concurrency=1), Limit("y", concurrency=1)
+    one = bench.flow(bench.handler("needs_y", y)).with_limit(x).dispatch()
+    other = bench.flow(bench.handler("needs_x", x)).with_limit(y).dispatch()
+    bench.drain()
+
+    assert f"Run {other} in turn waits for run {one}" in bench.explain(one).message

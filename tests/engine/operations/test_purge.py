@@ -39,8 +39,10 @@ def test_a_purge_under_load_is_batched_leaves_no_orphans_and_spares_sleepers(pri
     site.start_worker("--pool=threads")
     rich = failed_with_rows_in_every_table(site)
     child = queuety.list_workflows()[0].workflow_id
+    # Only work that is going on has rows in these.
     assert {name for name, rows in rows_of(site.engine, rich, child).items() if not rows} <= {
-        "queuety_outbox"
+        "queuety_outbox",
+        "queuety_tickets",
     }
     instant = queuety.workflow("instant").wait_for_workflows([])
     campaign = queuety.workflow("campaign").delay(days=30).then(basic.increment)
