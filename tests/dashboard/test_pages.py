@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from queuety_celery import PermanentError
+from queuety_celery import CANCEL, PermanentError
 from queuety_celery.dashboard import create_app, run_list, timeline
 from queuety_celery.dashboard.formats import duration
 from queuety_celery.inspection import counts, route
@@ -109,6 +109,13 @@ def test_many_keys_and_many_steps_are_paged(kit, flow, client):
     assert "key59 59 10 of 60 keys" in text_of(client.get(url + link(page, "Next keys")))
     assert len(step_states(page)) == 60
     assert len(step_states(client.get(url + link(page, "Draw all")))) == 70
+
+
+def test_a_step_that_chose_cancel_has_no_arrow_to_itself(kit, flow, client):
+    run_id = kit.run(flow.then("tick").goto(CANCEL)).workflow_id
+    page = client.get(f"/runs/{run_id}")
+    assert "goto · cancel" in text_of(page)
+    assert 'class="why"' not in page.text
 
 
 def test_the_graph_shows_jumps_time_outs_loops_and_forks(kit, flow, client, monkeypatch):

@@ -9,6 +9,7 @@ from ..db.columns import CommaJoined, Now, in_batches, insert_or_lock, using_ind
 from ..db.prepared import Prepared
 from ..tables.records import Row
 from ..tables.schema import allowances, claims
+from . import deleting
 
 MOST_CLAIMS_DROPPED = 200
 
@@ -23,7 +24,6 @@ _OF_ALLOWANCE = claims.c.allowance == bindparam("of_id")
 _RESERVE = Prepared(claims.insert())
 _CLAIM = Prepared(claims.update().where(*_UNCLAIMED).values(claimed_at=Now()))
 _DROP_UNCLAIMED = Prepared(claims.delete().where(*_UNCLAIMED, _OF_ALLOWANCE))
-_DROP_CLAIM = Prepared(claims.delete().where(claims.c.ticket == bindparam("of_ticket"), _OF_ALLOWANCE))
 _OLDEST_CLAIM = Prepared(select(func.min(claims.c.claimed_at)).where(_OF_ALLOWANCE))
 _EXPIRED = Prepared(
     using_index(select(claims.c.ticket), claims, "queuety_claims_allowance")
@@ -134,6 +134,6 @@ def oldest_claim(db: Connection, allowance: str) -> int | None:
 def drop_claims_until(db: Connection, allowance: str, until: int) -> int:
     """By key, since deleting a range would wait for the row that follows it, which is another allowance's."""
     expired: Collection[int] = [row[0] for row in _EXPIRED.read(db, {"of_id": allowance, "until": until})]
-    for ticket in expired:
-        _DROP_CLAIM.write(db, {"of_ticket": ticket, "of_id": allowance})
+    if expired:
+        deleting.delete_listed(db, claims.c.ticket, expired, allowance=allowance)
     return len(expired)

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from ..tables import schema
+from . import deleting
 
 _OWNED = {
     table.name.removeprefix("queuety_"): table
@@ -41,14 +42,5 @@ def insert(db: Connection, run_id: int, name: str, rows: Sequence[Mapping[str, A
 
 
 def delete(db: Connection, run_ids: Sequence[int]) -> None:
-    # Given an IN list, MySQL scans a table that loses most of its rows, and waits for live runs' locks.
-    # A join from the ids leaves it no such choice.
-    doomed = " UNION ALL ".join(f"SELECT {run_id:d} AS id" for run_id in run_ids)
     for key in (*(table.c.run_id for table in _OWNED.values()), schema.runs.c.id):
-        if db.dialect.name == "sqlite":
-            db.execute(key.table.delete().where(key.in_(run_ids)))
-        else:
-            db.exec_driver_sql(
-                f"DELETE {key.table.name} FROM ({doomed}) AS doomed "
-                f"STRAIGHT_JOIN {key.table.name} FORCE INDEX (PRIMARY) ON {key} = doomed.id"
-            )
+        deleting.delete_listed(db, key, run_ids)

@@ -95,6 +95,7 @@ def test_calling_one_handler_in_a_test_needs_no_slot_and_no_key(desk, starts):
     assert len(starts) == 2
 
 
+@pytest.mark.all_databases
 def test_claims_expire_a_few_at_a_time(bench):
     count = allowances.MOST_CLAIMS_DROPPED + 1
     step = bench.handler("call", Limit("hourly", rate="5000/h"))
