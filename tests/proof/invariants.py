@@ -55,17 +55,16 @@ def violations(queuety, effects, calls, expected_states, halts=None):
     found += [
         f"lost: run {run_id} does not exist" for run_id in expected_states.keys() - tables.statuses.keys()
     ]
-    lost_claims, limited_runs, ended_twice = set(), {}, set()
+    lost_claims, limited_runs = set(), {}
     for run_id in tables.statuses:
         run = _Run(engine, tables, run_id, by_run, calls_by_run[run_id], expected_states.get(run_id), halts)
         for check in CHECKS:
             found += [f"{check.__name__}: run {run_id} {problem}" for problem in check(run)]
         lost_claims.update(event.details["claim"] for event in run.claim_ends if _is_lost_lease(event))
-        limited_runs[run_id] = next(iter(run.view.definition.limits), None)
-        if sum(event.kind in ("completed", "failed", "cancelled", "retried") for event in run.events) != 1:
-            ended_twice.add(run_id)
+        if run.view.definition.limits:
+            limited_runs[run_id] = limit_invariants.LimitedRun.of(run.view.definition.limits[0], run.events)
     return found + engine.database.run(
-        lambda db: limit_invariants.violations(db, calls, lost_claims, limited_runs, ended_twice)
+        lambda db: limit_invariants.violations(db, calls, lost_claims, limited_runs)
     )
 
 

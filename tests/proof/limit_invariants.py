@@ -1,10 +1,11 @@
 """What must hold of limits: none is ever exceeded, and no slot is lost."""
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import sqlalchemy
 
-from queuety_celery.limit import parse_rate
+from queuety_celery.limit import Limit, parse_rate
 from queuety_celery.store.tables import schema
 from tests.proof import workload
 
@@ -30,12 +31,24 @@ def leases_over_a_limit(db):
     ]
 
 
-def violations(db, calls, lost_claims, limited_runs, ended_twice=()):
-    """A run that was retried or undone after it had ended may have given its slot up between two calls."""
+class LimitedRun(NamedTuple):
+    limit: Limit
+    has_started: bool
+    held_throughout: bool
+    """One that was retried or undone after it had ended may have given its slot up between two calls."""
+
+    @classmethod
+    def of(cls, limit, events):
+        kinds = Counter(event.kind for event in events)
+        endings = sum(kinds[kind] for kind in ("completed", "failed", "cancelled", "retried"))
+        return cls(limit, bool(kinds["started"]), bool(kinds["started"]) and endings == 1)
+
+
+def violations(db, calls, lost_claims, limited_runs):
     kept = [call for call in calls if call.claim not in lost_claims]
     return [
         *_overlapping_calls(kept),
-        *_overlapping_runs(kept, limited_runs, ended_twice),
+        *_overlapping_runs(kept, limited_runs),
         *_too_frequent(calls),
         *_leaks(db),
     ]
@@ -50,16 +63,21 @@ def _overlapping_calls(calls):
                 yield f"limit: run {call.run_id} was one too many under {limit.name}"
 
 
-def _overlapping_runs(calls, limited_runs, ended_twice):
+def _overlapping_runs(calls, limited_runs):
+    """A run that ends while it waits for a slot calls its hooks without one."""
     last_calls, inside = {call.run_id: call for call in calls}, defaultdict(set)
     for call in calls:
-        comes_and_goes = call.run_id in ended_twice
-        if (limit := limited_runs.get(call.run_id)) and not (comes_and_goes and call.handler in _HOOKS):
-            inside[limit].add(call.run_id)
-            if len(inside[limit]) > limit.concurrency:
-                yield f"limit: run {call.run_id} overlapped {sorted(inside[limit])} under {limit.name}"
-            if comes_and_goes or call is last_calls[call.run_id]:
-                inside[limit].remove(call.run_id)
+        run = limited_runs.get(call.run_id)
+        if run is None or (call.handler in _HOOKS and not run.held_throughout):
+            continue
+        if not run.has_started:
+            yield f"limit: run {call.run_id} called {call.handler}, and never had a slot"
+        holders = inside[run.limit]
+        holders.add(call.run_id)
+        if len(holders) > run.limit.concurrency:
+            yield f"limit: run {call.run_id} overlapped {sorted(holders)} under {run.limit.name}"
+        if call is last_calls[call.run_id] or not run.held_throughout:
+            holders.remove(call.run_id)
 
 
 def _too_frequent(calls):

@@ -13,7 +13,7 @@ from ...model import LIVE, Priority, WorkflowStatus
 from ...steps.outcomes import Fail
 from ...store.queries import jobs, legs, runs, tickets
 from ...store.queries.tickets import TicketStatus
-from ...store.tables.job_details import START_PREFIX, STEP_JOBS, StartDetails
+from ...store.tables.job_details import START_PREFIX, STEP_JOBS, JobKind, StartDetails
 from ...store.tables.records import Job, Run
 from ..limits import admission
 from ..limits.locked import LockedAllowances
@@ -82,7 +82,7 @@ def _has_work_going_on(change: Change) -> bool:
     return bool(
         (child and (child[0] in LIVE or child[1] == owed.RUNNING))
         or (run.ledger.has_legs and legs.having(db, run.id, legs.LegStatus.OPEN, most=1))
-        or jobs.ids(db, run.id, STEP_JOBS, limit=1)
+        or jobs.ids(db, run.id, [*STEP_JOBS, JobKind.REMINDER], limit=1)
     )
 
 

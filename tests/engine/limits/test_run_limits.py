@@ -219,3 +219,15 @@ def test_runs_whose_steps_need_each_others_slots_are_reported(bench):
     bench.drain()
 
     assert f"Run {other} in turn waits for run {one}" in bench.explain(one).message
+
+
+def test_a_run_keeps_its_slot_while_its_reminder_is_in_flight(bench):
+    def end_the_run(state):
+        bench.queuety.cancel_workflow(first)
+        seen.append(bench.status(second).wait_type)
+
+    flow = bench.flow().wait_for_signal("go", reminders={0: bench.handler("remind", does=end_the_run)})
+    seen, (first, second) = [], (flow.with_limit(SHOP).dispatch(A) for _ in range(2))
+    bench.drain(first)
+
+    assert (seen, bench.released_runs()) == (["limit"], [second])
