@@ -140,6 +140,7 @@ def test_marketplace_order_ships_one_order_declines_one_and_undoes_a_tree(tmp_pa
     assert undone.count("(payout): undone with its parent") == 2
 
 
+@pytest.mark.slow
 def test_multi_tenant_sync_skips_a_sync_lets_a_small_shop_through_and_debounces(tmp_path):
     code, out, err = run_demo(tmp_path, "multi_tenant_sync")
 

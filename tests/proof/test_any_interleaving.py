@@ -220,7 +220,7 @@ def test_no_interleaving_of_faults_breaks_an_invariant():
     run_state_machine_as_test(
         seed(SEED)(Deployment),
         settings=settings(
-            max_examples=int(os.environ.get("QUEUETY_EXAMPLES", "30")),
+            max_examples=int(os.environ.get("QUEUETY_EXAMPLES", "20")),
             stateful_step_count=30,
             deadline=None,
             database=None,

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from queuety_celery import Limit
 from queuety_celery.engine.limits.locked import LockedAllowances
 from queuety_celery.engine.worker import faults
 from queuety_celery.errors import DatabaseUnavailable
@@ -146,6 +147,7 @@ def test_the_crash_points_reach_the_end_of_a_task_and_of_a_relay_pass(world):
 @pytest.mark.parametrize("kind", ["ship", "metered", "takes_turns"])
 def test_a_limit_that_is_exceeded_is_found(world, monkeypatch, kind):
     monkeypatch.setattr(LockedAllowances, "has_room", lambda *_: True)
+    monkeypatch.setattr(workload, "METER", Limit("meter", rate="2/h"))  # however slowly the test runs
     recipe = Recipe((Part("work" if kind == "takes_turns" else kind),), takes_turns=kind == "takes_turns")
     with world.process():
         runs = [workload.build(world.queuety, recipe).dispatch(workload.PAYLOAD) for _ in range(3)]

@@ -144,7 +144,10 @@ def among_waiting_jobs(meter, keys):
 
     finish(released())
     second = released()
-    return meter.rows_read_by(lambda: finish(second)), meter.rows_read_by(loop.one_pass)
+    # The least of three, since a pass now and then has upkeep of its own to do.
+    return meter.rows_read_by(lambda: finish(second)), min(
+        meter.rows_read_by(loop.one_pass) for _ in range(3)
+    )
 
 
 @pytest.fixture

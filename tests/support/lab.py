@@ -46,14 +46,17 @@ class Lab:
             self._shared_servers[name] = self.server(name)
         return self._shared_servers[name]
 
-    def site(self, database="sqlite", broker=None, settings=None, migrate=True):
+    def site(self, database="sqlite", broker=None, settings=None, migrate=True, url=None):
         """Make a site with no process running. ``database`` is a name, or a server of the caller's.
 
-        The result backend is Redis, also when ``broker`` is a RabbitMQ server.
+        The result backend is Redis, also when ``broker`` is a RabbitMQ server. ``url`` names a database that
+        exists already.
         """
         directory = self._new_directory("site")
         broker = broker or self.shared_server("redis")
-        if database == "sqlite":
+        if url:
+            database_url = url
+        elif database == "sqlite":
             database_url = f"sqlite:///{directory / 'site.db'}"
         else:
             server = self.shared_server(database) if isinstance(database, str) else database

@@ -100,7 +100,6 @@ def test_claims_expire_a_few_at_a_time(bench):
     count = allowances.MOST_CLAIMS_DROPPED + 1
     step = bench.handler("call", Limit("hourly", rate="5000/h"))
     bench.queuety.workflow("calls").for_each("items", step).dispatch({"items": [0] * count})
-    bench.drain()
     with bench.site.engine.begin() as db:
         db.execute(schema.claims.update().values(claimed_at=1))
         db.execute(schema.allowances.update().values(check_at=1))

@@ -3,6 +3,7 @@
 import pytest
 
 from queuety_celery import Limit
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.all_databases
 
@@ -228,6 +229,6 @@ def test_a_run_keeps_its_slot_while_its_reminder_is_in_flight(bench):
 
     flow = bench.flow().wait_for_signal("go", reminders={0: bench.handler("remind", does=end_the_run)})
     seen, (first, second) = [], (flow.with_limit(SHOP).dispatch(A) for _ in range(2))
-    bench.drain(first)
+    wait_for(lambda: bench.drain(first) or seen)
 
     assert (seen, bench.released_runs()) == (["limit"], [second])
