@@ -198,7 +198,7 @@ def test_a_queue_without_a_worker_and_a_lost_worker_are_pointed_out(private_site
     assert "is on the queue “reports”, which no worker consumes" in text_of(get(f"/runs/{run_id}"))
 
     database = private_site.queuety._engine.database
-    assert database.run(lambda db: jobs.claim(db, run_id, "1", 7, 0, "gone@host", "task", again=False))
+    assert database.run(lambda db: jobs.claim(db, run_id, "1", 7, 0, "gone@host", "task"))
     assert "Step “pay” has lost its worker, gone@host." in text_of(get(f"/runs/{run_id}"))
 
 

@@ -81,7 +81,7 @@ def test_a_silent_worker_is_lost_before_its_lease_ends_unless_that_is_still_rene
     site = lab.site(settings={"queuety_lease_seconds": 600})
     run = site.queuety.workflow("orphan").then(basic.look).dispatch()
     store(site, lambda db: workers.beat(db, "id", Worker("gone@host", ["celery"], 1, "prefork", 1)))
-    store(site, lambda db: jobs.claim(db, run, "1", 7, 200 * SECOND, "gone@host", "task", again=False))
+    store(site, lambda db: jobs.claim(db, run, "1", 7, 200 * SECOND, "gone@host", "task"))
     assert cause_of(site, run) == "running"
 
     sql(site, f"UPDATE queuety_workers SET seen_at = seen_at - {workers.SILENT_AFTER}")
@@ -105,7 +105,7 @@ def test_beside_a_worker_of_the_first_release_only_an_unanswered_probe_shows_no_
     wait_for(lambda: loop.one_pass() and cause_of(site, run) == "no_consumer")
 
     # A probe also goes unanswered behind a backlog, but then a job of that queue is running.
-    store(site, lambda db: jobs.claim(db, other, "1", 7, 600 * SECOND, "old@host", "task", again=False))
+    store(site, lambda db: jobs.claim(db, other, "1", 7, 600 * SECOND, "old@host", "task"))
     assert cause_of(site, run) == "queued"
 
 
@@ -138,5 +138,5 @@ def test_one_lost_branch_is_found_among_more_than_are_read(private_site, monkeyp
 
     cost(small)  # reads the definition
     assert 0 < cost(large) == cost(small)
-    store(site, lambda db: jobs.claim(db, large, "1.99", 7, 0, "gone@host", "task", again=False))
+    store(site, lambda db: jobs.claim(db, large, "1.99", 7, 0, "gone@host", "task"))
     assert "Branch 99 of step “each” has lost its worker" in explained_as(site, large, "worker_lost")

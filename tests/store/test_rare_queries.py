@@ -24,7 +24,7 @@ def pending_run(site, queue="celery"):
 
 def claimed_job(site):
     [job] = site.jobs(pending_run(site))
-    assert query(site, jobs.claim, job.run_id, job.id, TOKEN, SECOND, "worker", "task", again=False)
+    assert query(site, jobs.claim, job.run_id, job.id, TOKEN, SECOND, "worker", "task")
     return job.run_id, job.id
 
 

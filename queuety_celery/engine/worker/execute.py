@@ -54,27 +54,27 @@ class Executor:
         return self._keeper.get()
 
     def execute(self, delivery: Delivery) -> TaskResult:
-        token = secrets.randbits(62)
+        tokens: list[int] = []
         try:
-            return self._execute(delivery, token)
+            return self._execute(delivery, tokens)
         except NewerFormat as error:
-            return self._leave_to_newer_worker(delivery, token, error)
+            return self._leave_to_newer_worker(delivery, tokens, error)
         except (DatabaseUnavailable, SetupError):
             raise
         except Exception as error:  # never a handler's
             report_error(f"run job {delivery.job_id!r}", delivery.run_id, error)
             raise
 
-    def _execute(self, delivery: Delivery, token: int) -> TaskResult:
+    def _execute(self, delivery: Delivery, tokens: list[int]) -> TaskResult:
         backlog = self._backlog.get()
         if outage := backlog.outage:
             return self._postpone(delivery, None, outage)
         if waiting := backlog.in_the_way_of(delivery.run_id):
             return self._postpone(delivery, None, waiting.error, min(max(waiting.seconds / 4, 0.5), 5))
         try:
-            claimed = self._claim(delivery, token)
+            claimed = self._claim(delivery, tokens)
         except DatabaseUnavailable as error:
-            return self._postpone(delivery, token, error)
+            return self._postpone(delivery, tokens, error)
         if claimed is None:
             return TaskResult("skipped")
         job, run, clock = claimed
@@ -88,25 +88,27 @@ class Executor:
         joined = job.details.joins if isinstance(job.details, StepDetails) else None
         return replace(result, joined_chord=joined) if joined else result
 
-    def _leave_to_newer_worker(self, delivery: Delivery, token: int, error: NewerFormat) -> TaskResult:
+    def _leave_to_newer_worker(self, delivery: Delivery, tokens: list[int], error: NewerFormat) -> TaskResult:
         """As for a missing handler, but without end: this release cannot even write that the run failed."""
-        job = (delivery.run_id, delivery.job_id, token)
-        if self._database.transact(lambda db: jobs.leave_to_newer_worker(db, *job, pause_while_missing)):
+        leave = partial(jobs.leave_to_newer_worker, run_id=delivery.run_id, job_id=delivery.job_id)
+        if self._database.transact(
+            lambda db: any(leave(db, token=one, pause=pause_while_missing) for one in tokens)
+        ):
             report_error(f"run job {delivery.job_id!r}", delivery.run_id, error)
         return TaskResult("not started", error, retry=True)
 
     def _postpone(
-        self, delivery: Delivery, token: int | None, error: Exception, pause: float = 0
+        self, delivery: Delivery, tokens: list[int] | None, error: Exception, pause: float = 0
     ) -> TaskResult:
-        """The message is spent, so the relay must publish another. With ``token``, it may be claimed."""
+        """The message is spent, so the relay must publish another. With ``tokens``, it may be claimed."""
         hand_back = partial(
-            _hand_back, run_id=delivery.run_id, job_id=delivery.job_id, token=token, pause=pause
+            _hand_back, run_id=delivery.run_id, job_id=delivery.job_id, tokens=tokens or [], pause=pause
         )
         backlog = self._backlog.get()
-        if token is not None and not backlog.outage:
+        if tokens is not None and not backlog.outage:
             message = "Workflow %s waits for its job to start. %s"
             log.warning(message, delivery.run_id, error, extra=log_context.about(delivery.run_id))
-        in_doubt = token is not None and not isinstance(error, DatabaseRefused)
+        in_doubt = tokens is not None and not isinstance(error, DatabaseRefused)
         backlog.add(
             Waiting(partial(self._database.run_autocommit, hand_back, patience=0), error),
             forgettable=not in_doubt,
@@ -122,16 +124,14 @@ class Executor:
         if backlog := self._backlog.peek():
             backlog.wait(self._lease_seconds, for_results=not at_once)
 
-    def _claim(self, delivery: Delivery, token: int) -> tuple[Job, Run, Clock] | None:
+    def _claim(self, delivery: Delivery, tokens: list[int]) -> tuple[Job, Run, Clock] | None:
+        """Each try adds a token of its own: an earlier one may have claimed the job, and lost it since."""
         run_id, job_id, lease = delivery.run_id, delivery.job_id, micros(self._lease_seconds)
-        tries = 0
 
         def claim(db: Connection) -> tuple[Job, Run, Clock] | None:
-            nonlocal tries
-            tries += 1
-            return jobs.claim(
-                db, run_id, job_id, token, lease, delivery.worker, delivery.task_id, again=tries > 1
-            )
+            tokens.append(secrets.randbits(62))
+            *earlier, token = tokens
+            return jobs.claim(db, run_id, job_id, token, lease, delivery.worker, delivery.task_id, earlier)
 
         if claimed := self._database.run_autocommit(claim):
             return claimed
@@ -148,8 +148,8 @@ class Executor:
         return None
 
 
-def _hand_back(db: Connection, run_id: int, job_id: str, token: int | None, pause: float) -> None:
-    if token is not None:
+def _hand_back(db: Connection, run_id: int, job_id: str, tokens: list[int], pause: float) -> None:
+    for token in tokens:
         jobs.unclaim(db, run_id, job_id, token)
     early_by = jobs.until_due(db, run_id, job_id)
     if early_by is not None:

@@ -131,14 +131,21 @@ def claim(
     lease: int,
     worker: str,
     task_id: str,
-    *,
-    again: bool,
+    earlier: Sequence[int] = (),
 ) -> tuple[Job, Run, Clock] | None:
-    """Take the job if it is due and nobody has it. ``again`` says that an earlier try may have taken it."""
-    key = {"of_run": run_id, "job_id": job_id}
+    """Take the job if it is due and nobody has it. One of the ``earlier`` tries may have taken it already."""
     mark = {"lease": lease, "claim": token, "worker": worker, "task_id": task_id}
-    if _CLAIM.write(db, {**key, **mark}) != 1 and not again:
-        return None
+    is_taken = _CLAIM.write(db, {"of_run": run_id, "job_id": job_id, **mark}) == 1
+    for one in [token] if is_taken else earlier:
+        if claimed := _read_claimed(db, run_id, job_id, one, lease, worker, task_id):
+            return claimed
+    return None
+
+
+def _read_claimed(
+    db: Connection, run_id: int, job_id: str, token: int, lease: int, worker: str, task_id: str
+) -> tuple[Job, Run, Clock] | None:
+    key = {"of_run": run_id, "job_id": job_id}
     asked_at = time.monotonic()
     for words, queue, details, run_words, *run_texts in _READ_CLAIMED.read(db, {**key, "token": token}):
         if run_words is None:

@@ -12,6 +12,7 @@ from queuety_celery import PermanentError, step_context
 from queuety_celery.engine.operations import control
 from queuety_celery.engine.worker.execute import Delivery
 from queuety_celery.engine.worker.recover import LeaseRecovery
+from queuety_celery.store.queries import events
 from queuety_celery.store.queries import jobs as job_rows
 from queuety_celery.transport.loop import RelayLoop
 from tests.support.config import LEASE_SECONDS, REPUBLISH_SECONDS
@@ -204,3 +205,28 @@ def test_a_worker_that_thaws_in_its_claim_after_a_retry_claims_the_new_job(priva
     assert (site.status(run).status, holders) == ("completed", [("running", 1)])
     attempts = [(e.kind, e.task_id, e.attempt) for e in site.queuety.workflow_timeline(run) if e.task_id]
     assert attempts == [("attempt_failed", "task", 1), ("step_completed", "task", 1)]
+
+
+def test_a_worker_that_loses_its_claim_before_it_has_read_it_claims_under_a_new_name(
+    private_site, monkeypatch
+):
+    site, read_claimed = private_site, job_rows._read_claimed
+    run = site.queuety.workflow("frozen").then(idle_step(site)).dispatch()
+    loop = relay_loop(site)
+
+    def is_taken_back_and_sent():
+        loop.one_pass()
+        return rows(site, "SELECT attempt FROM queuety_outbox WHERE status = 'sent'") == [(1,)]
+
+    def freeze_once(*arguments):
+        monkeypatch.undo()
+        wait_for(is_taken_back_and_sent)
+        return read_claimed(*arguments)
+
+    monkeypatch.setattr(job_rows, "_read_claimed", freeze_once)
+    assert execute(site, run, "1").summary == "done"
+
+    history = site.queuety._engine.database.run(lambda db: events.of_run(db, run))
+    lost, completed = (one.details for one in history if "claim" in one.details)
+    assert (lost["attempt"], completed["attempt"]) == (1, 2)
+    assert lost["claim"] != completed["claim"]
