@@ -99,7 +99,7 @@ def holders(db: Connection, allowance: str, most: int | None = None) -> list[int
 def _replace(new: Change, job: Job, wanted: Sequence[needs.Need]) -> None:
     """The oldest holder that is not making way already goes, or else the oldest run that waits for one."""
     tx, db, locked = new.tx, new.tx.db, LockedAllowances.of(new.tx)
-    (need,) = (need for need in wanted if need.limit.name == new.definition.when_full["replace"])
+    need = needs.named(wanted, new.definition.when_full["replace"])
     # Its own worker locks it before the allowance, so this does too, if it can tell which run it will be.
     for run_id in _not_replaced(db, holders(db, need.allowance))[:1]:
         tx.try_lock(run_id)

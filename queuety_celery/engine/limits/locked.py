@@ -95,8 +95,7 @@ class LockedAllowances:
             self.by_id[allowance.id], self._as_read[allowance.id] = allowance, copy(allowance)
 
     def has_free_slot(self, allowance: Allowance) -> bool:
-        concurrency = self.numbers[allowance.limit_name].concurrency
-        return concurrency is None or allowance.running < concurrency
+        return self.numbers[allowance.limit_name].has_free_slot(allowance.running)
 
     def has_room(self, allowance: Allowance) -> bool:
         if not self.has_free_slot(allowance):

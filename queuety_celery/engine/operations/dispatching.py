@@ -85,7 +85,7 @@ def _holder_if_full(tx: Transaction, new: launch.Launch) -> int | None:
     wanted = needs.of_state(definition.limits, State(new.entries, str))
     if not isinstance(wanted, list):
         return None  # the run fails, and says why
-    (deciding_need,) = (need for need in wanted if need.limit.name == definition.when_full["skip"])
+    deciding_need = needs.named(wanted, definition.when_full["skip"])
     if tx.outside and (holder := tx.outside(partial(_committed_holder_if_full, tx, deciding_need))):
         return holder  # without a lock, which the holder needs in order to end
     locked = LockedAllowances.of(tx)
@@ -110,8 +110,7 @@ def _committed_holder_if_full(tx: Transaction, need: needs.Need, db: Connection)
     stored, allowance = limits.read(db, name), allowances.read(db, need.allowance, name)
     if stored is None or allowance is None:
         return None
-    concurrency = stored.with_code(tx.context.registry.limits).concurrency
-    if concurrency is None or allowance.running < concurrency:
+    if stored.with_code(tx.context.registry.limits).has_free_slot(allowance.running):
         return None
     return min(starting.holders(db, need.allowance), default=None)
 

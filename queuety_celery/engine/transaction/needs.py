@@ -68,6 +68,11 @@ def of_run(view: View) -> list[Need] | Fail:
     return [Need(limit, str(had[limit.name][0]), had[limit.name][1]) for limit in limits]
 
 
+def named(needs: Iterable[Need], limit_name: str) -> Need:
+    (found,) = (need for need in needs if need.limit.name == limit_name)
+    return found
+
+
 def held_by(view: View) -> list[str]:
     """The allowances of which the run, and the runs that wait for it, hold slots."""
     ledger = view.run.ledger

@@ -30,7 +30,7 @@ def _why_full(view: View, db: Connection, name: str, allowance_id: str) -> str |
     if numbers.concurrency == 0:
         return f"{limit} has been set to 0, and holds everything until set_limit changes that."
     for_key = " for this key" if numbers.declared.per else ""
-    if numbers.concurrency is not None and allowance.running >= numbers.concurrency:
+    if not numbers.has_free_slot(allowance.running):
         holders = _holders(db, allowance_id)
         held_by = f"{'run' if len(holders) == 1 else 'runs such as'} {', '.join(map(str, holders))}"
         text = f"{limit} allows {numbers.concurrency:,} at once{for_key}, and is held by {held_by}."

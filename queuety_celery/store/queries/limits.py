@@ -35,6 +35,9 @@ class Numbers:
         found: int | None = self.override.get("concurrency", self.declared.concurrency)
         return found
 
+    def has_free_slot(self, running: int) -> bool:
+        return self.concurrency is None or running < self.concurrency
+
     @property
     def rate_text(self) -> str | None:
         found: str | None = self.override.get("rate", self.declared.rate)
