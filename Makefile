@@ -56,7 +56,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(EXAMPLE)
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare scale fan_out legs limits waits dashboard scrape purge
+BENCHMARKS ?= compare bulk scale fan_out legs limits waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 

@@ -7,7 +7,9 @@ def draw(results, path):
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    figure, panels = pyplot.subplots(len(results), figsize=(7, 1.9 * len(results)), layout="constrained")
+    heights = [len(by_system) + 3 for by_system in results.values()]
+    size = (7, 0.2 * sum(heights))
+    figure, panels = pyplot.subplots(len(results), figsize=size, height_ratios=heights, layout="constrained")
     for panel, (work, by_system) in zip(panels, results.items(), strict=True):
         for name, values in by_system.items():
             middle, colour = median(values), "#2563eb" if name.startswith("queuety") else "#a8b0bd"

@@ -1,27 +1,28 @@
 """This library beside bare Celery, DBOS and Temporal: the same empty work, interleaved over rounds."""
 
 import argparse
+import re
 import statistics
 import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from functools import cache
 
 import psutil
 
 from benchmarks import chart
 from benchmarks.rig import Rig, ratios, spread
 from benchmarks.systems import Dbos, Floor, OnCelery, Temporal
+from benchmarks.workload import SAGA_STEPS
 from tests.support.lab import Lab
 from tests.support.programs import MissingServer
 
-RUNS, STEPS, IDLE_STEPS, BRANCHES = 300, 10, 50, 1000
-OURS = "queuety_celery, MariaDB"
-THROUGHPUT, CPU = f"{RUNS} runs of {STEPS} steps, steps a second", "CPU for each of those steps, ms"
-IDLE, ONE_STEP, FAN = (
-    "An idle run's step, ms",
-    "Dispatch to the end of one step, ms",
-    f"{BRANCHES:,} branches, s",
-)
+STEPS, IDLE_STEPS, BRANCHES, SAGAS = 10, 50, 1000, 60
+FAR = " +1 ms"
+OURS, INLINE = "queuety_celery", "queuety_celery inline"
+THROUGHPUT, CPU = f"Runs of {STEPS} empty steps, steps a second", "CPU for each of those steps, ms"
+IDLE, ONE_STEP = "An idle run's step, ms", "Dispatch to the end of one step, ms"
+FAN, SAGA = f"{BRANCHES:,} branches, s", "Sagas with 20 kB and 20 ms a step, steps a second"
 
 
 def cpu_seconds(processes):
@@ -50,42 +51,63 @@ def measure(system):
     with system.running(loaded=True) as processes:
         timed(system.sequence(2), 2, runs=20)
         cpu_before = cpu_seconds(processes)
-        found[THROUGHPUT] = RUNS * STEPS / timed(system.sequence(STEPS), STEPS, RUNS)
-        found[CPU] = (cpu_seconds(processes) - cpu_before) / (RUNS * STEPS) * 1000
+        found[THROUGHPUT] = system.runs * STEPS / timed(system.sequence(STEPS), STEPS, system.runs)
+        found[CPU] = (cpu_seconds(processes) - cpu_before) / (system.runs * STEPS) * 1000
+        if system.has_saga:
+            found[SAGA] = SAGAS * SAGA_STEPS / timed(system.saga(), SAGA_STEPS, SAGAS)
         if system.has_fans:
             found[FAN] = timed(system.fan(BRANCHES), BRANCHES)
-        time.sleep(1)  # lets the last runs end, so that none is recovered in the next round
+        time.sleep(0.5)  # lets the last runs end, so that none is recovered in the next round
     return found
 
 
-def installed_systems(lab, stack):
-    rig = stack.enter_context(Rig(lab, start=False))
-    makers = [
-        lambda: OnCelery(OURS, rig, durable=True),
-        lambda: OnCelery("Bare Celery", rig, durable=False),
-        lambda: Floor(rig),
-        lambda: OnCelery("queuety_celery, MySQL", stack.enter_context(Rig(lab, "mysql", start=False)), True),
-        lambda: Dbos(rig, stack, "inline"),
-        lambda: Dbos(rig, stack, "queued"),
-        lambda: Temporal(rig),
-    ]
-    for make in makers:
+def installed_systems(lab, stack, is_wanted):
+    @cache
+    def rig(database="mariadb", distant=False):
+        return stack.enter_context(Rig(lab, database, start=False, distant=distant))
+
+    def near_or_far(distant):
+        return {
+            OURS: lambda name: OnCelery(name, rig("mariadb", distant), True),
+            INLINE: lambda name: OnCelery(name, rig("mariadb", distant), True, inline=True),
+            **({} if distant else {"Bare Celery": lambda name: OnCelery(name, rig(), False)}),
+            "DBOS inline": lambda name: Dbos(name, rig(), stack, "inline", distant),
+            "Bare Celery, two commits": lambda name: Floor(name, rig("mariadb", distant)),
+            f"{OURS}, MySQL": lambda name: OnCelery(name, rig("mysql", distant), True),
+            f"{INLINE}, MySQL": lambda name: OnCelery(name, rig("mysql", distant), True, inline=True),
+            "DBOS queued": lambda name: Dbos(name, rig(), stack, "queued", distant),
+            # Its database is inside its server, so nothing can be put before it.
+            **({} if distant else {"Temporal dev server": lambda name: Temporal(rig())}),
+        }
+
+    makers = {**near_or_far(False), **{name + FAR: make for name, make in near_or_far(True).items()}}
+    for name in filter(is_wanted, makers):
         try:
-            yield make()
+            yield makers[name](name)
         except MissingServer as missing:
             print(f"Left out, because {missing}")
+
+
+def report(results):
+    for work, by_system in results.items():
+        print(
+            f"\n{work}: median (range); then as a multiple of bare Celery and of DBOS inline, round by round"
+        )
+        for name, values in by_system.items():
+            others = ("Bare Celery", "DBOS inline" + FAR * name.endswith(FAR))
+            beside = [spread(ratios(values, by_system[other])) for other in others if other in by_system]
+            print(f"  {name:<36}", *(f"{figure:<30}" for figure in (spread(values), *beside)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="a comma-separated list of parts of systems' names")
+    parser.add_argument("--only", default="", help="a regular expression that picks systems by name")
     parser.add_argument("--chart", help="write an SVG chart to this file")
     options = parser.parse_args()
     results = defaultdict(lambda: defaultdict(list))
     with Lab() as lab, ExitStack() as stack:
-        wanted = options.only.split(",")
-        systems = [s for s in installed_systems(lab, stack) if any(part in s.name for part in wanted)]
+        systems = list(installed_systems(lab, stack, re.compile(options.only).search))
         for number in range(options.rounds):
             for system in reversed(systems) if number % 2 else systems:
                 for work, value in (found := measure(system)).items():
@@ -93,13 +115,13 @@ def main():
                 print(
                     f"Round {number + 1}, {system.name}:", *(f"{v:.2f}" for v in found.values()), flush=True
                 )
-    for work, by_system in results.items():
-        print(f"\n{work}: median (range); and {OURS} as a multiple of it, round by round")
-        for name, values in by_system.items():
-            beside = spread(ratios(by_system[OURS], values)) if OURS in by_system and name != OURS else ""
-            print(f"  {name:<26}{spread(values):<32}{beside}")
+    report(results)
     if options.chart:
-        chart.draw({work: results[work] for work in (THROUGHPUT, IDLE, FAN)}, options.chart)
+        shown = {
+            work: {name: values for name, values in results[work].items() if "MySQL" not in name}
+            for work in (THROUGHPUT, SAGA, FAN)
+        }
+        chart.draw(shown, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fan-outs and delays: speed beside a bare chord, growth with size, memory, and a timer's lateness."""
+"""Fan-outs and delays: growth with size, memory, and a timer's lateness."""
 
 import resource
 import time
@@ -10,8 +10,6 @@ from celery import chord
 from benchmarks.rig import Rig, ratios, spread
 from tests.support.lab import Lab
 
-ROUNDS = 5
-
 
 def bare_chord(rig, size, suffix=""):
     def start():
@@ -21,17 +19,11 @@ def bare_chord(rig, size, suffix=""):
     return start
 
 
-def for_each(rig, size):
-    flow = rig.queuety.workflow("fan").for_each("items", "item", reducer="report_items")
-    return lambda: flow.dispatch({"items": [1] * size})
-
-
-def beside_a_bare_chord(rig):
-    starts = (bare_chord(rig, 1000), for_each(rig, 1000))
-    bare, ours = zip(*([rig.timed(start, 1000) for start in starts] for _ in range(ROUNDS)), strict=True)
-    print(
-        f"1,000 branches: {spread(ours)} s; bare chord {spread(bare)} s; {spread(ratios(ours, bare))} times"
+def for_each(rig, size, batch_size=1):
+    flow = rig.queuety.workflow("fan").for_each(
+        "items", "item", reducer="report_items", batch_size=batch_size
     )
+    return lambda: flow.dispatch({"items": [1] * size})
 
 
 def traffic(rig):
@@ -94,7 +86,7 @@ def lateness(rig, runs=50):
 
 def main():
     with Lab() as lab, Rig(lab) as rig:
-        for measure in (lateness, beside_a_bare_chord, growth, three_bad_items_in_50_000):
+        for measure in (lateness, growth, three_bad_items_in_50_000):
             measure(rig)
 
 

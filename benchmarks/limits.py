@@ -8,7 +8,8 @@ from statistics import median
 
 from benchmarks.rig import Rig, ratios, spread
 from benchmarks.workload import CALLS
-from queuety_celery.engine.worker.execute import Delivery, Executor
+from queuety_celery.engine.worker.delivery import Delivery
+from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.transport.loop import RelayLoop
 from tests.support.lab import Lab
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 import sqlalchemy
 from celery import chain
 
-from benchmarks.workload import FINISHED, build
+from benchmarks.distance import Distance
+from benchmarks.workload import FINISHED, SAGA_STEPS, build, order
 from tests.support.process import Process
 from tests.support.site import PROJECT_ROOT
 
@@ -19,7 +20,7 @@ CONCURRENCY = int(os.environ.get("BENCHMARK_CONCURRENCY", "2"))
 
 
 class Rig:
-    def __init__(self, lab, database="mariadb", start=True):
+    def __init__(self, lab, database="mariadb", start=True, distant=False, settings=None):
         self.database = lab.server(database, durable=True)
         self.redis = lab.server("redis")
         self.settings = {
@@ -27,6 +28,11 @@ class Rig:
             "broker_url": self.redis.create_database(),
             "result_backend": self.redis.create_database(),
         }
+        self.settings.update(settings or {})
+        self.distance = None
+        if distant:
+            self.distance = Distance(self.database.directory / "distance", self.database).__enter__()
+            self.settings["queuety_url"] = self.distance.before(self.settings["queuety_url"])
         self.app, self.queuety, self.reports = build(self.settings)
         self.queuety.migrate()
         self.sql = sqlalchemy.create_engine(self.settings["queuety_url"])
@@ -44,7 +50,7 @@ class Rig:
         for unread in self.app.backend._pending_results:
             unread.clear()
         gc.collect()
-        for process in filter(None, (self.worker, self.redis, self.database)):
+        for process in filter(None, (self.worker, self.redis, self.distance, self.database)):
             process.kill()
 
     @contextmanager
@@ -96,8 +102,21 @@ class Rig:
 
         return start
 
-    def sequence(self, steps, suffix="", **payload):
-        flow = self.queuety.workflow("sequence")
+    def bare_saga(self):
+        tasks = [self.app.signature("saga_step") for _ in range(SAGA_STEPS)]
+        return lambda: chain(*(task.clone() for task in tasks), app=self.app).apply_async((order(),))
+
+    def saga(self, inline=False):
+        flow = self._workflow("saga", inline).compensate_on_failure()
+        for _ in range(SAGA_STEPS):
+            flow = flow.then("saga_step").compensate_with("nothing")
+        return lambda: flow.dispatch(order())
+
+    def _workflow(self, name, inline):
+        return self.queuety.workflow(name).inline() if inline else self.queuety.workflow(name)
+
+    def sequence(self, steps, suffix="", inline=False, **payload):
+        flow = self._workflow("sequence", inline)
         for _ in range(steps - 1):
             flow = flow.then(f"count{suffix}")
         flow = flow.then(f"report{suffix}")

@@ -5,19 +5,24 @@ import sys
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
+from benchmarks.distance import Distance
 from benchmarks.fan_out import bare_chord, for_each
 from benchmarks.peers import ORDERS
 from benchmarks.peers.servers import PostgreSQLServer, TemporalServer
+from benchmarks.workload import order
 from tests.support.process import Process
 from tests.support.programs import MissingServer
 from tests.support.site import PROJECT_ROOT
 
+RUNS = 300
+
 
 class OnCelery:
-    has_fans = True
+    runs = RUNS
 
-    def __init__(self, name, rig, durable):
-        self.name, self.rig, self._durable = name, rig, durable
+    def __init__(self, name, rig, durable, inline=False):
+        self.name, self.rig, self._durable, self._inline = name, rig, durable, inline
+        self.has_fans, self.has_saga = not inline, True
 
     @contextmanager
     def running(self, loaded):
@@ -27,7 +32,10 @@ class OnCelery:
             yield [rig.worker, rig.redis.process, *([rig.database.process] if self._durable else [])]
 
     def sequence(self, steps):
-        return self.rig.sequence(steps) if self._durable else self.rig.bare_chain(steps)
+        return self.rig.sequence(steps, inline=self._inline) if self._durable else self.rig.bare_chain(steps)
+
+    def saga(self):
+        return self.rig.saga(self._inline) if self._durable else self.rig.bare_saga()
 
     def fan(self, size):
         return (for_each if self._durable else bare_chord)(self.rig, size)
@@ -36,8 +44,9 @@ class OnCelery:
 class Floor(OnCelery):
     """Bare tasks that each commit two one-row writes on the driver's cursor, and do nothing else."""
 
-    def __init__(self, rig):
-        super().__init__("Bare Celery, two commits", rig, durable=True)
+    def __init__(self, name, rig):
+        super().__init__(name, rig, durable=True)
+        self.has_saga = False
 
     def sequence(self, steps):
         return self.rig.bare_chain(steps, "_committing")
@@ -47,7 +56,8 @@ class Floor(OnCelery):
 
 
 class Peer:
-    has_fans = True
+    has_fans = has_saga = True
+    runs = RUNS // 3  # which is long enough at their pace
 
     def __init__(self, name, rig, package):
         if not find_spec(package):
@@ -59,6 +69,9 @@ class Peer:
 
     def fan(self, size):
         return lambda: self.rig.reports.rpush(ORDERS, json.dumps(["fan", size]))
+
+    def saga(self):
+        return lambda: self.rig.reports.rpush(ORDERS, json.dumps(["saga", order()]))
 
     def _start(self, stack, module, *arguments):
         command = [sys.executable, "-m", f"benchmarks.peers.{module}", *arguments]
@@ -72,14 +85,19 @@ class Dbos(Peer):
     # Processes, and the seconds between polls of the queue and of a result.
     IDLE, LOADED = (1, 0.005, 0.005), (2, 0.1, 0.5)
 
-    def __init__(self, rig, stack, mode):
-        super().__init__(f"DBOS, {mode} steps", rig, "dbos")
-        self._mode, self.has_fans = mode, mode == "queued"
+    def __init__(self, name, rig, stack, mode, distant=False):
+        super().__init__(name, rig, "dbos")
+        self._mode, self.has_fans, self.has_saga = mode, mode == "queued", mode == "inline"
+        self.runs = RUNS if mode == "inline" else self.runs
         self._server = stack.enter_context(PostgreSQLServer())
+        self._url = self._server.url("dbos")
+        if distant:
+            folder = rig.redis.directory / f"distance-{mode}"
+            self._url = stack.enter_context(Distance(folder, self._server)).before(self._url)
 
     @contextmanager
     def running(self, loaded):
-        urls = (self._server.url("dbos"), self.rig.settings["result_backend"])
+        urls = (self._url, self.rig.settings["result_backend"])
         # Short polls make one run quickest, and would drown the database under load.
         processes, *polls = self.LOADED if loaded else self.IDLE
         options = (self._mode, *(polls if self._mode == "queued" else (60, 60)))

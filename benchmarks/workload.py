@@ -7,6 +7,7 @@ import json
 import os
 import time
 from functools import cache
+from uuid import uuid4
 
 import redis
 import sqlalchemy
@@ -15,6 +16,16 @@ from celery import Celery
 from queuety_celery import Limit, PermanentError, Queuety, step_context
 
 FINISHED, CALLS = "finished", "calls"
+SAGA_STEPS, SAGA_WAIT_SECONDS = 5, 0.02
+
+
+def order():
+    """About 20 kB of state, which differs from run to run."""
+    lines = [
+        {"sku": uuid4().hex, "title": f"Article {number} of the catalogue", "quantity": 2, "price": 19.9}
+        for number in range(190)
+    ]
+    return {"total": 0, "customer": str(uuid4()), "lines": lines}
 
 
 def build(settings):
@@ -67,6 +78,18 @@ def build(settings):
     @queuety.handler(name="report")
     def report(state):
         reports.rpush(FINISHED, state["total"] + 1)
+
+    @queuety.handler(name="saga_step")
+    def saga_step(state):
+        time.sleep(SAGA_WAIT_SECONDS)
+        total = state["total"] + 1
+        if total == SAGA_STEPS:
+            reports.rpush(FINISHED, total)
+        return {"total": total}
+
+    @app.task(name="saga_step", ignore_result=True, shared=False)
+    def saga_task(state):
+        return {**state, **saga_step(state)}
 
     @app.task(name="item", shared=False)
     def item_task(item):

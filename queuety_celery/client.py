@@ -9,12 +9,12 @@ from celery import Celery
 from sqlalchemy import URL, Engine
 
 from .builder import WorkflowBuilder
-from .definition import Debounce, Definition, Plan
+from .definition import Plan
+from .dispatcher import Dispatcher
 from .engine.core import Engine as WorkflowEngine
-from .engine.flow import artifacts, launch
+from .engine.flow import artifacts
 from .engine.operations import (
     control,
-    dispatching,
     export,
     held_signals,
     history,
@@ -48,7 +48,6 @@ from .store.queries import runs
 from .transport import bootstep, task_step, tasks
 from .values import checks
 from .values.checks import Seconds
-from .values.state import public_entries, size_of
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -138,7 +137,8 @@ class Queuety:
         return task_step.register(self.app, self._registry, celery_task, result_key, options).target
 
     def workflow(self, name: str) -> WorkflowBuilder:
-        return WorkflowBuilder(Plan(checks.name("A workflow's name", name)), self._registry, self._dispatch)
+        dispatcher = Dispatcher(self._registry, self._write, self._refuse_eager)
+        return WorkflowBuilder(Plan(checks.name("A workflow's name", name)), self._registry, dispatcher)
 
     def register_workflow(self, builder: WorkflowBuilder) -> WorkflowBuilder:
         """Keep ``builder`` as a template under its name, replacing any earlier one."""
@@ -166,24 +166,9 @@ class Queuety:
             template = template.idempotency_key(idempotency_key)
         return template.dispatch(payload, connection=connection)
 
-    def _dispatch(
-        self,
-        definition: Definition,
-        payload: Mapping[str, Any] | None,
-        key: str | Debounce | None,
-        connection: Any,
-    ) -> int:
+    def _refuse_eager(self) -> None:
         if self._test_engine is None:
             self._runtime().relay.host.refuse_eager()
-        routes = launch.routes_for(definition, self._registry)
-        entries = public_entries(payload, "payload")
-        if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
-            raise InvalidPayload(f"The payload takes {size:,} bytes, and max_state_bytes is {limit:,}.")
-        if definition.limits_runs:
-            dispatching.refuse_nested_limits(definition, self._registry)
-        new = launch.Launch(definition, entries, routes, key if isinstance(key, str) else None)
-        debounce = key if isinstance(key, Debounce) else None
-        return self._write(lambda tx: dispatching.dispatch(tx, new, debounce), connection)
 
     def _write(self, work: Callable[[Transaction], T], connection: Any, *, repeatable: bool = True) -> T:
         if not hasattr(connection, "in_atomic_block"):

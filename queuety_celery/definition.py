@@ -48,7 +48,7 @@ class Definition:
         lane = {
             option: value
             for option, value in without_defaults(plan).items()
-            if option in ("queue", "priority")
+            if option in ("queue", "priority", "inline_seconds")
         }
         self.legs: dict[str, dict[int, Definition]] = {
             step.name: {place: Definition.from_document({**lane, **leg}) for place, leg in legs.items()}
@@ -59,7 +59,9 @@ class Definition:
             *self.children.values(),
             *(leg for legs in self.legs.values() for leg in legs.values()),
         ]
-        has_new_option = plan.on_failure or plan.on_complete or plan.signal_handlers or plan.limits
+        has_new_option = plan.inline_seconds is not None or any(
+            (plan.on_failure, plan.on_complete, plan.signal_handlers, plan.limits)
+        )
         self.format: int = max(
             *(step.format() for step in plan.steps),
             *(inner.format for inner in self._nested),
@@ -145,6 +147,7 @@ class Plan:
     """The ``handler`` and the ``result_key`` for each name that ``on_signal`` takes."""
     limits: Sequence[Mapping[str, Any]] | None = None
     """The ``limit`` and its ``when_full``, for each ``with_limit``."""
+    inline_seconds: float | None = None
 
 
 @dataclass(frozen=True)

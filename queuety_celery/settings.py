@@ -14,6 +14,7 @@ class Settings:
     republish_seconds: float = 60
     countdown_horizon_seconds: float = 60
     poll_seconds: float = 0.25
+    inline_seconds: float = 0
     embedded_relay: bool = True
     pool_size: int = 10
     failure_handler: str | None = None
@@ -39,6 +40,7 @@ class Settings:
             republish_seconds=length("republish_seconds"),
             countdown_horizon_seconds=length("countdown_horizon_seconds", positive=False),
             poll_seconds=length("poll_seconds"),
+            inline_seconds=length("inline_seconds", positive=False),
             embedded_relay=embedded is None or bool(embedded),
             pool_size=cls.pool_size
             if size is None

@@ -2,12 +2,14 @@
 
 import json
 import sys
+import threading
+import time
 
 import redis
 from dbos import DBOS
 
 from benchmarks.peers import ORDERS
-from benchmarks.workload import FINISHED
+from benchmarks.workload import FINISHED, SAGA_STEPS, SAGA_WAIT_SECONDS
 
 name, database_url, redis_url, mode, *intervals = sys.argv[1:]
 queue_poll_seconds, poll_seconds = map(float, intervals)
@@ -41,10 +43,29 @@ def fan(size):
     report(sum(handle.get_result(polling_interval_sec=poll_seconds) for handle in handles) - 1)
 
 
+# Two processes then run as many handlers at once as the Celery worker does.
+one_at_a_time = threading.Lock()
+
+
+@DBOS.step()
+def saga_step(state):
+    with one_at_a_time:
+        time.sleep(SAGA_WAIT_SECONDS)
+    if state["total"] + 1 == SAGA_STEPS:
+        reports.rpush(FINISHED, SAGA_STEPS)
+    return {"total": state["total"] + 1}
+
+
+@DBOS.workflow()
+def saga(state):
+    for _ in range(SAGA_STEPS):
+        state = {**state, **saga_step(state)}
+
+
 DBOS.launch()
 queue = DBOS.register_queue("steps", polling_interval_sec=queue_poll_seconds)
 print("ready", flush=True)
 while True:
     if order := reports.blpop([ORDERS], timeout=1):
-        workflow, size = json.loads(order[1])
-        DBOS.start_workflow({"sequence": sequence, "fan": fan}[workflow], size)
+        workflow, argument = json.loads(order[1])
+        DBOS.start_workflow({"sequence": sequence, "fan": fan, "saga": saga}[workflow], argument)

@@ -12,7 +12,7 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from benchmarks.peers import ORDERS
-from benchmarks.workload import FINISHED
+from benchmarks.workload import FINISHED, SAGA_STEPS, SAGA_WAIT_SECONDS
 
 address, redis_url = sys.argv[1:]
 reports = redis.asyncio.Redis.from_url(redis_url)
@@ -26,6 +26,18 @@ async def count(total):
 @activity.defn
 async def report(total):
     await reports.rpush(FINISHED, total + 1)
+
+
+two_at_a_time = asyncio.Semaphore(2)
+
+
+@activity.defn
+async def saga_step(state):
+    async with two_at_a_time:
+        await asyncio.sleep(SAGA_WAIT_SECONDS)
+    if state["total"] + 1 == SAGA_STEPS:
+        await reports.rpush(FINISHED, SAGA_STEPS)
+    return {"total": state["total"] + 1}
 
 
 def call(function, total):
@@ -48,22 +60,30 @@ class Fan:
         await call(report, sum(await asyncio.gather(*(call(count, 0) for _ in range(size)))) - 1)
 
 
+@workflow.defn(name="saga")
+class Saga:
+    @workflow.run
+    async def run(self, state):
+        for _ in range(SAGA_STEPS):
+            state = {**state, **await call(saga_step, state)}
+
+
 async def main():
     client = await Client.connect(address)
     async with Worker(
         client,
         task_queue="bench",
-        workflows=[Sequence, Fan],
-        activities=[count, report],
+        workflows=[Sequence, Fan, Saga],
+        activities=[count, report, saga_step],
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=200,
     ):
         print("ready", flush=True)
         while True:
             if order := await reports.blpop([ORDERS], timeout=1):
-                name, size = json.loads(order[1])
+                name, argument = json.loads(order[1])
                 await client.start_workflow(
-                    name, size, id=str(uuid4()), task_queue="bench", request_eager_start=True
+                    name, argument, id=str(uuid4()), task_queue="bench", request_eager_start=True
                 )
 
 

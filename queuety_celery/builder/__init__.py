@@ -1,19 +1,23 @@
 """The fluent, immutable way to describe a workflow."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from typing_extensions import Self
 
 from ..definition import Debounce
-from ..errors import DefinitionError
+from ..errors import DefinitionError, InvalidPayload
 from ..values import checks
 from ..values.checks import Seconds
+from .base import Payload
 from .options import Options
 from .routes import Routes
 from .signals import SignalSteps
 from .work import WorkSteps
 from .workflows import WorkflowSteps
+
+MOST_AT_ONCE = 100_000
 
 
 class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
@@ -43,4 +47,40 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
 
     def dispatch(self, payload: Mapping[str, Any] | None = None, *, connection: Any = None) -> int:
         """Start a run and return its id. With ``connection``, it starts when that transaction commits."""
-        return self._dispatch(self._definition(), payload, self._key, connection)
+        return self._dispatch.one(self._definition(), payload, self._key, connection)
+
+    def dispatch_many(
+        self, payloads: Iterable[Payload], *, keys: Iterable[str | None] | None = None, connection: Any = None
+    ) -> list[int]:
+        """Start a run for each payload, all or none, and return their ids. ``keys`` are idempotency keys."""
+        definition = self._definition()
+        if isinstance(self._key, str):
+            raise DefinitionError(
+                "The builder has an idempotency key, which all these runs would share. Pass them as keys=."
+            )
+        if self._key or definition.when_full.keys() - {"wait"}:
+            raise DefinitionError(
+                f"Workflow {definition.plan.name!r} is debounced, skipped or replaced, so each dispatch "
+                "depends on the one before. Call dispatch() in a loop."
+            )
+        listed = _listed("payloads", payloads)
+        given = [None] * len(listed) if keys is None else _listed("keys", keys)
+        if len(given) != len(listed):
+            raise InvalidPayload(
+                f"There are {len(listed):,} payloads and {len(given):,} keys. Give one for each."
+            )
+        checked = [
+            key if key is None else checks.key(f"keys[{index}]", key) for index, key in enumerate(given)
+        ]
+        return self._dispatch.many(definition, listed, checked, connection)
+
+
+def _listed(what: str, values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, Mapping | set | frozenset | str | bytes) or not isinstance(values, Iterable):
+        raise checks.wrong(what, "a list", type(values), InvalidPayload)
+    listed = list(islice(values, MOST_AT_ONCE + 1))
+    if len(listed) > MOST_AT_ONCE:
+        raise InvalidPayload(
+            f"dispatch_many takes at most {MOST_AT_ONCE:,} {what}. Call it once for each part."
+        )
+    return listed

@@ -1,8 +1,8 @@
 """What every builder method rests on: making a changed copy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from typing_extensions import Self
 
@@ -16,7 +16,18 @@ from ..steps.targets import Target
 from ..values import checks, codec
 from ..values.checks import Seconds
 
-Dispatch = Callable[[Definition, Mapping[str, Any] | None, str | Debounce | None, Any], int]
+Payload = Mapping[str, Any] | None
+
+
+class Dispatch(Protocol):
+    def one(
+        self, definition: Definition, payload: Payload, key: str | Debounce | None, connection: Any
+    ) -> int: ...
+
+    def many(
+        self, definition: Definition, payloads: Sequence[Payload], keys: Sequence[str | None], connection: Any
+    ) -> list[int]: ...
+
 
 _METHODS = {
     "queue": "on_queue",
@@ -25,6 +36,7 @@ _METHODS = {
     "prune_after": "prune_state_after",
     "signal_handlers": "on_signal",
     "limits": "with_limit",
+    "inline_seconds": "inline",
 }
 
 

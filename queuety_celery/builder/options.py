@@ -103,6 +103,10 @@ class Options(BuilderBase):
     def with_priority(self, priority: Priority | str) -> Self:
         return self._with(priority=checks.choice("priority", priority, Priority).value)
 
+    def inline(self, seconds: Seconds = 1) -> Self:
+        """For this long, the worker that finishes a step runs the next in the same task. 0 turns it off."""
+        return self._with(inline_seconds=checks.seconds("inline", seconds))
+
     def max_attempts(self, n: int) -> Self:
         return self._with(max_attempts=checks.count("max_attempts", n))
 

@@ -40,6 +40,7 @@ class WorkSteps(BuilderBase):
         max_concurrency: int | None = None,
         keep_results: bool = True,
         item_key: str = "item",
+        batch_size: int = 1,
     ) -> Self:
         """Run ``handler(state, item, index)``, or a leg, for each item of ``state[items_key]``."""
         return self._add(
@@ -54,6 +55,7 @@ class WorkSteps(BuilderBase):
             reducer=None if reducer is None else self._registry.name_of(reducer),
             max_concurrency=max_concurrency,
             keep_results=bool(keep_results),
+            batch_size=batch_size,
         )
 
     def repeat_until(

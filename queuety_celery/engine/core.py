@@ -73,6 +73,11 @@ class Engine:
 
         try:
             result = (transact or self.database.transact)(attempt, repeatable=repeatable)
+        except Exception:
+            _doubt(reached_commit)
+            raise
+        else:
+            _doubt(reached_commit[:-1])
         finally:
             # A COMMIT that went unanswered may have worked, and a needless message does no harm.
             for tx in reached_commit:
@@ -116,7 +121,7 @@ class Engine:
                 compensate.proceed(change)
         for change in tx.changes.values():
             starting.free_slots_if_over(change)
-            change.save()
+        tx.save(tx.changes.values())
         admission.settle(tx)
         return result
 
@@ -125,3 +130,9 @@ class Engine:
             self.relay.send(tx.outgoing, tx.clock)
         if tx.has_near_timers and tx.will_publish:
             self.relay.send_near_timers()
+
+
+def _doubt(unconfirmed: list[Transaction]) -> None:
+    for tx in unconfirmed:
+        for tell in tx.if_in_doubt:
+            tell()

@@ -6,7 +6,14 @@ from typing import Any, Literal
 
 from ..engine.transaction.view import View
 from ..store.queries import browsing
-from ..store.tables.job_details import STEP_JOBS, TIME_LIMITS, BranchDetails, JobKind, UndoDetails
+from ..store.tables.job_details import (
+    STEP_JOBS,
+    TIME_LIMITS,
+    BatchDetails,
+    BranchDetails,
+    JobKind,
+    UndoDetails,
+)
 from ..store.tables.records import Job, JobStatus
 from ..values import codec
 from ..values.clock import to_datetime
@@ -48,7 +55,7 @@ def summarize(view: View, job: Job, default_queue: str, progress: str | None = N
         name=job.details.label,
         role=_role(job),
         step=job.details.step,
-        branch=job.details.branch if isinstance(job.details, BranchDetails) else None,
+        branch=job.details.branch if isinstance(job.details, BranchDetails | BatchDetails) else None,
         handler=job.handler,
         status=_status(view, job),
         attempts=job.attempt,

@@ -28,6 +28,7 @@ class ForEach(Step):
     reducer: str | None = None
     max_concurrency: int | None = None
     keep_results: bool = True
+    batch_size: int = 1
 
     def __post_init__(self) -> None:
         checks.state_key("items_key", self.items_key)
@@ -41,6 +42,14 @@ class ForEach(Step):
         check_quorum(self.mode, self.quorum)
         if self.max_concurrency is not None:
             checks.count("max_concurrency", self.max_concurrency)
+        if checks.count("batch_size", self.batch_size) > 1 and self.legs():
+            raise DefinitionError(
+                f"Step {self.name!r} has a batch_size, but each of its legs is a run with tasks of its own. "
+                "Leave it out, and use inline() on the leg to save tasks."
+            )
+
+    def format(self) -> int:
+        return 2 if self.batch_size > 1 else super().format()
 
     @property
     def _result_key(self) -> str:
@@ -77,6 +86,7 @@ class ForEach(Step):
             encoded,
             self.max_concurrency,
             self.reducer,
+            self.batch_size,
         )
 
     def arguments(self, run: RunView) -> tuple[Any, ...]:

@@ -34,6 +34,7 @@ class FanOut:
     items: Sequence[str] | None = None
     window: int | None = None
     reducer: str | None = None
+    batch_size: int = 1
 
     @property
     def total(self) -> int:

@@ -20,8 +20,8 @@ from ..engine.core import Engine
 from ..engine.transaction.change import Transaction
 from ..engine.transaction.view import Context
 from ..engine.worker import limit_upkeep
-from ..engine.worker.attempt import Surroundings
-from ..engine.worker.execute import Delivery, Executor
+from ..engine.worker.delivery import Delivery, Surroundings
+from ..engine.worker.execute import Executor
 from ..errors import DefinitionError, PermanentError, QueuetyError, describe
 from ..handlers.calling import AttemptFailed
 from ..handlers.registry import Handler, HandlerRef
@@ -32,7 +32,7 @@ from ..store.db.database import Database
 from ..store.db.pools import system_clock
 from ..store.queries import allowances, browsing, outbox
 from ..store.tables import schema
-from ..store.tables.job_details import JobKind
+from ..store.tables.job_details import BRANCH_JOBS
 from ..store.tables.records import Job
 from ..values import checks
 from ..values.clock import Clock, micros, to_datetime
@@ -184,7 +184,7 @@ class WorkflowKit:
                 return ran
             self._skipped += max(job.check_at - self._now(), 0)
             # Branches and other runs' endings come in numbers that the workflow's input bounds.
-            steps[job.run_id] += job.kind is not JobKind.BRANCH and not getattr(job.details, "ended", None)
+            steps[job.run_id] += job.kind not in BRANCH_JOBS and not getattr(job.details, "ended", None)
             if steps[job.run_id] > self.max_steps:
                 raise QueuetyError(
                     f"Workflow {job.run_id} has taken {self.max_steps:,} steps and goes on, now at "
@@ -209,6 +209,8 @@ class WorkflowKit:
             self._stand_ins.unused.discard(handler.name)
             return around(call)
 
+        # One handler at a time, so that the kit keeps the count of steps and the order of jobs.
+        surroundings = Surroundings(call_handler, may_go_on=lambda: False)
         self._executor.execute(
-            Delivery(job.run_id, job.id, job.next_task_id, "test-kit", False, Surroundings(call_handler))
+            Delivery(job.run_id, job.id, job.next_task_id, "test-kit", False, surroundings)
         )

@@ -25,6 +25,8 @@ log = log_context.get_logger(__name__)
 _FORK_WAIT_SECONDS = 1
 _STOP_WAIT_SECONDS = 3
 _LEAST_TIME_LIMIT = 3600
+SPARE_SECONDS = 60
+"""By how much a task's time limit outlasts the longest timeout."""
 
 
 def install(app: Celery, get_services: GetServices) -> None:
@@ -95,6 +97,10 @@ class _RelayStep(bootsteps.StartStopStep):
         if self._loop is not None:
             self._relay_thread = _in_thread("queuety-relay", self._loop.run)
 
+    def close(self, worker: Any) -> None:
+        """The first that a shutdown does."""
+        pool_process.tell_to_stop()
+
     def stop(self, worker: Any) -> None:
         if self._heartbeat is not None:
             self._while_stopping = replace(_describe(worker), queues=[])
@@ -146,7 +152,7 @@ def _outlast_global_time_limits(worker: Any, services: Services) -> None:
     if limits := [limit for limit in (worker.time_limit, worker.soft_time_limit) if limit]:
         timeouts = [handler.timeout or 0 for handler in services.engine.context.registry.all()]
         task = worker.app.tasks[JOB_TASK]
-        task.soft_time_limit = max(_LEAST_TIME_LIMIT, *limits, max(timeouts, default=0) + 60)
+        task.soft_time_limit = max(_LEAST_TIME_LIMIT, *limits, max(timeouts, default=0) + SPARE_SECONDS)
         task.time_limit = task.soft_time_limit + 60
 
 

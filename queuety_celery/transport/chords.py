@@ -13,7 +13,7 @@ from uuid import UUID, uuid5
 from celery import states
 
 from .. import log_context
-from ..engine.worker.recording import TaskResult
+from ..engine.worker.endings import TaskResult
 from ..store.tables.job_details import BranchDetails
 from ..store.tables.records import Job
 from .host import Host

@@ -1,7 +1,9 @@
 """One private connection to the broker, on which every wait has a limit."""
 
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from amqp.exceptions import PreconditionFailed
@@ -13,6 +15,11 @@ from .host import Host
 TIMEOUT_SECONDS = 2
 # Sentinels are asked in turn, so each gets only a part of the time.
 _SENTINEL_SECONDS = 0.5
+_PIPELINE = 100
+
+
+def _client_or(ours: Any, client: Any = None) -> AbstractContextManager[Any]:
+    return nullcontext(client or ours)
 
 
 class Link:
@@ -31,6 +38,12 @@ class Link:
                 max_retries=others, interval_start=0, interval_step=0, interval_max=0
             )
             self.producer = Producer(connection.default_channel, auto_declare=False)
+            # From kombu 5.7, on Redis.
+            self.pipeline_size = _PIPELINE if getattr(self.producer, "supports_batch_publish", False) else 1
+            if host.driver == "redis":
+                # Or kombu builds a client for each message, which takes as long as sending it.
+                channel = connection.default_channel
+                channel.conn_or_acquire = partial(_client_or, channel.client)
         except BaseException:
             self.discard()
             raise
@@ -58,6 +71,17 @@ class Link:
             for name in ("socket_timeout", "socket_connect_timeout"):
                 sentinel[name] = min(sentinel.get(name) or _SENTINEL_SECONDS, TIMEOUT_SECONDS)
         return options
+
+    @contextmanager
+    def pipeline(self, count: int) -> Iterator[None]:
+        """The ``count`` messages that the block publishes go out in one round trip."""
+        producer: Any = self.producer
+        try:
+            with producer.batch() if count > 1 else nullcontext():
+                yield
+        except Exception as error:
+            # kombu's own error does not say what the broker answered.
+            raise (error.__cause__ or error) if count > 1 else error from None
 
     def declare(self, queue: Queue) -> None:
         connection = self._connection

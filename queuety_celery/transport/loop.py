@@ -1,5 +1,6 @@
 """The relay's loop: publish what is left in the outbox, and recover what went missing. Any number may run."""
 
+import math
 import os
 import socket
 import threading
@@ -11,11 +12,12 @@ from ..engine.operations import held_signals
 from ..engine.worker import limit_upkeep
 from ..engine.worker.recover import LeaseRecovery
 from ..errors import QueuetyError
-from ..store.queries import outbox, relays
+from ..store.queries import outbox
 from ..values.clock import SECOND
 from ..values.formats import FORMAT
 from . import probes
 from .relay import BATCH, Relay
+from .rota import Rota
 
 log = log_context.get_logger(__name__)
 
@@ -31,10 +33,10 @@ class RelayLoop:
         self._stopping = threading.Event()
         self._probed_at = 0.0
         self._audit_at, self._audited_run = 0.0, 0
-        self._beat_at: float | None = None
         self._statuses_checked_at: float | None = None
         # A container keeps its host name and pid when its release changes, and must not keep its row.
-        self._name = f"{socket.gethostname()}:{os.getpid()}:{FORMAT}"
+        name = f"{socket.gethostname()}:{os.getpid()}:{FORMAT}"
+        self._rota = Rota(engine.database, name, self._settings.poll_seconds)
         self._complained_at: float | None = None
         self.in_pass = threading.Lock()
 
@@ -42,10 +44,15 @@ class RelayLoop:
         self._stopping.set()
 
     def run(self) -> None:
+        next_pass_at = 0.0
         while not self._stopping.is_set():
             try:
                 with self.in_pass:
-                    pause = self.one_pass()
+                    self._rota.beat_if_due()
+                    if time.monotonic() >= next_pass_at:
+                        pause = self.one_pass()
+                        next_pass_at = time.monotonic() + pause
+                pause = min(next_pass_at - time.monotonic(), self._rota.seconds_to_beat())
             except Exception as error:
                 self._leases.forget()
                 self._complain(error)
@@ -59,20 +66,20 @@ class RelayLoop:
     def one_pass(self) -> float:
         """Seconds until the next. An idle pass is one query."""
         database, pause = self._engine.database, self._settings.poll_seconds
+        self._rota.beat_if_due()
         checks = database.run_autocommit(outbox.next_checks)
         now = checks.clock.reading
-        if self._beat_at is None or time.monotonic() - self._beat_at >= relays.BEAT_SECONDS:
-            database.run(lambda db: relays.beat(db, self._name, now))
-            self._beat_at = time.monotonic()
         if (
             self._statuses_checked_at is None
             or time.monotonic() - self._statuses_checked_at >= _REMIND_SECONDS
         ):
             self._statuses_checked_at = time.monotonic()
             database.run(outbox.report_unknown_statuses)
+        # Work that this relay has begun does not wait for its next turn.
+        at_most = math.inf
         if checks.running is not None and checks.running <= now:
             self._leases.run(now)
-            pause = min(pause, 0.5)
+            at_most = min(pause, 0.5)
         else:
             self._leases.forget()
         if checks.held_signal is not None and checks.held_signal <= now:
@@ -86,7 +93,7 @@ class RelayLoop:
             else:
                 pause = min(pause, 0.001 if limit_upkeep.release_due(self._engine, now) else 0.05)
         if not self._relay.ready():
-            return min(pause, 0.5)
+            return min(self._rota.on_duty_after(min(pause, 0.5)), at_most)
         if checks.pending is not None:
             if checks.pending <= now and self._relay.send_due() == BATCH:
                 return 0.001
@@ -96,7 +103,7 @@ class RelayLoop:
                 pause = min(pause, max((checks.pending - checks.clock.now()) / SECOND, 0.005))
         if checks.sent is not None and checks.sent <= now:
             self._probe(now)
-        return pause
+        return min(self._rota.on_duty_after(pause), at_most)
 
     def _probe(self, now: int) -> None:
         # Counting a long backlog is not free, so it is not done on every pass.

@@ -2,11 +2,14 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from celery import signals
 
+from ..process import PerProcess
 from . import stopping
 from .lease_files import LeaseFile
 from .services import Services
@@ -30,6 +33,25 @@ def announce(pool: Pool | None) -> None:
 
 def announced() -> Pool | None:
     return Pool(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
+
+
+def _stop_file(pool: Pool | None) -> Path | None:
+    return Path(pool.lease_directory, "stop") if pool and pool.lease_directory else None
+
+
+def tell_to_stop() -> None:
+    """A warm shutdown signals only the main process, and a task must not go on to further steps."""
+    with suppress(OSError):
+        if path := _stop_file(announced()):
+            path.touch()
+
+
+def is_told_to_stop() -> bool:
+    path = _own_stop_file.get()
+    return bool(path) and os.access(path, os.F_OK)
+
+
+_own_stop_file = PerProcess(lambda: str(_stop_file(announced()) or ""))
 
 
 def prepare(services: Services) -> Services:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from amqp.exceptions import MessageNacked
@@ -71,17 +72,20 @@ class Publisher:
         receipt = Receipt()
 
         def publish_rest(link: Link) -> None:
-            for message in messages[receipt.sent :]:
+            while receipt.sent < len(messages):
                 started = time.monotonic()
+                together = _for_one_queue(messages, receipt.sent, link.pipeline_size)
                 try:
-                    self._publish_one(link, message)
+                    with link.pipeline(len(together)):
+                        for message in together:
+                            self._publish_one(link, message)
                 except MessageNacked:
                     # Not an outage: that would put this message first in line, ahead of every other queue's.
-                    receipt.dropped.append(message)
-                receipt.sent += 1
+                    receipt.dropped += together
+                receipt.sent += len(together)
                 seconds = time.monotonic() - started
                 if seconds >= _SLOW_SECONDS and self._reminders.is_due("slow"):
-                    log.warning("The broker took %.1f s over one message, which slows workflows.", seconds)
+                    log.warning("The broker took %.1f s over one write, which slows workflows.", seconds)
 
         try:
             if messages:
@@ -227,6 +231,11 @@ class Publisher:
         options.update(queue=queue, declare=[], serializer=host.serializer, retry=False)
         options.update(exchange="", routing_key=queue.name)  # past the host's bindings, to this queue only
         amqp.send_task_message(link.producer, message.task, prepared, headers=message.own_headers, **options)
+
+
+def _for_one_queue(messages: Sequence[Message], start: int, most: int) -> list[Message]:
+    """A pipeline fails as a whole, and that must not be held against another queue."""
+    return list(takewhile(lambda one: one.queue == messages[start].queue, messages[start : start + most]))
 
 
 def describe_failure(error: Exception) -> str:

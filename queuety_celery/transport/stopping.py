@@ -13,6 +13,11 @@ def is_terminating() -> bool:
     return bool(had_signal) or (state.should_terminate is not None and state.should_terminate is not False)
 
 
+def is_stopping() -> bool:
+    """A warm shutdown too, in the worker's main process."""
+    return is_terminating() or (state.should_stop is not None and state.should_stop is not False)
+
+
 def ends_the_process(error: BaseException) -> bool:
     """For an error that is no ``Exception``. gevent's pool kills a task with ``GreenletExit``."""
     gevent = sys.modules.get("gevent")

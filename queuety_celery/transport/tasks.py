@@ -1,5 +1,6 @@
 """The Celery tasks that we add to the host's app."""
 
+import time
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,12 @@ from celery.exceptions import Retry, TaskPredicate
 from celery.utils.serialization import get_pickleable_exception
 
 from .. import log_context
-from ..engine.worker.attempt import Surroundings
-from ..engine.worker.execute import Delivery
-from ..engine.worker.recording import TaskResult
+from ..engine.worker.delivery import Delivery, Surroundings
+from ..engine.worker.endings import TaskResult
 from ..errors import DatabaseUnavailable, QueuetyError, describe
 from ..process import PerProcess
 from . import chords, pool_process, probes, shared_queues, stopping, task_base
+from .bootstep import SPARE_SECONDS
 from .messages import JOB_TASK, PROBE_TASK
 from .services import GetServices
 
@@ -49,7 +50,9 @@ def register(app: Celery, get_services: GetServices) -> None:
         if shared_queues.turn_away(services(), request):
             return _FOREIGN
         surroundings = Surroundings(
-            partial(task_base.call_in_base, task, run_id, job_id), stopping.ends_the_process
+            partial(task_base.call_in_base, task, run_id, job_id),
+            stopping.ends_the_process,
+            partial(_may_go_on, task, time.monotonic()),
         )
         delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), bool(body), surroundings)
         with log_context.working_on(run_id) as log_fields:
@@ -69,6 +72,12 @@ def register(app: Celery, get_services: GetServices) -> None:
                 lambda: probes.arrived(services().database, queue, priority, sent_at), error
             )
             return "postponed: the database is away"
+
+
+def _may_go_on(task: "Task[Any, Any]", started: float) -> bool:
+    """The next handler must have its whole timeout within the task's time limit."""
+    is_late = task.soft_time_limit and time.monotonic() - started > SPARE_SECONDS / 2
+    return not (is_late or stopping.is_stopping() or pool_process.is_told_to_stop())
 
 
 def _end(result: TaskResult) -> str:

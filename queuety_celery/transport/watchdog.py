@@ -66,7 +66,7 @@ class Watchdog:
 
     def _look(self) -> None:
         living: list[ListedLease] = []
-        for path in Path(self.directory).iterdir():
+        for path in Path(self.directory).glob("[0-9]*"):
             with suppress(FileNotFoundError, ProcessLookupError):
                 leases = lease_files.read(path) if _is_running(path) else None
                 if leases and not self._end_if_stuck(int(path.name), leases):

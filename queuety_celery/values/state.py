@@ -48,7 +48,11 @@ def public_items(values: Mapping[Any, Any], what: str) -> Iterator[tuple[Any, An
         elif len(lost) < _MOST_NAMED and (what, key) != ("output", "_next_step"):
             lost.append(repr(key[:80]))
     if lost:
-        _warn_once(what, ", ".join(lost), (log_context.current.get() or log_context.NO_RUN)["step_name"])
+        _warn_once(
+            what.partition("[")[0],
+            ", ".join(lost),
+            (log_context.current.get() or log_context.NO_RUN)["step_name"],
+        )
 
 
 @lru_cache(maxsize=1024)
@@ -58,6 +62,10 @@ def _warn_once(what: str, keys: str, step_name: str | None) -> None:
         "To keep such a value, rename its key or put it inside another dict.",
         *(keys, what, f" in step {step_name!r}" if step_name else ""),
     )
+
+
+def long_digests(entries: Entries) -> list[str]:
+    return [entry[0] for entry in entries.values() if not isinstance(entry, str)]
 
 
 def size_of(entries: Entries) -> int:

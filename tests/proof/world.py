@@ -18,7 +18,8 @@ from celery import Celery
 from queuety_celery import Queuety
 from queuety_celery.engine.core import Engine
 from queuety_celery.engine.transaction.view import Context
-from queuety_celery.engine.worker.execute import Delivery, Executor
+from queuety_celery.engine.worker.delivery import Delivery
+from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.engine.worker.recover import LeaseRecovery
 from queuety_celery.settings import Settings
 from queuety_celery.store.db.database import Database

@@ -6,7 +6,8 @@ import pytest
 from sqlalchemy import Pool, event
 
 from queuety_celery import Limit
-from queuety_celery.engine.worker.execute import Delivery, Executor
+from queuety_celery.engine.worker.delivery import Delivery
+from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.store.tables import schema
 from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.values.clock import SECOND

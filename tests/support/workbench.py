@@ -4,7 +4,8 @@ from collections import namedtuple
 
 from queuety_celery import step_context
 from queuety_celery.engine.worker import limit_upkeep
-from queuety_celery.engine.worker.execute import Delivery, Executor
+from queuety_celery.engine.worker.delivery import Delivery
+from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.inspection.inspector import Inspector
 from queuety_celery.store.queries import outbox
 from queuety_celery.store.tables import schema

@@ -206,9 +206,9 @@ def _apply(change: Change, outcome: Outcome) -> Outcome | None:
     return None
 
 
-def _start_children(change: Change, outcome: StartRuns, *, inline: bool = False) -> list[int]:
+def _start_children(change: Change, outcome: StartRuns, *, is_awaited: bool = False) -> list[int]:
     ids = []
-    for child in children.create(change, outcome, inline=inline):
+    for child in children.create(change, outcome, is_awaited=is_awaited):
         proceed(child)
         child.save()
         ids.append(child.run.id)
@@ -240,7 +240,7 @@ def _run_child(change: Change) -> AwaitRuns | Fail:
         visit.charged = False
         if over_budget := guardrails.charge(change, RunChild()):
             return over_budget
-    (visit.child_id,) = _start_children(change, StartRuns(change.state.texts(), [{}]), inline=True)
+    (visit.child_id,) = _start_children(change, StartRuns(change.state.texts(), [{}]), is_awaited=True)
     return AwaitRuns([visit.child_id], needed=1)
 
 

@@ -8,14 +8,14 @@ from ...errors import InvalidPayload
 from ...steps.outcomes import StartRuns
 from ...store.queries import events
 from ...values import codec
-from ...values.state import Entries, State, size_of
+from ...values.state import Entries, State, long_digests, size_of
 from ..transaction import needs
 from ..transaction.change import Change, pack_entry
 from . import launch
 
 
-def create(parent: Change, outcome: StartRuns, *, inline: bool = False) -> Iterator[Change]:
-    """Each child before its first step. ``inline`` says that the parent's step waits for it."""
+def create(parent: Change, outcome: StartRuns, *, is_awaited: bool = False) -> Iterator[Change]:
+    """Each child before its first step. ``is_awaited`` says that the parent's step waits for it."""
     definition = parent.definition.children[parent.step.name]
     # Hashed once here, and not once per child.
     long_texts: dict[str, str] = {}
@@ -23,7 +23,9 @@ def create(parent: Change, outcome: StartRuns, *, inline: bool = False) -> Itera
     for index, own in enumerate(outcome.payloads):
         _check_size(parent, {**shared, **own}, index, definition.plan.max_state_bytes)
     for index, own in enumerate(outcome.payloads):
-        child = _launch(parent, definition, {**shared, **own}, None if inline else index, inline=inline)
+        child = _launch(
+            parent, definition, {**shared, **own}, None if is_awaited else index, is_awaited=is_awaited
+        )
         child.store_texts(long_texts)
         if parent.step.undoes_child():
             _report_to(parent, child)
@@ -33,16 +35,15 @@ def create(parent: Change, outcome: StartRuns, *, inline: bool = False) -> Itera
 def create_leg(parent: Change, position: int, item: str | None) -> Change:
     definition = parent.definition.legs[parent.step.name][position if item is None else 0]
     entries = parent.step.leg_state(parent.state, item).entries
-    leg = _launch(parent, definition, entries, None if item is None else position, inline=True)
-    digests = (entry[0] for entry in entries.values() if not isinstance(entry, str))
-    leg.store_texts({digest: parent.fetch_once(digest) for digest in digests})
+    leg = _launch(parent, definition, entries, None if item is None else position, is_awaited=True)
+    leg.store_texts({digest: parent.fetch_once(digest) for digest in long_digests(entries)})
     leg.run.ledger.is_leg = True
     _report_to(parent, leg)
     return leg
 
 
 def _launch(
-    parent: Change, definition: Definition, entries: Entries, index: int | None, *, inline: bool
+    parent: Change, definition: Definition, entries: Entries, index: int | None, *, is_awaited: bool
 ) -> Change:
     ledger = parent.run.ledger
     new = launch.Launch(
@@ -50,14 +51,14 @@ def _launch(
         entries,
         {name: route for name, route in ledger.routes.items() if name in definition.handlers},
         parent_id=parent.run.id,
-        ancestors=[*ledger.ancestors, parent.run.id] if inline else [],
+        ancestors=[*ledger.ancestors, parent.run.id] if is_awaited else [],
         # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
         uid=uuid5(UUID(ledger.uid), f"child {ledger.started_workflows}").hex,
         item_index=index,
     )
     _, child = launch.create(parent.tx, new, parent.clock)
     assert child is not None
-    if inline and (held := needs.held_by(parent)):
+    if is_awaited and (held := needs.held_by(parent)):
         child.run.ledger.held_above, child.run.ledger.format = held, max(child.run.ledger.format, 2)
     ledger.started_workflows += 1
     return child

@@ -4,7 +4,9 @@ The branch rows decide when a fan-out is over. The chord only carries the news: 
 the join job, which does not exist until the rows say so.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 from uuid import UUID, uuid5
 
 from ...model import WorkflowStatus
@@ -12,14 +14,22 @@ from ...steps.outcomes import Fail, FanOut
 from ...store.queries import branches, jobs
 from ...store.queries import legs as leg_rows
 from ...store.queries.legs import LegStatus
-from ...store.tables.job_details import BranchDetails, Chord, JobKind, StepDetails
-from ...store.tables.records import Fan, JobStatus
+from ...store.tables.job_details import (
+    BRANCH_JOBS,
+    OWN_JOBS,
+    BatchDetails,
+    BranchDetails,
+    Chord,
+    StepDetails,
+)
+from ...store.tables.records import Fan, JobStatus, Row
 from ...values.clock import micros
 from ..transaction.change import Change
 from . import failure, legs, retrying
 
 # Without a window, one huge fan-out would sit in the queue ahead of every other workflow.
 DEFAULT_WINDOW = 1000
+_LEAST_WINDOW_OF_BATCHES = 100
 _CHORD_GRACE_SECONDS = 5
 
 
@@ -39,59 +49,105 @@ def start(change: Change, outcome: FanOut) -> None:
     fan = run.visit.fan = Fan(
         total=outcome.total,
         needed=outcome.needed,
-        window=outcome.window or DEFAULT_WINDOW,
+        window=outcome.window or max(DEFAULT_WINDOW // outcome.batch_size, _LEAST_WINDOW_OF_BATCHES),
         handlers=list(outcome.handlers),
         reducer=outcome.reducer,
         chord=None
-        if None in outcome.handlers
+        if None in outcome.handlers or outcome.batch_size > 1
         else str(uuid5(UUID(run.ledger.uid), f"chord {change.activation}")),
+        batch_size=outcome.batch_size,
     )
     branches.insert(change.db, run.id, items)
     if fan.has_settled():
         _queue_join(change, fan)
     else:
-        for position, item in enumerate(items[: fan.window]):
-            _release(change, fan, position, item)
+        _release_in_order(change, fan, list(enumerate(items[: fan.window * fan.batch_size])))
 
 
 def _reopen(change: Change, fan: Fan) -> None:
     """After ``retry_workflow``: what succeeded stays, and what is still running is not started again."""
     fan.chord = None
-    running = jobs.ids(change.db, change.run.id, [JobKind.BRANCH, JobKind.STEP])
+    running = jobs.ids(change.db, change.run.id, OWN_JOBS)
     if fan.has_settled():
         if _join_id(change) not in running:
             _queue_join(change, fan)
         return
     branches.reopen_failed(change.db, change.run.id)
     prefix = f"{change.run.ledger.activation}."
-    fan.carried = [int(job_id.removeprefix(prefix)) for job_id in running if job_id.startswith(prefix)]
+    out = [_positions_of(job_id.removeprefix(prefix)) for job_id in running if job_id.startswith(prefix)]
     if None in fan.handlers:
-        fan.carried += [
-            leg.position
+        out += [
+            range(leg.position, leg.position + 1)
             for leg in leg_rows.having(change.db, change.run.id, LegStatus.OPEN, change.activation)
         ]
-    fan.failed, fan.next, fan.out = 0, 0, len(fan.carried)
-    _fill_window(change, fan)
+    fan.carried, fan.returned = [position for positions in out for position in positions], []
+    fan.failed, fan.next, fan.out = 0, 0, len(out)
+    fill_window(change, fan)
 
 
-def _fill_window(change: Change, fan: Fan) -> None:
+def _positions_of(end_of_job_id: str) -> range:
+    first, _, last = end_of_job_id.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def fill_window(change: Change, fan: Fan) -> None:
     if None in fan.handlers and change.run.status is WorkflowStatus.PAUSED:
         return  # a branch's job would be parked, but a leg would run
+    while fan.out < fan.window and fan.returned:
+        start, stop, alone = fan.returned.pop(0)
+        if not alone:
+            _release_batch(change, fan, range(start, stop))
+            continue
+        end = min(stop, start + fan.window - fan.out)
+        for position, item in branches.items(change.tx.db, change.run.id, range(start, end)).items():
+            _release(change, fan, position, item)
+        if end < stop:
+            fan.returned.insert(0, (end, stop, True))
     while fan.out < fan.window and fan.next < fan.total:
-        found = branches.next_open(change.tx.db, change.run.id, fan.next, fan.window - fan.out)
-        if not found:
+        room = (fan.window - fan.out) * fan.batch_size
+        if found := branches.next_open(change.tx.db, change.run.id, fan.next, room):
+            _release_in_order(change, fan, found)
+        else:
             fan.next = fan.total
-        for position, item in found:
-            fan.next = position + 1
-            if position not in fan.carried:
-                _release(change, fan, position, item)
+
+
+def _release_in_order(change: Change, fan: Fan, open_rows: Sequence[Row]) -> None:
+    """Each is a position and its item. Those that the window has no room for are left for later."""
+    carried = set(fan.carried)
+    rows = [row for row in open_rows if row[0] not in carried]
+    # An item under a limit needs a slot, and so a job, of its own.
+    size = 1 if change.option(fan.handlers[0], "limits") else fan.batch_size
+    first = 0
+    while first < len(rows) and fan.out < fan.window:
+        position, count = rows[first][0], 1
+        while count < size and first + count < len(rows) and rows[first + count][0] == position + count:
+            count += 1
+        if size > 1:
+            _release_batch(change, fan, range(position, position + count))
+        else:
+            _release(change, fan, *rows[first])
+        first += count
+    fan.next = rows[first][0] if first < len(rows) else open_rows[-1][0] + 1
+
+
+def _release_batch(change: Change, fan: Fan, positions: range) -> None:
+    name, first, last = change.step.name, positions[0], positions[-1]
+    fan.out += 1
+    details = BatchDetails(
+        activation=change.activation,
+        label=change.label(name),
+        step=name,
+        handler=fan.handlers[0],
+        branch=first,
+        last_branch=last,
+    )
+    change.enqueue(change.new_job(f"{change.activation}.{first}-{last}", details))
 
 
 def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
     name = change.step.name
     handler = fan.handlers[position if item is None else 0]
     fan.out += 1
-    fan.next = position + 1
     if handler is None:
         _release_leg(change, fan, position, item)
         return
@@ -132,9 +188,9 @@ def _release_leg(change: Change, fan: Fan, position: int, item: str | None) -> N
 
 
 def branch_ended(
-    change: Change, position: int, result: str | Fail, *, in_chord: bool = False
+    change: Change, position: int, result: str | Fail, facts: Mapping[str, Any], *, in_chord: bool = False
 ) -> ChordPart | None:
-    """The run is locked already. Writing past the buffer lets the next branch reuse the job's row."""
+    """The run is locked already. ``facts`` are for the event of a success."""
     run, fan = change.run, change.run.visit.fan
     assert fan is not None
     where = f" (in branch {position} of step {change.step.name!r}"
@@ -143,7 +199,11 @@ def branch_ended(
         failure.fail(change, result, where=f"{where})")
         return None
     output, error = (None, result.error) if isinstance(result, Fail) else (result, None)
-    branches.end(change.tx.db, run.id, position, output=output, error=error)
+    if output is not None:
+        change.record("branch_completed", branch=position, branch_output=output, **facts)
+        if run.ledger.format > 1:  # a worker of the first release needs it in the branch's row
+            output = branches.short_form(output, run.ledger.events)
+    change.end_branch(position, output, error)
     fan.out -= 1
     fan.succeeded += error is None
     fan.failed += error is not None
@@ -157,12 +217,12 @@ def branch_ended(
     fan.reported += in_chord
     if not fan.has_settled():
         if None not in fan.handlers:
-            _fill_window(change, fan)
+            fill_window(change, fan)
         elif any(fan.handlers):
             change.proceed_soon()  # a signal may have been waiting for the plain branches
         return ChordPart() if in_chord else None
     if fan.out:
-        change.drop_jobs([JobKind.BRANCH])
+        change.drop_jobs(BRANCH_JOBS)
     by_chord = in_chord and fan.reported == fan.total
     _queue_join(change, fan, by_chord=by_chord)
     return ChordPart(fan.total) if by_chord else None
@@ -173,7 +233,7 @@ def release_legs(change: Change) -> None:
     run, fan = change.run, change.run.visit.fan
     is_open = run.live and run.visit.entered and not run.visit.leaving
     if is_open and fan and None in fan.handlers and not fan.has_settled():
-        _fill_window(change, fan)
+        fill_window(change, fan)
 
 
 def _join_id(change: Change) -> str:

@@ -1,7 +1,7 @@
 """Creating a run."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,15 +52,34 @@ def create(tx: Transaction, launch: Launch, clock: Clock | Callable[[], Clock]) 
 
     A ``clock`` that is a function is read once the run is stored.
     """
-    definition, key = launch.definition, launch.idempotency_key
-    long_texts = {definition.hash: definition.text}
-    entries = {name: pack_entry(entry, long_texts) for name, entry in launch.entries.items()}
-    ledger = Ledger(launch.uid, definition.format, routes=launch.routes, ancestors=launch.ancestors)
-    if definition.plan.prune_after:
-        ledger.payload_keys = list(entries)
-    run_id, is_new = runs.insert_unless_key_taken(
-        tx.db,
-        {
+    new = _NewRun(launch)
+    run_id, is_new = runs.insert_unless_key_taken(tx.db, new.row(clock if isinstance(clock, Clock) else None))
+    return run_id, new.begin(tx, run_id, clock if isinstance(clock, Clock) else clock()) if is_new else None
+
+
+def create_all(tx: Transaction, launches: Sequence[Launch], clock: Clock) -> list[tuple[int, Change | None]]:
+    """As ``create``, for some hundred runs of one workflow whose keys differ."""
+    new_runs = [_NewRun(launch) for launch in launches]
+    stored = runs.insert_those_not_taken(tx.db, [new.row(clock) for new in new_runs])
+    return [
+        (run_id, new.begin(tx, run_id, clock) if is_new else None)
+        for new, (run_id, is_new) in zip(new_runs, stored, strict=True)
+    ]
+
+
+class _NewRun:
+    def __init__(self, launch: Launch) -> None:
+        definition = launch.definition
+        self._launch = launch
+        self._long_texts = {definition.hash: definition.text}
+        self._entries = {name: pack_entry(entry, self._long_texts) for name, entry in launch.entries.items()}
+        self._ledger = Ledger(launch.uid, definition.format, routes=launch.routes, ancestors=launch.ancestors)
+        if definition.plan.prune_after:
+            self._ledger.payload_keys = list(self._entries)
+
+    def row(self, clock: Clock | None) -> dict[str, Any]:
+        launch, definition = self._launch, self._launch.definition
+        return {
             "name": definition.plan.name,
             "status": WorkflowStatus.RUNNING.value,
             "revision": 0,
@@ -70,18 +89,20 @@ def create(tx: Transaction, launch: Launch, clock: Clock | Callable[[], Clock]) 
             "definition_hash": definition.hash,
             "definition_version": definition.plan.version,
             "key_digest": launch.key_digest,
-            "idempotency_key": key,
+            "idempotency_key": launch.idempotency_key,
             "parent_id": launch.parent_id,
-            "state": entries,
-            "ledger": ledger.dumps(),
-            **({"created_at": clock.now()} if isinstance(clock, Clock) else {}),
-        },
-    )
-    if not is_new:
-        return run_id, None
-    run = Run(run_id, WorkflowStatus.RUNNING, None, 0, 0, definition.hash, None, None, entries, ledger)
-    change = Change(tx, run, clock if isinstance(clock, Clock) else clock(), definition=definition)
-    change.store_texts(long_texts)
-    change.record("dispatched", step_index=None, step_name=None, state=entries, item_index=launch.item_index)
-    deadline.start(change)
-    return run_id, change
+            "state": self._entries,
+            "ledger": self._ledger.dumps(),
+            **({"created_at": clock.now()} if clock else {}),
+        }
+
+    def begin(self, tx: Transaction, run_id: int, clock: Clock) -> Change:
+        definition, entries, index = self._launch.definition, self._entries, self._launch.item_index
+        run = Run(
+            run_id, WorkflowStatus.RUNNING, None, 0, 0, definition.hash, None, None, entries, self._ledger
+        )
+        change = Change(tx, run, clock, definition=definition, is_new=True)
+        change.store_texts(self._long_texts)
+        change.record("dispatched", step_index=None, step_name=None, state=entries, item_index=index)
+        deadline.start(change)
+        return change

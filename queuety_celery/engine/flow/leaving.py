@@ -3,19 +3,17 @@
 from ...model import ACTIVE, WorkflowStatus
 from ...steps.outcomes import Fail
 from ...store.queries import jobs, watches
-from ...store.tables.job_details import JobKind
+from ...store.tables.job_details import OWN_JOBS, JobKind
 from ...values.state import Entries
 from ..transaction.change import Change
 from . import compensate, legs, owed
-
-_WORK = (JobKind.STEP, JobKind.BRANCH)
 
 
 def begin(change: Change, kind: str, goto: str, output: Entries, **facts: str) -> None:
     """``kind`` and ``facts`` are for the event that is recorded when the run moves."""
     run, visit = change.run, change.run.visit
     visit.leaving = {"kind": kind, "goto": goto, "output": change.pack(output), "facts": facts}
-    change.drop_jobs([*_WORK, JobKind.TIMEOUT, JobKind.REMINDER])
+    change.drop_jobs([*OWN_JOBS, JobKind.TIMEOUT, JobKind.REMINDER])
     if visit.wait is not None and visit.child_id is None:
         watches.delete(change.db, run.id)
     visit.failed, visit.retried, visit.wait, visit.due_at = True, False, None, None
@@ -31,7 +29,7 @@ def is_ready(change: Change) -> bool | Fail:
         visit.retried = False
         compensate.reopen_below(change)
     legs.stop(change, change.activation)
-    in_flight = {job_id.partition(".")[0] for job_id in jobs.ids(change.db, run.id, _WORK)}
+    in_flight = {job_id.partition(".")[0] for job_id in jobs.ids(change.db, run.id, OWN_JOBS)}
     if str(change.activation) in in_flight:
         return False
     if not visit.closed and not compensate.close_current_step(change):

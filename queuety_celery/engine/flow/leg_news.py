@@ -40,12 +40,10 @@ def _count(change: Change, row: Leg, leg: Change) -> bool:
     leg_rows.set_status(change.tx.db, change.run.id, row.id, status)
     if fan is None or result is None:
         return False
-    facts = {"branch": row.position, "note": f"workflow {row.id}"}
-    if isinstance(result, str):
-        change.record("branch_completed", branch_output=result, **facts)
-    else:
-        change.record("leg_failed", error=result.error, **facts)
-    fanout.branch_ended(change, row.position, result)
+    note = f"workflow {row.id}"
+    if isinstance(result, Fail):
+        change.record("leg_failed", error=result.error, branch=row.position, note=note)
+    fanout.branch_ended(change, row.position, result, {"note": note})
     return fan.has_settled()
 
 

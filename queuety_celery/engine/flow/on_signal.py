@@ -11,7 +11,7 @@ from ...steps.base import Signal
 from ...steps.layout import from_the_top
 from ...steps.outcomes import Advance, Fail, Sleep
 from ...store.queries import jobs, signals
-from ...store.tables.job_details import JobKind, SignalDetails
+from ...store.tables.job_details import BRANCH_JOBS, OWN_JOBS, JobKind, SignalDetails
 from ...store.tables.records import Visit
 from ...values import codec
 from ...values.state import Entries, public_entries
@@ -30,12 +30,10 @@ def may_start(change: Change) -> bool:
     """Never beside a handler of the step, and never between two of its attempts."""
     run, visit = change.run, change.run.visit
     if not visit.entered:
-        return visit.late is None and not (
-            visit.retried and jobs.ids(change.db, run.id, [JobKind.STEP, JobKind.BRANCH])
-        )
+        return visit.late is None and not (visit.retried and jobs.ids(change.db, run.id, OWN_JOBS))
     has_plain_branches = visit.fan is not None and any(visit.fan.handlers)
     return _is_waiting(visit) and not (
-        has_plain_branches and jobs.ids(change.db, run.id, [JobKind.BRANCH], limit=1)
+        has_plain_branches and jobs.ids(change.db, run.id, BRANCH_JOBS, limit=1)
     )
 
 

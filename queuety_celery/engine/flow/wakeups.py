@@ -31,7 +31,7 @@ def notify(change: Change, ended: str | None = None) -> None:
     # A run that is cancelled tells its parent when it has been undone.
     if change.run.ledger.reports_to and ended != WorkflowStatus.CANCELLED:
         _tell_parent(change, *change.run.ledger.reports_to)
-    for waiter_id, packed in watches.on(change.db, change.run.id):
+    for waiter_id, packed in watches.on(change.unsent_writes(), change.run.id):
         try:
             queue, priority, details = watches.parse_wake(packed)
         except Damaged as error:

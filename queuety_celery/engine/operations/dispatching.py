@@ -1,5 +1,6 @@
 """A dispatch: it makes a run, unless its key, its debounce or a full limit names one that exists."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from sqlalchemy import Connection
@@ -17,6 +18,8 @@ from ..limits.locked import LockedAllowances
 from ..transaction import needs
 from ..transaction.change import Change, Transaction
 from . import held_signals
+
+_RUNS_AT_ONCE = 500
 
 
 def dispatch(tx: Transaction, new: launch.Launch, debounce: Debounce | None = None) -> int:
@@ -46,6 +49,30 @@ def dispatch(tx: Transaction, new: launch.Launch, debounce: Debounce | None = No
         _request_start(change)
     advance.proceed(change)
     return run_id
+
+
+def dispatch_all(tx: Transaction, launches: Sequence[launch.Launch]) -> list[int]:
+    """Of one definition. A key that comes twice names the run of its first payload."""
+    digests = [new.key_digest for new in launches]
+    firsts: dict[bytes, launch.Launch] = {}
+    for digest, new in zip(digests, launches, strict=True):
+        firsts.setdefault(digest, new)
+    ids, order, clock = {}, list(firsts), read_clock(tx.db)
+    for start in range(0, len(order), _RUNS_AT_ONCE):
+        some = order[start : start + _RUNS_AT_ONCE]
+        created = launch.create_all(tx, [firsts[digest] for digest in some], clock)
+        ids.update({digest: run_id for digest, (run_id, _) in zip(some, created, strict=True)})
+        changes = {digest: change for digest, (_, change) in zip(some, created, strict=True) if change}
+        if keyed := {
+            digest: changes[digest] for digest in changes if firsts[digest].idempotency_key is not None
+        }:
+            held_signals.deliver_to_new_runs(tx, launches[0].definition.plan.name, keyed)
+        for change in changes.values():
+            if change.waits_to_start:
+                _request_start(change)
+            advance.proceed(change)
+        tx.save(changes.values())  # now, or the server may find the transaction idle for too long
+    return [ids[digest] for digest in digests]
 
 
 def _lock_if_pending(tx: Transaction, run_id: int | None) -> Change | None:

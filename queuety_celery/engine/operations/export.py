@@ -14,7 +14,7 @@ from ...model import LIVE, WorkflowStatus
 from ...store.db.database import read_clock
 from ...store.queries import run_rows, runs
 from ...store.tables import job_details
-from ...store.tables.job_details import JobKind
+from ...store.tables.job_details import OWN_JOBS
 from ...store.tables.records import Job, JobStatus, Ledger, member
 from ...values.formats import Damaged
 from ..core import Engine
@@ -219,10 +219,6 @@ def _queue_again(change: Change, row: Mapping[str, Any]) -> None:
     details = job_details.parse(row["kind"], portable)
     lane, in_flight = (row["queue"], row["priority"]), row["status"] == JobStatus.RUNNING
     job = Job(change.run.id, row["id"], *lane, secrets.randbits(62), details)
-    if (
-        in_flight
-        and job.kind in (JobKind.STEP, JobKind.BRANCH)
-        and job.activation == change.run.ledger.activation
-    ):
+    if in_flight and job.kind in OWN_JOBS and job.activation == change.run.ledger.activation:
         change.run.visit.started = True  # it may have had its effect, so partial=True must undo it
     change.enqueue(replace(job, attempt=row["attempt"] - in_flight), row["due_at"])

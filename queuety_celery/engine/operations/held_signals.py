@@ -5,6 +5,7 @@ for the run, so whichever comes second sees the other. A caller's transaction ca
 that case the relay looks again.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -54,6 +55,11 @@ def create_run(tx: Transaction, new: launch.Launch, key: str) -> tuple[int, Chan
     if change is not None and any_held:
         _deliver(change, run_key, change.clock.reading)
     return run_id, change
+
+
+def deliver_to_new_runs(tx: Transaction, workflow: str, by_digest: Mapping[bytes, Change]) -> None:
+    for digest in held_signals.keys_with_any(tx.db, workflow, list(by_digest), lock=not tx.borrowed):
+        _deliver(by_digest[digest], RunKey(workflow, digest), by_digest[digest].clock.reading)
 
 
 def send(tx: Transaction, key: RunKey, new: NewSignal, hold_for: float | None) -> int | None:

@@ -5,7 +5,7 @@ row of that run. Limits and their allowances come last. Deadlocks that remain ar
 """
 
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -17,12 +17,13 @@ from ... import log_context
 from ...definition import Definition
 from ...errors import DatabaseBusy, WorkflowNotFound
 from ...model import WorkflowStatus
-from ...store.queries import blobs, events, jobs, runs, snapshots
+from ...store.db.prepared import Packet
+from ...store.queries import blobs, branches, events, jobs, runs, snapshots
 from ...store.tables.job_details import PAUSED_JOBS, FollowUpDetails, JobDetails, JobKind, Ticket, WakeDetails
-from ...store.tables.records import Event, Job, JobStatus, Run
+from ...store.tables.records import BatchItem, Event, Job, JobStatus, Run
 from ...values import codec
 from ...values.clock import Clock, micros
-from ...values.state import Entries, Entry
+from ...values.state import Entries, Entry, long_digests
 from . import actors, needs
 from .view import Context, Query, View
 
@@ -84,6 +85,10 @@ class Transaction:
         self.afterwards: list[Callable[[Transaction], None]] = []
         """Each gets a transaction of its own after the commit. Nothing may depend on that."""
         self.clock: Clock | None = None
+        self.claim_next: Callable[[Change, Job], Job | None] | None = None
+        """A worker's offer to do a new job in the task that it is in. It returns the job as claimed."""
+        self.if_in_doubt: list[Callable[[], None]] = []
+        """Called if the COMMIT went unanswered."""
 
     def lock(self, run_id: int) -> "Change":
         change = self.try_lock(run_id)
@@ -103,6 +108,12 @@ class Transaction:
             return Change(self, *found)
         self._require_gone([run_id])
         return None
+
+    def save(self, changes: Iterable["Change"]) -> None:
+        packet = Packet(self.db)
+        for change in changes:
+            change.write(packet)
+        packet.send()
 
     def status_when_due(self, clock: Clock) -> tuple[JobStatus, int]:
         """The status and ``check_at`` of a job that may run now."""
@@ -128,7 +139,7 @@ class Transaction:
 
 
 class Change(View):
-    """Writes are buffered, so a plain step costs one statement for each table.
+    """Writes are buffered, so a plain step sends one statement for each table, and all in one round trip.
 
     With ``locked=False`` the run was read earlier without a lock. Writing it then takes the lock, and
     raises ``Outdated`` if its revision has moved, which saves reading it twice.
@@ -142,6 +153,7 @@ class Change(View):
         *,
         locked: bool = True,
         definition: Definition | None = None,
+        is_new: bool = False,
     ) -> None:
         self.tx = tx
         self._locked = locked
@@ -149,9 +161,13 @@ class Change(View):
         self._saved_step = run.step
         self._saved_values: dict[str, Any] = {}
         self._long_texts: dict[str, str] = {}
+        # A handler that returns the whole state has not changed its long values.
+        self._stored = set() if is_new else set(long_digests(run.entries))
         self._fetched: dict[str, str] = {}
         self._events: list[Event] = []
         self._snapshots: list[tuple[int, str, str, Entries]] = []
+        self._branch_outputs: dict[int, str] = {}
+        self._branch_errors: dict[int, str] = {}
         self._new_jobs: list[Job] = []
         self._finished: Job | None = None
         super().__init__(tx.context, run, clock, self._query, definition)
@@ -161,10 +177,16 @@ class Change(View):
     @property
     def db(self) -> Connection:
         """The connection, with the run locked and everything so far written."""
-        if not self._locked:
-            self._save_run()
-        self._flush()
+        self.unsent_writes().send()
         return self.tx.db
+
+    def unsent_writes(self) -> Packet:
+        """For a query that is to follow them in their round trip."""
+        packet = Packet(self.tx.db)
+        if not self._locked:
+            self._write_run(packet)
+        self._write_rows(packet)
+        return packet
 
     def _query(self, work: Callable[[Connection], T], /) -> T:
         return work(self.db)
@@ -173,6 +195,8 @@ class Change(View):
         if text := self._long_texts.get(digest):
             return text
         read = partial(blobs.read, run_id=self.run.id, digest=digest)
+        if self.tx.on_worker:
+            return self.context.long_texts.get(digest, partial(read, self.tx.db))
         if self.tx.outside is None:
             return read(self.tx.db)
         return blobs.find(self.tx.db, self.run.id, digest) or self.tx.outside(read)
@@ -194,6 +218,12 @@ class Change(View):
 
     def store_snapshot(self, position: int, step_name: str, handler: str, entries: Entries) -> None:
         self._snapshots.append((position, step_name, handler, entries))
+
+    def end_branch(self, position: int, output: str | None, error: str | None) -> None:
+        if output is not None:
+            self._branch_outputs[position] = output
+        if error is not None:
+            self._branch_errors[position] = error
 
     def record(self, kind: str, **details: Any) -> None:
         """Add an event, about the current step unless ``details`` name another."""
@@ -231,6 +261,8 @@ class Change(View):
             # Written as if it had its slots, which mostly saves writing it again.
             job = self.hold(job.with_details(ticket=ticket), *self.tx.status_when_due(self.clock))
             self.tx.slots.asked.append((job, wanted))
+        elif self.tx.claim_next and (claimed := self.tx.claim_next(self, job)):
+            self._new_jobs.append(claimed)
         else:
             self.tx.publish(self.hold(job, *self.tx.status_when_due(self.clock)))
 
@@ -288,17 +320,22 @@ class Change(View):
 
     def finish(self, job: Job) -> None:
         """Delete a claimed job. The whole transaction fails if the claim no longer holds."""
+        if isinstance(job, BatchItem):
+            return
         if self._finished is not None:
-            self._flush()
+            self.unsent_writes().send()
         self._finished = job
         if ticket := job.details.ticket:
             self.tx.slots.freed[ticket.number] = (job.run_id, ticket)
 
     def save(self) -> None:
-        self._save_run()
-        self._flush()
+        self.tx.save([self])
 
-    def _save_run(self) -> None:
+    def write(self, packet: Packet) -> None:
+        self._write_run(packet)
+        self._write_rows(packet)
+
+    def _write_run(self, packet: Packet) -> None:
         run, values = self.run, runs.changing_values(self.run)
         if values == self._saved_values and run.entries is self._saved_entries:
             return
@@ -308,27 +345,27 @@ class Change(View):
         if run.step != self._saved_step:
             values["step_name"] = self.definition.step_name(run.step)
             self._saved_step = run.step
-        if not runs.save_if_unchanged(self.tx.db, run, values):
-            raise Outdated
+        runs.save_if_unchanged(packet, run, values, Outdated)
         self._locked = True
 
-    def _flush(self) -> None:
-        db, finished, new_jobs = self.tx.db, self._finished, self._new_jobs
+    def _write_rows(self, packet: Packet) -> None:
+        run_id, finished, new_jobs = self.run.id, self._finished, self._new_jobs
         self._finished, self._new_jobs = None, []
-        if finished is not None:
-            if new_jobs:
-                mine = jobs.replace_if_mine(db, finished, new_jobs.pop(0))
-            else:
-                mine = jobs.delete_if_mine(db, finished)
-            if not mine:
-                raise LeaseLost
-        if new_jobs:
-            jobs.insert(db, new_jobs)
-        if self._long_texts:
-            blobs.insert(db, self.run.id, self._long_texts)
-            self._long_texts.clear()
+        if finished is not None and new_jobs:
+            jobs.replace_if_mine(packet, finished, new_jobs.pop(0), LeaseLost)
+        elif finished is not None:
+            jobs.delete_if_mine(packet, finished, LeaseLost)
+        jobs.insert(packet, new_jobs)
+        if texts := {digest: text for digest, text in self._long_texts.items() if digest not in self._stored}:
+            blobs.insert(packet, run_id, texts)
+            self._stored.update(texts)
+            if self.tx.on_worker:
+                self.context.long_texts.add(texts)
+        self._long_texts.clear()
+        if self._branch_outputs or self._branch_errors:
+            branches.end(packet, run_id, self._branch_outputs, self._branch_errors)
+            self._branch_outputs, self._branch_errors = {}, {}
         while self._snapshots:
-            snapshots.insert(db, self.run.id, *self._snapshots.pop())
-        if self._events:
-            events.insert(db, self.run.id, self._events)
-            self._events = []
+            snapshots.insert(packet, run_id, *self._snapshots.pop())
+        events.insert(packet, run_id, self._events)
+        self._events = []

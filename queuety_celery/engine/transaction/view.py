@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection
@@ -16,8 +17,9 @@ from ...store.tables.records import Run
 from ...values import codec
 from ...values.clock import Clock
 from ...values.formats import Damaged
-from ...values.state import State
+from ...values.state import Entries, State, long_digests
 from .definitions import Definitions
+from .long_texts import LongTexts
 
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ class Context:
     settings: Settings
     registry: Registry
     definitions: Definitions = field(default_factory=Definitions)
+    long_texts: LongTexts = field(default_factory=LongTexts)
     limits_stored_at: dict[str, float] = field(default_factory=dict)
     """When this process last stored its own numbers for each limit."""
 
@@ -56,6 +59,9 @@ class View:
     @property
     def state(self) -> State:
         return State(self.run.entries, self.fetch)
+
+    def values(self, entries: Entries) -> dict[str, Any]:
+        return State(entries, self.fetch).to_dict()
 
     @property
     def now(self) -> int:
@@ -117,3 +123,16 @@ class View:
         return self.option(handler, "queue") or plan.queue or "", self.option(
             handler, "priority"
         ) or plan.priority
+
+
+class WorkerView(View):
+    """Reads a long value only if this process does not have it."""
+
+    def fetch(self, digest: str) -> str:
+        return self.context.long_texts.get(digest, partial(super().fetch, digest))
+
+    def values(self, entries: Entries) -> dict[str, Any]:
+        texts = self.context.long_texts
+        if len(lacking := {digest for digest in long_digests(entries) if digest not in texts}) > 1:
+            texts.add_if_whole(self.query(lambda db: blobs.find_all(db, self.run.id, lacking)))
+        return super().values(entries)

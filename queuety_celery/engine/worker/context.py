@@ -20,7 +20,7 @@ from ..flow.artifacts import NewArtifact
 from ..transaction.change import LeaseLost, Transaction
 from ..transaction.view import View
 from .backlog import through_outage
-from .leases import Lease, LeaseKeeper
+from .endings import Endings
 from .work import WORK
 
 T = TypeVar("T")
@@ -30,26 +30,24 @@ _ASK_EVERY_SECONDS = 0.1
 
 
 class JobContext:
-    def __init__(
-        self, engine: Engine, view: View, lease: Lease, keeper: LeaseKeeper, shared: Connection | None
-    ) -> None:
+    def __init__(self, engine: Engine, view: View, endings: Endings, shared: Connection | None) -> None:
         self._engine = engine
         self._view = view
         self._shared = shared
         # SQLite has one writer, so a second connection would wait for the handler's own.
         self._only_writer = shared if engine.database.is_sqlite else None
         self._chunks: list[str] | None = None
-        self._lease = lease
-        self._keeper = keeper
-        self._job = lease.job
+        self._lease = endings.lease
+        self._keeper = endings.keeper
+        self._job = job = endings.job
         self._unwanted = False
         self._asked_at = 0.0
-        self.workflow_id = lease.job.run_id
-        self.step_name = str(lease.job.details.step)
+        self.workflow_id = job.run_id
+        self.step_name = str(job.details.step)
         self.workflow_name = view.definition.plan.name
         self.definition_version = view.definition.plan.version
-        self.attempt = lease.job.attempt
-        self.may_stream = lease.job.kind is JobKind.STEP and view.step.may_stream
+        self.attempt = job.attempt
+        self.may_stream = job.kind is JobKind.STEP and view.step.may_stream
 
     @property
     def idempotency_key(self) -> str:
@@ -173,7 +171,7 @@ class JobContext:
         self._write(store)
 
     def _require_claim(self, db: Connection) -> None:
-        if not jobs.lock_if_mine(db, self._job):
+        if not jobs.lock_if_mine(db, self._lease.job):
             raise LeaseLost("this worker lost its lease, and another has the job")
 
     def _write(self, work: Callable[[Transaction], None]) -> None:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from sqlalchemy import Connection
@@ -18,27 +18,19 @@ from ...store.tables.records import Job, Run
 from ...values.clock import SECOND, Clock, micros
 from ...values.formats import NewerFormat
 from ..core import Engine
-from .attempt import Attempt, Surroundings
+from .attempt import Attempt
 from .backlog import Backlog, Waiting
+from .delivery import Claimed, Delivery, TaskInHand
+from .endings import TaskResult
 from .faults import report_error
 from .leases import LeaseKeeper
 from .record import pause_while_missing
-from .recording import Recorder, TaskResult
+from .recording import Recorder
 
 log = log_context.get_logger(__name__)
 
 # Clocks differ a little, so a countdown this early is waited out rather than published again.
 _EARLY_ENOUGH_TO_WAIT = SECOND // 4
-
-
-@dataclass(frozen=True)
-class Delivery:
-    run_id: int
-    job_id: str
-    task_id: str
-    worker: str
-    in_chord: bool = False
-    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 class Executor:
@@ -55,8 +47,18 @@ class Executor:
 
     def execute(self, delivery: Delivery) -> TaskResult:
         tokens: list[int] = []
+        task = TaskInHand(delivery, self._hand_back_later)
         try:
-            return self._execute(delivery, tokens)
+            result = self._execute(delivery, tokens, task)
+            joined = result.joined_chord
+            while claimed := task.next:
+                job, task.next = claimed.job, None
+                delivery, tokens = replace(delivery, job_id=job.id), [job.claim or 0]
+                if job.kind is JobKind.STEP:
+                    message, about = "Workflow %s, %s: runs inline in task %s.", log_context.about_job(job)
+                    log.info(message, job.run_id, job.details.label, job.task_id, extra=about)
+                result = self._attempt(claimed, task)
+            return replace(result, joined_chord=joined) if joined else result
         except NewerFormat as error:
             return self._leave_to_newer_worker(delivery, tokens, error)
         except (DatabaseUnavailable, SetupError):
@@ -65,7 +67,7 @@ class Executor:
             report_error(f"run job {delivery.job_id!r}", delivery.run_id, error)
             raise
 
-    def _execute(self, delivery: Delivery, tokens: list[int]) -> TaskResult:
+    def _execute(self, delivery: Delivery, tokens: list[int], task: TaskInHand) -> TaskResult:
         backlog = self._backlog.get()
         if outage := backlog.outage:
             return self._postpone(delivery, None, outage)
@@ -82,11 +84,18 @@ class Executor:
             raise NewerFormat("The job is of a newer release. Upgrade queuety_celery here.")
         if not delivery.in_chord:
             job = job.outside_chord()
-        keeper = self._keeper.get()
-        recorder = Recorder(self._engine, keeper, backlog, job, run, clock)
-        result = Attempt(self._engine, keeper, recorder, run, clock, delivery.surroundings).run()
+        result = self._attempt(Claimed(job, run, clock), task)
         joined = job.details.joins if isinstance(job.details, StepDetails) else None
         return replace(result, joined_chord=joined) if joined else result
+
+    def _attempt(self, claimed: Claimed, task: TaskInHand) -> TaskResult:
+        recorder = Recorder(self._engine, self.keeper, self._backlog.get(), claimed, task)
+        return Attempt(self._engine, recorder, claimed, task).run()
+
+    def _hand_back_later(self, job: Job) -> None:
+        hand_back = partial(_hand_back, run_id=job.run_id, job_id=job.id, tokens=[job.claim or 0], pause=0)
+        error = DatabaseUnavailable("A commit went unanswered.")
+        self._backlog.get().add(Waiting(partial(self._database.run_autocommit, hand_back, patience=0), error))
 
     def _leave_to_newer_worker(self, delivery: Delivery, tokens: list[int], error: NewerFormat) -> TaskResult:
         """As for a missing handler, but without end: this release cannot even write that the run failed."""

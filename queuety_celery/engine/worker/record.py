@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import log_context
 from ...steps.outcomes import Fail
-from ...store.tables.job_details import JobKind
+from ...store.tables.job_details import OWN_JOBS
 from ...store.tables.records import Job
 from ...values.clock import SECOND, micros
 from ..flow import deadline
@@ -102,7 +102,7 @@ def pause_while_missing(so_far: int) -> int:
 
 
 def _note_start(change: Change, job: Job) -> None:
-    if job.kind in (JobKind.STEP, JobKind.BRANCH) and WORK[job.kind].is_current(change.run, job):
+    if job.kind in OWN_JOBS and WORK[job.kind].is_current(change.run, job):
         change.run.visit.started = True
 
 

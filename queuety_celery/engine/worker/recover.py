@@ -10,6 +10,7 @@ from ...handlers import backoff
 from ...handlers.timeouts import timed_out
 from ...steps.outcomes import Fail
 from ...store.queries import jobs, outbox
+from ...store.tables.job_details import JobKind
 from ...store.tables.records import JobStatus
 from ..core import Engine
 from ..transaction.change import Transaction
@@ -88,6 +89,9 @@ def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
         failure.problem.error,
         extra=log_context.about_job(job),
     )
+    if job.kind is JobKind.BATCH:
+        # Nobody knows which item is to blame, so none uses an attempt, and each gets a task of its own.
+        failure = record.Failure(failure.problem, retry_in=None, uses_attempt=False)
     job = job.outside_chord()  # Celery may have reported it to its chord as failed
     # Whoever claims it next knows the handler's max_attempts, and fails it if none is left.
     # The task id changes because a terminated task's id is revoked for hours.

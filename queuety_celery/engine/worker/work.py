@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any, Generic
 
 from ...errors import PermanentError
+from ...model import WorkflowStatus
 from ...steps.base import Signal
 from ...steps.outcomes import Advance, Fail
 from ...store.queries import signals, snapshots
 from ...store.tables.job_details import (
+    PAUSED_JOBS,
     STEP_JOBS,
+    BatchDetails,
     BranchDetails,
     JobDetails,
     JobKind,
@@ -21,8 +24,8 @@ from ...store.tables.job_details import (
 )
 from ...store.tables.records import D, Job, Run
 from ...values import codec
-from ...values.state import LazyState, State
-from ..flow import advance, failure, fanout, on_signal, starting, waits
+from ...values.state import LazyState
+from ..flow import advance, batches, deadline, failure, fanout, on_signal, starting, waits
 from ..flow.fanout import ChordPart
 from ..transaction.change import Change
 from ..transaction.view import View
@@ -59,6 +62,10 @@ class Work(Generic[D]):
             (run.live and not run.visit.leaving) or job.kind not in STEP_JOBS
         )
 
+    def may_start(self, run: Run, job: Job[D], now: int) -> bool:
+        held = run.status is WorkflowStatus.PAUSED or deadline.has_passed(run, now)
+        return self.is_wanted(run, job) and not (held and job.kind in PAUSED_JOBS)
+
     def about(self, view: View, job: Job[D]) -> dict[str, Any]:
         """Which step the job's events are about."""
         return {
@@ -84,7 +91,7 @@ class Work(Generic[D]):
 
 class StepWork(Work[StepDetails]):
     def arguments(self, view: View, job: Job[StepDetails]) -> Arguments:
-        return view.step.method, view.state.to_dict(), view.step.arguments(view)
+        return view.step.method, view.values(view.run.entries), view.step.arguments(view)
 
     def accept(self, view: View, job: Job[StepDetails], value: Any) -> Advance:
         outcome = view.step.finish(view, value)
@@ -94,12 +101,31 @@ class StepWork(Work[StepDetails]):
         advance.settle(change, result, facts)
 
 
-class BranchWork(Work[BranchDetails]):
+class FanWork(Work[D]):
     shares_run = True
 
-    def is_current(self, run: Run, job: Job[BranchDetails]) -> bool:
+    def is_current(self, run: Run, job: Job[D]) -> bool:
         return super().is_current(run, job) and run.visit.fan is not None and not run.visit.fan.has_settled()
 
+
+class BatchWork(FanWork[BatchDetails]):
+    """Its items are attempted and recorded as branches. This is for what befalls the batch as a whole."""
+
+    def about(self, view: View, job: Job[BatchDetails]) -> dict[str, Any]:
+        return {
+            **super().about(view, job),
+            "branch": job.details.branch,
+            "last_branch": job.details.last_branch,
+        }
+
+    def give_up(self, change: Change, job: Job[BatchDetails], problem: Fail) -> None:
+        if problem.undo:  # one item may be to blame
+            batches.break_up(change, job, [], alone=True)
+        else:
+            failure.fail(change, problem)
+
+
+class BranchWork(FanWork[BranchDetails]):
     def about(self, view: View, job: Job[BranchDetails]) -> dict[str, Any]:
         return {**super().about(view, job), "branch": job.details.branch}
 
@@ -114,11 +140,12 @@ class BranchWork(Work[BranchDetails]):
     def succeed(
         self, change: Change, job: Job[BranchDetails], result: str, facts: dict[str, Any]
     ) -> ChordPart | None:
-        change.record("branch_completed", branch=job.details.branch, branch_output=result, **facts)
-        return fanout.branch_ended(change, job.details.branch, result, in_chord=bool(job.details.chord))
+        return fanout.branch_ended(
+            change, job.details.branch, result, facts, in_chord=bool(job.details.chord)
+        )
 
     def give_up(self, change: Change, job: Job[BranchDetails], problem: Fail) -> ChordPart | None:
-        return fanout.branch_ended(change, job.details.branch, problem, in_chord=bool(job.details.chord))
+        return fanout.branch_ended(change, job.details.branch, problem, {}, in_chord=bool(job.details.chord))
 
 
 class SignalWork(Work[SignalDetails]):
@@ -129,7 +156,7 @@ class SignalWork(Work[SignalDetails]):
         return Signal(*view.query(lambda db: signals.read(db, job.run_id, job.details.number)))
 
     def arguments(self, view: View, job: Job[SignalDetails]) -> Arguments:
-        return "handle", view.state.to_dict(), (codec.decode(self._signal(view, job).data),)
+        return "handle", view.values(view.run.entries), (codec.decode(self._signal(view, job).data),)
 
     def accept(self, view: View, job: Job[SignalDetails], value: Any) -> Advance:
         returned = Advance.returning(value)
@@ -155,7 +182,7 @@ class ReminderWork(Work[ReminderDetails]):
         return {**super().about(view, job), "note": f"the reminder {job.handler}"}
 
     def arguments(self, view: View, job: Job[ReminderDetails]) -> Arguments:
-        return "handle", view.state.to_dict(), ()
+        return "handle", view.values(view.run.entries), ()
 
     def succeed(self, change: Change, job: Job[ReminderDetails], result: None, facts: dict[str, Any]) -> None:
         change.record("reminder_completed", **self.about(change, job), **facts)
@@ -204,7 +231,7 @@ class UndoWork(Work[UndoDetails]):
 
     def arguments(self, view: View, job: Job[UndoDetails]) -> Arguments:
         entries = view.query(lambda db: snapshots.state_of(db, job.run_id, job.details.position))
-        return "handle", State(entries, view.fetch).to_dict(), ()
+        return "handle", view.values(entries), ()
 
     def succeed(self, change: Change, job: Job[UndoDetails], result: None, facts: dict[str, Any]) -> None:
         snapshots.settle(change.db, job.run_id, job.details.position, None)
@@ -226,6 +253,7 @@ class UndoWork(Work[UndoDetails]):
 WORK: dict[JobKind, Work[Any]] = {
     JobKind.STEP: StepWork(),
     JobKind.BRANCH: BranchWork(),
+    JobKind.BATCH: BatchWork(),
     JobKind.UNDO: UndoWork(),
     JobKind.SIGNAL: SignalWork(),
     JobKind.REMINDER: ReminderWork(),

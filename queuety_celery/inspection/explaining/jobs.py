@@ -3,7 +3,7 @@
 from ...engine.transaction.view import View
 from ...model import Cause
 from ...store.queries import identity
-from ...store.tables.job_details import STEP_JOBS, TIME_LIMITS, JobKind
+from ...store.tables.job_details import BRANCH_JOBS, STEP_JOBS, TIME_LIMITS, JobKind
 from ...store.tables.records import Job, JobStatus
 from ...values.clock import SECOND
 from ..jobs import JobSummary, as_datetime, representative, summarize
@@ -39,7 +39,7 @@ def _is_awaited(view: View, job: Job) -> bool:
         return True
     if not run.live:
         return run.ledger.undoing  # compensation waits for the steps in flight, and a hook does not
-    is_spare_branch = job.kind is JobKind.BRANCH and run.visit.fan is not None and run.visit.fan.has_settled()
+    is_spare_branch = job.kind in BRANCH_JOBS and run.visit.fan is not None and run.visit.fan.has_settled()
     return job.activation == run.ledger.activation and not is_spare_branch
 
 

@@ -4,16 +4,20 @@ The server answers a longer one by closing the connection, which looks like an o
 So it is refused before it is sent.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
 from ...errors import InvalidPayload
 
+T = TypeVar("T")
+
 ALWAYS_FITS = 8192
 """Bytes of values. Only above this is the server asked for its limit, once for each connection."""
 _MARGIN = 1024
+_LARGEST_WORTH_JOINING = 1024 * 1024
+_LONGEST_NUMBER = 24
 _KEY = "queuety_max_packet"
 
 
@@ -37,6 +41,26 @@ def limit(db: Connection) -> int:
 def largest_value(db: Connection) -> int:
     """That fits in a statement of its own, even if escaping doubles it."""
     return limit(db) // 2 - _MARGIN
+
+
+def size_of(values: Iterable[Any]) -> int:
+    """At least their length in a statement."""
+    return sum([2 * len(one) + 12 if isinstance(one, (bytes, str)) else _LONGEST_NUMBER for one in values])
+
+
+def split(db: Connection, parts: Sequence[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Runs of up to ``most`` parts that fit in a packet. A part that is too large comes alone."""
+    taken: list[T] = []
+    total = 0
+    for part in parts:
+        total += (own := size(part))
+        is_full = total > ALWAYS_FITS and total > min(limit(db) - _MARGIN, _LARGEST_WORTH_JOINING)
+        if taken and (is_full or len(taken) == most):
+            yield taken
+            taken, total = [], own
+        taken.append(part)
+    if taken:
+        yield taken
 
 
 def check(db: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:

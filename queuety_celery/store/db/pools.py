@@ -15,6 +15,7 @@ from sqlalchemy.pool import QueuePool
 
 from ...errors import SetupError
 from . import packets
+from .prepared import MULTI_STATEMENTS
 from .sharing import Allowance, SharingPool
 from .urls import Address
 
@@ -118,7 +119,10 @@ class Pools:
 
         @event.listens_for(engine, "do_connect")
         def log_in(dialect: Any, record: Any, arguments: Any, options: dict[str, Any]) -> Any:
-            return dialect.connect(*arguments, **{**options, **self._connect_args()})
+            options = {**options, **self._connect_args()}
+            if limited:  # and so never on a connection that a handler gets
+                options["client_flag"] = options.get("client_flag", 0) | MULTI_STATEMENTS
+            return dialect.connect(*arguments, **options)
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:

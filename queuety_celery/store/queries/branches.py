@@ -1,49 +1,68 @@
 """The branches of the fan-out that a run is in. They are deleted when it leaves the step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection, bindparam, select
 
-from ..db.prepared import Prepared
+from ..db.prepared import Packet, Prepared
 from ..tables.records import Row
 from ..tables.schema import branches
-from . import deleting
+from . import deleting, events
 
+_LONGEST_COPY = 512
+_IN_EVENT = "#"  # which no JSON starts with
 _c = branches.c
 _OF_RUN = _c.run_id == bindparam("of_run")
-_INSERT = branches.insert()
-_END = Prepared(branches.update().where(_OF_RUN, _c.position == bindparam("at")))
+_INSERT = Prepared(branches.insert())
 _NEXT_OPEN = (
     select(_c.position, _c.item)
     .where(_OF_RUN, _c.position >= bindparam("start"), _c.output.is_(None), _c.error.is_(None))
     .order_by(_c.position)
     .limit(bindparam("most"))
 )
-_ENDED = (
+_ENDED = Prepared(
     select(_c.position, _c.item, _c.output, _c.error)
     .where(_OF_RUN, _c.output.is_not(None) | _c.error.is_not(None))
     .order_by(_c.position)
     .with_for_update()
 )
-_ROWS_PER_INSERT = 5000
+_ITEMS = Prepared(
+    select(_c.position, _c.item)
+    .where(_OF_RUN, _c.position.between(bindparam("first"), bindparam("last")))
+    .with_for_update()
+)
 
 
 def insert(db: Connection, run_id: int, items: Sequence[str | None]) -> None:
-    for start in range(0, len(items), _ROWS_PER_INSERT):
-        batch = enumerate(items[start : start + _ROWS_PER_INSERT], start)
-        db.execute(_INSERT, [{"run_id": run_id, "position": at, "item": item} for at, item in batch])
+    _INSERT.insert(db, [{"run_id": run_id, "position": at, "item": item} for at, item in enumerate(items)])
 
 
-def end(db: Connection, run_id: int, position: int, *, output: str | None, error: str | None) -> None:
-    _END.write(db, {"of_run": run_id, "at": position, "output": output, "error": error})
+def end(packet: Packet, run_id: int, outputs: Mapping[int, str], errors: Mapping[int, str]) -> None:
+    """Both are by position."""
+    packet.update_each(_c.output, _c.position, outputs, run_id=run_id)
+    packet.update_each(_c.error, _c.position, errors, run_id=run_id)
+
+
+def items(db: Connection, run_id: int, positions: range) -> dict[int, str]:
+    found = _ITEMS.read(db, {"of_run": run_id, "first": positions[0], "last": positions[-1]})
+    return {row[0]: row[1] for row in found}
 
 
 def next_open(db: Connection, run_id: int, start: int, most: int) -> Sequence[Row]:
     return db.execute(_NEXT_OPEN, {"of_run": run_id, "start": start, "most": most}).all()
 
 
+def short_form(output: str, event_number: int) -> str:
+    """A long output is stored once, in its event."""
+    return output if len(output) <= _LONGEST_COPY else f"{_IN_EVENT}{event_number}"
+
+
 def ended(db: Connection, run_id: int) -> Sequence[Row]:
-    return db.execute(_ENDED, {"of_run": run_id}).all()
+    rows = _ENDED.read(db, {"of_run": run_id})
+    by_event = {int(row[2][1:]): row for row in rows if row[2] and row[2].startswith(_IN_EVENT)}
+    for number, details in events.details_of_each(db, run_id, by_event):
+        by_event[number][2] = details["branch_output"]
+    return rows
 
 
 def reopen_failed(db: Connection, run_id: int) -> None:

@@ -1,20 +1,21 @@
 """A run's history. A step's event holds what it changed, never the whole state."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, func, select
 
-from ..db.prepared import Prepared
-from ..tables.records import Event
+from ..db.columns import in_batches
+from ..db.prepared import Packet, Prepared
+from ..tables.records import Event, Row
 from ..tables.schema import events
 
 _c = events.c
 _INSERT = Prepared(events.insert())
 
 
-def insert(db: Connection, run_id: int, new: Sequence[Event]) -> None:
-    _INSERT.insert(db, [{"run_id": run_id, **vars(event)} for event in new])
+def insert(packet: Packet, run_id: int, new: Sequence[Event]) -> None:
+    packet.insert(_INSERT, [{"run_id": run_id, **vars(event)} for event in new])
 
 
 def of_run(db: Connection, run_id: int, kinds: Collection[str] | None = None) -> list[Event]:
@@ -36,6 +37,13 @@ def last_failure(db: Connection, run_id: int) -> dict[str, Any]:
 
 def details(db: Connection, run_id: int, number: int) -> dict[str, Any]:
     return db.scalar(select(_c.details).where(_c.run_id == run_id, _c.number == number)) or {}
+
+
+def details_of_each(db: Connection, run_id: int, numbers: Iterable[int]) -> Iterator[Row]:
+    """Each with its number. A locking read, which sees them from a caller's old snapshot too."""
+    for batch in in_batches(numbers):
+        query = select(_c.number, _c.details).where(_c.run_id == run_id, _c.number.in_(batch))
+        yield from db.execute(query.with_for_update())
 
 
 def after(db: Connection, run_id: int, number: int, last: int) -> list[Event]:

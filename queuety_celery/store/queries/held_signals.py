@@ -31,6 +31,12 @@ def clock_and_any(db: Connection, workflow: str, digest: bytes, *, lock: bool) -
     return Clock(now, asked_at), found is not None
 
 
+def keys_with_any(db: Connection, workflow: str, digests: Sequence[bytes], *, lock: bool) -> set[bytes]:
+    query = using_index(select(_c.key_digest), held_signals, "queuety_held_signals_key")
+    query = query.where(_c.key_digest.in_(digests), _c.workflow == workflow)
+    return set(db.scalars(query.with_for_update() if lock else query))
+
+
 def take(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> list[Row]:
     """Oldest first. Without ``lock`` it takes those that it sees, by key, and so locks no gap."""
     query = select(held_signals).where(*_FOR_KEY).order_by(_c.id)

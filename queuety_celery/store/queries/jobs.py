@@ -9,7 +9,7 @@ from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, s
 from ...values.clock import Clock
 from ...values.formats import Damaged
 from ..db.columns import CommaJoined, Now, in_batches, using_index
-from ..db.prepared import Prepared
+from ..db.prepared import Packet, Prepared
 from ..tables import job_details
 from ..tables.job_details import JobKind
 from ..tables.records import Job, JobStatus, Run, member
@@ -50,6 +50,7 @@ _RUN_PARTS = [
 _READ_CLAIMED = Prepared(
     select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, *_RUN_PARTS).where(*_IS_MINE).with_for_update()
 )
+_READ_RUN_IF_MINE = Prepared(select(*_RUN_PARTS).select_from(outbox).where(*_IS_MINE).with_for_update())
 _UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT)).with_for_update()
 _SET_LEASE = outbox.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
 _UPDATE_MINE = outbox.update().where(*_IS_MINE)
@@ -107,20 +108,20 @@ def _values(job: Job) -> dict[str, Any]:
     }
 
 
-def insert(db: Connection, jobs: Sequence[Job]) -> None:
-    _INSERT.insert(db, [_values(job) for job in jobs])
+def insert(packet: Packet, jobs: Sequence[Job]) -> None:
+    packet.insert(_INSERT, map(_values, jobs))
 
 
-def delete_if_mine(db: Connection, job: Job) -> bool:
-    return _DELETE_MINE.write(db, _fence(job)) == 1
+def delete_if_mine(packet: Packet, job: Job, lost: type[Exception]) -> None:
+    packet.add(_DELETE_MINE, _fence(job), lost)
 
 
-def replace_if_mine(db: Connection, old: Job, new: Job) -> bool:
+def replace_if_mine(packet: Packet, old: Job, new: Job, lost: type[Exception]) -> None:
     """Finish ``old`` and write ``new`` in one statement. Progress stays only with the same job."""
     values = {**_values(new), **_fence(old)}
     if new.id != old.id:
         values["progress"] = None
-    return _REPLACE_MINE.write(db, values) == 1
+    packet.add(_REPLACE_MINE, values, lost)
 
 
 def claim(
@@ -134,32 +135,30 @@ def claim(
     earlier: Sequence[int] = (),
 ) -> tuple[Job, Run, Clock] | None:
     """Take the job if it is due and nobody has it. One of the ``earlier`` tries may have taken it already."""
-    mark = {"lease": lease, "claim": token, "worker": worker, "task_id": task_id}
-    is_taken = _CLAIM.write(db, {"of_run": run_id, "job_id": job_id, **mark}) == 1
-    for one in [token] if is_taken else earlier:
-        if claimed := _read_claimed(db, run_id, job_id, one, lease, worker, task_id):
-            return claimed
+    key = {"of_run": run_id, "job_id": job_id}
+    packet = Packet(db).add(
+        _CLAIM, {**key, "lease": lease, "claim": token, "worker": worker, "task_id": task_id}
+    )
+    for one in (token, *earlier):
+        asked_at = time.monotonic()
+        for words, queue, details, run_words, *run_texts in packet.read(_READ_CLAIMED, {**key, "token": one}):
+            if run_words is None:
+                return None  # recovery drops the jobs of a run that is gone
+            run, clock = runs.to_run(run_id, run_words.split(","), run_texts, asked_at)
+            if words.count(",") != len(_JOB_WORDS) - 1:
+                raise Damaged("the job has a bad kind or priority")
+            kind, priority, number, due_at, attempt = words.split(",")
+            work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
+            job = to_job((run_id, job_id, *work, "running", clock.reading + lease, one, worker, task_id))
+            return job, run, clock
     return None
 
 
-def _read_claimed(
-    db: Connection, run_id: int, job_id: str, token: int, lease: int, worker: str, task_id: str
-) -> tuple[Job, Run, Clock] | None:
-    key = {"of_run": run_id, "job_id": job_id}
+def run_if_mine(db: Connection, job: Job) -> tuple[Run, Clock] | None:
+    """The job's run as it stands, with no wait for its lock."""
     asked_at = time.monotonic()
-    for words, queue, details, run_words, *run_texts in _READ_CLAIMED.read(db, {**key, "token": token}):
-        if run_words is None:
-            return None  # recovery drops the jobs of a run that is gone
-        run, clock = runs.to_run(run_id, run_words.split(","), run_texts, asked_at)
-        if words.count(",") != len(_JOB_WORDS) - 1:
-            raise Damaged("the job has a bad kind or priority")
-        kind, priority, number, due_at, attempt = words.split(",")
-        work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
-        return (
-            to_job((run_id, job_id, *work, "running", clock.reading + lease, token, worker, task_id)),
-            run,
-            clock,
-        )
+    for words, *texts in _READ_RUN_IF_MINE.read(db, _fence(job)):
+        return None if words is None else runs.to_run(job.run_id, words.split(","), texts, asked_at)
     return None
 
 

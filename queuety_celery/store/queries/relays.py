@@ -18,6 +18,12 @@ def beat(db: Connection, name: str, now: int) -> None:
         db.execute(insert_if_absent(relays), {"name": name, "seen_at": now, "format": FORMAT})
 
 
+def names_alive(db: Connection, now: int) -> list[str]:
+    """Without those of the first release, which neither take turns nor do all of the work."""
+    query = select(_c.name).where(_c.format.is_not(None), _c.seen_at > now - BEAT_SECONDS * SECOND * 3 // 2)
+    return list(db.scalars(query.order_by(_c.name)))
+
+
 def is_alive(age: float | None, poll_seconds: float) -> bool:
     """Whether a beat this many seconds old shows that its relay still runs."""
     return age is not None and age <= 3 * max(BEAT_SECONDS, poll_seconds)

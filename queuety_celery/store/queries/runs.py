@@ -13,8 +13,8 @@ from ...values import codec
 from ...values.clock import Clock
 from ...values.formats import Damaged
 from ...values.state import Entries
-from ..db.columns import MYSQL, CommaJoined, Now
-from ..db.prepared import Prepared
+from ..db.columns import MYSQL, CommaJoined, Now, insert_if_absent, using_index
+from ..db.prepared import Packet, Prepared
 from ..tables.records import Ledger, Row, Run, member
 from ..tables.schema import runs
 
@@ -31,6 +31,7 @@ _READ = Prepared(_RUN)
 _LOCK = Prepared(_RUN.with_for_update())
 _LOCK_IF_FREE = Prepared(_RUN.with_for_update(skip_locked=True))
 _INSERT = Prepared(runs.insert())
+_INSERT_IF_ABSENT = Prepared(insert_if_absent(runs))
 _INSERT_NOW = Prepared(runs.insert().values(created_at=Now()))
 _SAVE = Prepared(runs.update().where(_IS_THIS, _c.revision == bindparam("seen")))
 _STATUS = select(_c.status, _c.compensation).where(_IS_THIS)
@@ -86,10 +87,26 @@ def lock(db: Connection, run_id: int, *, wait: bool = True) -> tuple[Run, Clock]
 def insert_unless_key_taken(db: Connection, values: dict[str, Any]) -> tuple[int, bool]:
     """The run's id, and whether this call made it."""
     try:
-        return (_INSERT if "created_at" in values else _INSERT_NOW).insert(db, [values]), True
+        packet = Packet(db).add(_INSERT if "created_at" in values else _INSERT_NOW, values)
+        return packet.send()[0].generated_id, True
     except IntegrityError:
         found = db.execute(_BY_KEY, {"digest": values["key_digest"], "workflow": values["name"]})
         return found.scalar_one(), False
+
+
+def insert_those_not_taken(db: Connection, rows: Sequence[dict[str, Any]]) -> list[tuple[int, bool]]:
+    """As ``insert_unless_key_taken``, for some hundred runs of one workflow whose keys differ."""
+    name, digests = rows[0]["name"], [row["key_digest"] for row in rows]
+    _INSERT_IF_ABSENT.insert(db, rows)
+    query = using_index(select(_c.key_digest, _c.id, _c.revision), runs, "queuety_runs_key")
+    found = db.execute(query.where(_c.name == name, _c.key_digest.in_(digests)))
+    # A run is saved again before it is committed, so only these have revision 0.
+    by_digest = {digest: (run_id, revision == 0) for digest, run_id, revision in found}
+    return [
+        by_digest.get(digest)
+        or (db.execute(_BY_KEY, {"digest": digest, "workflow": name}).scalar_one(), False)
+        for digest in digests
+    ]
 
 
 def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> Row:
@@ -110,13 +127,12 @@ def changing_values(run: Run) -> dict[str, Any]:
     }
 
 
-def save_if_unchanged(db: Connection, run: Run, values: dict[str, Any]) -> bool:
+def save_if_unchanged(packet: Packet, run: Run, values: dict[str, Any], changed: type[Exception]) -> None:
     """Write the run and so lock it, unless somebody else has written it since it was read."""
-    values = {"run_id": run.id, "seen": run.revision, "revision": run.revision + 1, **values}
-    if _SAVE.write(db, values) != 1:
-        return False
+    packet.add(
+        _SAVE, {"run_id": run.id, "seen": run.revision, "revision": run.revision + 1, **values}, changed
+    )
     run.revision += 1
-    return True
 
 
 def _by_id(

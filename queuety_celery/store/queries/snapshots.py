@@ -4,7 +4,7 @@ from sqlalchemy import Connection, select
 
 from ...values.state import Entries
 from ..db.columns import using_index
-from ..db.prepared import Prepared
+from ..db.prepared import Packet, Prepared
 from ..tables.records import Row
 from ..tables.schema import snapshots
 from . import deleting
@@ -14,9 +14,9 @@ _UNDOES_NOTHING = (_c.position < 0) & _c.step_name.in_(["on_failure", "on_comple
 _INSERT = Prepared(snapshots.insert())
 
 
-def insert(db: Connection, run_id: int, position: int, step_name: str, handler: str, state: Entries) -> None:
+def insert(packet: Packet, run_id: int, position: int, step_name: str, handler: str, state: Entries) -> None:
     values = {"run_id": run_id, "position": position, "step_name": step_name, "handler": handler}
-    _INSERT.insert(db, [{**values, "state": state, "status": "stored"}])
+    packet.insert(_INSERT, [{**values, "state": state, "status": "stored"}])
 
 
 def newest_stored(db: Connection, run_id: int, below: int | None) -> Row | None:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, select, type_coerce
 from ...model import Priority
 from ...values.formats import Damaged
 from ..db.columns import BYTES, insert_if_absent, load_document, unpack
-from ..db.prepared import Prepared
+from ..db.prepared import Packet, Prepared
 from ..tables import job_details
 from ..tables.job_details import JobKind, WakeDetails
 from ..tables.records import Row, member
@@ -36,9 +36,9 @@ def insert(db: Connection, run_id: int, target_ids: Sequence[int], wake: Wake) -
         )
 
 
-def on(db: Connection, target_id: int) -> Sequence[Row]:
+def on(packet: Packet, target_id: int) -> Sequence[Row]:
     """Each waiter's id and its ``wake``, still packed."""
-    return _ON.read(db, {"target_id": target_id})
+    return packet.read(_ON, {"target_id": target_id})
 
 
 def parse_wake(packed: bytes) -> Wake:

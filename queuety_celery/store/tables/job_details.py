@@ -11,6 +11,7 @@ from ...values.formats import Damaged, NewerFormat
 class JobKind(str, Enum):
     STEP = "step"
     BRANCH = "branch"
+    BATCH = "batch"
     UNDO = "undo"
     DEADLINE = "deadline"
     TIMEOUT = "timeout"
@@ -25,7 +26,10 @@ class JobKind(str, Enum):
 
 TIME_LIMITS = (JobKind.DEADLINE, JobKind.TIMEOUT, JobKind.REMINDER)
 """Most of them never come due."""
-STEP_JOBS = (JobKind.STEP, JobKind.BRANCH, JobKind.SIGNAL)
+BRANCH_JOBS = (JobKind.BRANCH, JobKind.BATCH)
+OWN_JOBS = (JobKind.STEP, *BRANCH_JOBS)
+"""The jobs that do a step's own work."""
+STEP_JOBS = (*OWN_JOBS, JobKind.SIGNAL)
 """The jobs that move a run forward. Compensation waits for them."""
 PAUSED_JOBS = (*STEP_JOBS, JobKind.REMINDER, JobKind.START)
 START_PREFIX = "start."
@@ -102,6 +106,22 @@ class BranchDetails(JobDetails):
     item: str | None = None
     """Encoded."""
     chord: Chord | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchDetails(JobDetails):
+    """Items that follow each other, for one task. They are read from their branches' rows."""
+
+    kind = JobKind.BATCH
+    format = 2
+
+    step: str
+    branch: int
+    last_branch: int
+
+    @property
+    def positions(self) -> range:
+        return range(self.branch, self.last_branch + 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,13 +42,20 @@ class Fan:
     succeeded: int = 0
     failed: int = 0
     out: int = 0
-    """Branches that have a job, and legs that have not ended."""
+    """Branches and batches that have a job, and legs that have not ended."""
     next: int = 0
     """The first position that has not been released."""
     reported: int = 0
     """Branches that ended as members of the chord."""
     carried: list[int] = field(default_factory=list)
     """Branches that were still running at a retry."""
+    batch_size: int = 1
+    returned: list[tuple[int, int, bool]] = field(default_factory=list)
+    """What batches left undone: a range of positions, and whether they must run one to a task."""
+
+    def to_document(self) -> dict[str, Any]:
+        unknown_to_format_1 = () if self.batch_size > 1 else ("batch_size", "returned")
+        return {key: value for key, value in vars(self).items() if key not in unknown_to_format_1}
 
     def has_settled(self) -> bool:
         return (
@@ -164,7 +171,10 @@ class Ledger:
 
     def dumps(self) -> str:
         visit = {key: value for key, value in vars(self.visit).items() if value}
-        visit.update((part, vars(visit[part])) for part in _VISIT_PARTS if part in visit)
+        if self.visit.fan:
+            visit["fan"] = self.visit.fan.to_document()
+        if self.visit.wait:
+            visit["wait"] = vars(self.visit.wait)
         rest = {key: value for key, value in vars(self).items() if value and key != "format"}
         return codec.dump_json(formats.numbered({**rest, "visit": visit}, self.format))
 
@@ -265,6 +275,10 @@ class Job(Generic[D]):
     def next_task_id(self) -> str:
         """The Celery task id of this job's message."""
         return str(UUID(int=self.task_number << 64 | self.run_id, version=4))
+
+
+class BatchItem(Job[BranchDetails]):
+    """One item while its batch has it. It has no row of its own."""
 
 
 @dataclass(frozen=True)

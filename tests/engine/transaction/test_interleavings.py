@@ -10,7 +10,7 @@ from sqlalchemy import event, text
 
 from queuety_celery import PermanentError, step_context
 from queuety_celery.engine.operations import control
-from queuety_celery.engine.worker.execute import Delivery
+from queuety_celery.engine.worker.delivery import Delivery
 from queuety_celery.engine.worker.recover import LeaseRecovery
 from queuety_celery.store.queries import events
 from queuety_celery.store.queries import jobs as job_rows

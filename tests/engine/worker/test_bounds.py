@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy
 
 from queuety_celery.engine.worker import backlog
-from queuety_celery.engine.worker.execute import Delivery
+from queuety_celery.engine.worker.delivery import Delivery
 from queuety_celery.engine.worker.recover import LeaseRecovery
 from tests.app import basic, unruly
 from tests.app.order import SHIPPED, order_saga
