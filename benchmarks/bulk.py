@@ -56,9 +56,7 @@ def _in_turns(measures, rounds):
 
 def _report(work, ours, other, theirs):
     faster = spread(ratios(theirs, ours))
-    print(
-        f"  {work}: {spread(ours)} s; {other} {spread(theirs)} s; {spread(ratios(theirs, ours))} times as fast"
-    )
+    print(f"  {work}: {spread(ours)} s; {other} {spread(theirs)} s; {faster} times as fast")
 
 
 def main():

@@ -47,14 +47,14 @@ def measure(system):
     with system.running(loaded=False):
         timed(system.sequence(3), 3, runs=5)  # warms up
         found = {IDLE: alone(IDLE_STEPS, 3), ONE_STEP: alone(1, 15)}
+        if system.has_saga:
+            found[SAGA] = SAGAS * SAGA_STEPS / timed(system.saga(), SAGA_STEPS, SAGAS)
         time.sleep(0.2)
     with system.running(loaded=True) as processes:
-        timed(system.sequence(2), 2, runs=20)
+        timed(system.sequence(2), 2, runs=40)
         cpu_before = cpu_seconds(processes)
         found[THROUGHPUT] = system.runs * STEPS / timed(system.sequence(STEPS), STEPS, system.runs)
         found[CPU] = (cpu_seconds(processes) - cpu_before) / (system.runs * STEPS) * 1000
-        if system.has_saga:
-            found[SAGA] = SAGAS * SAGA_STEPS / timed(system.saga(), SAGA_STEPS, SAGAS)
         if system.has_fans:
             found[FAN] = timed(system.fan(BRANCHES), BRANCHES)
         time.sleep(0.5)  # lets the last runs end, so that none is recovered in the next round
@@ -63,24 +63,28 @@ def measure(system):
 
 def installed_systems(lab, stack, is_wanted):
     @cache
-    def rig(database="mariadb", distant=False):
+    def rig(database, distant):
         return stack.enter_context(Rig(lab, database, start=False, distant=distant))
 
     def near_or_far(distant):
         return {
             OURS: lambda name: OnCelery(name, rig("mariadb", distant), True),
             INLINE: lambda name: OnCelery(name, rig("mariadb", distant), True, inline=True),
-            **({} if distant else {"Bare Celery": lambda name: OnCelery(name, rig(), False)}),
-            "DBOS inline": lambda name: Dbos(name, rig(), stack, "inline", distant),
-            "Bare Celery, two commits": lambda name: Floor(name, rig("mariadb", distant)),
+            "DBOS inline": lambda name: Dbos(name, rig("mariadb", False), stack, "inline", distant),
             f"{OURS}, MySQL": lambda name: OnCelery(name, rig("mysql", distant), True),
             f"{INLINE}, MySQL": lambda name: OnCelery(name, rig("mysql", distant), True, inline=True),
-            "DBOS queued": lambda name: Dbos(name, rig(), stack, "queued", distant),
-            # Its database is inside its server, so nothing can be put before it.
-            **({} if distant else {"Temporal dev server": lambda name: Temporal(rig())}),
+            "DBOS queued": lambda name: Dbos(name, rig("mariadb", False), stack, "queued", distant),
         }
 
-    makers = {**near_or_far(False), **{name + FAR: make for name, make in near_or_far(True).items()}}
+    makers = {
+        "Floor": lambda name: Floor(name, rig("mariadb", False)),
+        "Floor inline": lambda name: Floor(name, rig("mariadb", False), inline=True),
+        "Bare Celery": lambda name: OnCelery(name, rig("mariadb", False), False),
+        **near_or_far(False),
+        **{name + FAR: make for name, make in near_or_far(True).items()},
+        # Its database is inside its server, so nothing can be put before it.
+        "Temporal dev server": lambda name: Temporal(rig("mariadb", False)),
+    }
     for name in filter(is_wanted, makers):
         try:
             yield makers[name](name)
@@ -118,7 +122,9 @@ def main():
     report(results)
     if options.chart:
         shown = {
-            work: {name: values for name, values in results[work].items() if "MySQL" not in name}
+            work: {
+                name: values for name, values in results[work].items() if not re.search("MySQL|Floor", name)
+            }
             for work in (THROUGHPUT, SAGA, FAN)
         }
         chart.draw(shown, options.chart)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import sqlalchemy
 from celery import chain
 
+from benchmarks import floor
 from benchmarks.distance import Distance
 from benchmarks.workload import FINISHED, SAGA_STEPS, build, order
 from tests.support.process import Process
@@ -37,7 +38,7 @@ class Rig:
         self.queuety.migrate()
         self.sql = sqlalchemy.create_engine(self.settings["queuety_url"])
         with self.sql.begin() as db:
-            db.exec_driver_sql("CREATE TABLE floor (process INT PRIMARY KEY, n INT)")
+            floor.create_tables(db)
         self.worker = None
         if start:
             self.start_worker()
@@ -61,8 +62,8 @@ class Rig:
         finally:
             self.worker.stop()
 
-    def start_worker(self, module="benchmarks.worker"):
-        command = [sys.executable, "-m", "celery", "-A", module, "worker", f"-c{CONCURRENCY}"]
+    def start_worker(self, module="benchmarks.worker", concurrency=CONCURRENCY):
+        command = [sys.executable, "-m", "celery", "-A", module, "worker", f"-c{concurrency}"]
         self.worker = Process(
             [*command, "--without-mingle", "--without-gossip"],
             self.redis.directory / "worker.log",

@@ -15,6 +15,7 @@ from tests.support.programs import MissingServer
 from tests.support.site import PROJECT_ROOT
 
 RUNS = 300
+_PROCESSES_WHEN_FAR = 8
 
 
 class OnCelery:
@@ -28,7 +29,8 @@ class OnCelery:
     def running(self, loaded):
         """Yields every process that works for it."""
         rig = self.rig
-        with rig.working():
+        # DBOS waits for its database in many threads at once, and this is a prefork worker's way to do so.
+        with rig.working(**({"concurrency": _PROCESSES_WHEN_FAR} if loaded and rig.distance else {})):
             yield [rig.worker, rig.redis.process, *([rig.database.process] if self._durable else [])]
 
     def sequence(self, steps):
@@ -42,17 +44,17 @@ class OnCelery:
 
 
 class Floor(OnCelery):
-    """Bare tasks that each commit two one-row writes on the driver's cursor, and do nothing else."""
-
-    def __init__(self, name, rig):
-        super().__init__(name, rig, durable=True)
+    def __init__(self, name, rig, inline=False):
+        super().__init__(name, rig, durable=True, inline=inline)
         self.has_saga = False
 
     def sequence(self, steps):
-        return self.rig.bare_chain(steps, "_committing")
+        if self._inline:
+            return lambda: self.rig.app.signature("inline_floor", (steps,)).apply_async()
+        return self.rig.bare_chain(steps, "_floor")
 
     def fan(self, size):
-        return bare_chord(self.rig, size, "_committing")
+        return bare_chord(self.rig, size, "_floor")
 
 
 class Peer:

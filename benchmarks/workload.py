@@ -4,15 +4,14 @@ Both report their end on a Redis list, so neither pays for polling.
 """
 
 import json
-import os
 import time
-from functools import cache
+from functools import partial
 from uuid import uuid4
 
 import redis
-import sqlalchemy
 from celery import Celery
 
+from benchmarks import floor
 from queuety_celery import Limit, PermanentError, Queuety, step_context
 
 FINISHED, CALLS = "finished", "calls"
@@ -42,34 +41,7 @@ def build(settings):
     def report_task(total):
         reports.rpush(FINISHED, total + 1)
 
-    @cache
-    def cursor():
-        engine = sqlalchemy.create_engine(settings["queuety_url"], isolation_level="AUTOCOMMIT")
-        connection = engine.raw_connection()
-        connection.detach()
-        return connection.cursor(), connection
-
-    def commit_twice():
-        """The least that a durable step can write: that it began, and that it ended."""
-        for _ in range(2):
-            cursor()[0].execute(
-                f"INSERT INTO floor VALUES ({os.getpid()}, 0) ON DUPLICATE KEY UPDATE n = n + 1"
-            )
-
-    @app.task(name="count_committing", ignore_result=True, shared=False)
-    def count_committing(total):
-        commit_twice()
-        return total + 1
-
-    @app.task(name="report_committing", ignore_result=True, shared=False)
-    def report_committing(total):
-        commit_twice()
-        reports.rpush(FINISHED, total + 1)
-
-    @app.task(name="item_committing", shared=False)
-    def item_committing(item):
-        commit_twice()
-        return item
+    floor.add_tasks(app, settings["queuety_url"], partial(reports.rpush, FINISHED))
 
     @queuety.handler(name="count")
     def count(state):

@@ -43,13 +43,12 @@ def fan(size):
     report(sum(handle.get_result(polling_interval_sec=poll_seconds) for handle in handles) - 1)
 
 
-# Two processes then run as many handlers at once as the Celery worker does.
-one_at_a_time = threading.Lock()
+two_at_a_time = threading.Semaphore(2)  # as in the Celery worker
 
 
 @DBOS.step()
 def saga_step(state):
-    with one_at_a_time:
+    with two_at_a_time:
         time.sleep(SAGA_WAIT_SECONDS)
     if state["total"] + 1 == SAGA_STEPS:
         reports.rpush(FINISHED, SAGA_STEPS)

@@ -158,8 +158,9 @@ class Change(View):
         self.tx = tx
         self._locked = locked
         self._saved_entries = run.entries
-        self._saved_step = run.step
-        self._saved_values: dict[str, Any] = {}
+        self._saved_columns = runs.small_columns(run)
+        self._saved_ledger: str | None = None
+        self._is_new = is_new
         self._long_texts: dict[str, str] = {}
         # A handler that returns the whole state has not changed its long values.
         self._stored = set() if is_new else set(long_digests(run.entries))
@@ -336,17 +337,17 @@ class Change(View):
         self._write_rows(packet)
 
     def _write_run(self, packet: Packet) -> None:
-        run, values = self.run, runs.changing_values(self.run)
-        if values == self._saved_values and run.entries is self._saved_entries:
-            return
-        self._saved_values = dict(values)
+        run, columns, ledger = self.run, runs.small_columns(self.run), self.run.ledger.dumps()
+        values = {name: value for name, value in columns.items() if value != self._saved_columns[name]}
         if run.entries is not self._saved_entries:
             values["state"] = run.entries = self._saved_entries = self.pack(run.entries)
-        if run.step != self._saved_step:
+        if "step" in values:
             values["step_name"] = self.definition.step_name(run.step)
-            self._saved_step = run.step
-        runs.save_if_unchanged(packet, run, values, Outdated)
-        self._locked = True
+        if self._is_new and run.revision == 0 and not values:
+            runs.save_first_ledger(packet, run, ledger)
+        elif values or ledger != self._saved_ledger:
+            runs.save_if_unchanged(packet, run, {**values, "ledger": ledger}, Outdated)
+        self._saved_columns, self._saved_ledger, self._locked = columns, ledger, True
 
     def _write_rows(self, packet: Packet) -> None:
         run_id, finished, new_jobs = self.run.id, self._finished, self._new_jobs

@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import traceback
-from functools import cache
 from typing import Any, NoReturn
 
 from sqlalchemy import Connection
@@ -90,8 +89,14 @@ class HandlerCall:
         return lambda: result
 
     def succeeded(self, view: View, value: Any) -> Ending:
-        accepted = cache(lambda: self._work.accept(view, self._endings.job, value))
-        return lambda: self._commit_success(accepted())
+        accepted: list[Any] = []
+
+        def ending() -> TaskResult:
+            if not accepted:
+                accepted.append(self._work.accept(view, self._endings.job, value))
+            return self._commit_success(accepted[0])
+
+        return ending
 
     def _commit_success(self, accepted: Any, shared: SharedTransaction | None = None) -> TaskResult:
         endings = self._endings

@@ -18,6 +18,7 @@ ALWAYS_FITS = 8192
 _MARGIN = 1024
 _LARGEST_WORTH_JOINING = 1024 * 1024
 _LONGEST_NUMBER = 24
+_TEXTS = frozenset([bytes, str])
 _KEY = "queuety_max_packet"
 
 
@@ -45,7 +46,7 @@ def largest_value(db: Connection) -> int:
 
 def size_of(values: Iterable[Any]) -> int:
     """At least their length in a statement."""
-    return sum([2 * len(one) + 12 if isinstance(one, (bytes, str)) else _LONGEST_NUMBER for one in values])
+    return sum([2 * len(one) + 12 if type(one) in _TEXTS else _LONGEST_NUMBER for one in values])
 
 
 def split(db: Connection, parts: Sequence[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:

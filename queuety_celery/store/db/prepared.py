@@ -20,7 +20,8 @@ Values = Mapping[str, Any]
 MULTI_STATEMENTS = 1 << 16
 """The protocol's flag for a connection that takes several statements in one packet."""
 _DIALECTS: dict[str, Any] = {"sqlite": sqlite.dialect(), "mysql": mysql.dialect(paramstyle="format")}
-_ROWS_PER_STATEMENT = 500
+_BY_KEY = {"sqlite": "", "mysql": " FORCE INDEX (PRIMARY)"}  # a scan would lock other runs' rows
+_ROWS_PER_STATEMENT = 250
 
 
 class _Statement(NamedTuple):
@@ -82,7 +83,7 @@ class Prepared:
 class Packet:
     """Statements that go out together, in one round trip if the connection and their size allow.
 
-    The rows that are inserted into one table become one statement, after the statements added so far.
+    What ``insert`` and ``update_each`` are given for one table becomes one statement, after the others.
     """
 
     def __init__(self, db: Connection) -> None:
@@ -90,6 +91,7 @@ class Packet:
         self._dialect = "sqlite" if db.dialect.name == "sqlite" else "mysql"
         self._statements: list[_Statement] = []
         self._new_rows: dict[str, list[list[Any]]] = {}
+        self._new_values: dict[tuple[Any, ...], dict[int, Any]] = {}
 
     def add(self, prepared: Prepared, values: Values, unmatched: type[Exception] | None = None) -> "Packet":
         """``send`` raises ``unmatched`` unless one row matches. Later statements may still run."""
@@ -104,34 +106,34 @@ class Packet:
         return self
 
     def update_each(
-        self, column: Column[Any], key: Column[int], by_key: Mapping[int, Any], **same: int
+        self, column: Column[Any], key: Column[int], by_key: Mapping[int, Any], *, also: str = "", **same: int
     ) -> None:
-        """Give many rows a value each. ``same`` is the rest of their primary key."""
-        mark = "?" if self._dialect == "sqlite" else "%s"
-        write = _converter(column.type, "process_bind_param")
-        assert write is not None
-        narrowed = "".join(f"{name} = {int(value)} AND " for name, value in same.items())
-        for rows in self._fitting([[int(one), write(value, None)] for one, value in by_key.items()]):
-            cases = "".join(f" WHEN {one} THEN {mark}" for one, _ in rows)
-            sql = (
-                f"UPDATE {column.table.name} SET `{column.name}` = CASE `{key.name}`{cases} END "
-                f"WHERE {narrowed}`{key.name}` IN ({','.join(str(one) for one, _ in rows)})"
-            )
-            self._statements.append(_Statement(sql, [value for _, value in rows]))
+        """Give many rows a value each. ``same`` is the rest of their primary key, and ``also`` is SQL."""
+        self._new_values.setdefault((column, key, also, *same.items()), {}).update(by_key)
 
     def read(self, prepared: Prepared, values: Values) -> list[list[Any]]:
         """Send everything, and then this query."""
-        self._add_new_rows()
+        self._add_gathered()
         return prepared.rows_of(self.add(prepared, values).send()[-1])
 
     def send(self) -> list[Answer]:
-        self._add_new_rows()
+        self._add_gathered()
         statements, self._statements = self._statements, []
         if statements and not self.db.in_transaction():
             self.db.begin()
         return [answer for together in self._packets(statements) for answer in self._execute(together)]
 
-    def _add_new_rows(self) -> None:
+    def _add_gathered(self) -> None:
+        while self._new_values:
+            (column, key, also, *same), by_key = self._new_values.popitem()
+            mark, write = "?" if self._dialect == "sqlite" else "%s", column.type.process_bind_param
+            narrowed = "".join(f"{name} = {int(value)} AND " for name, value in same)
+            for rows in self._fitting([[int(one), write(value, None)] for one, value in by_key.items()]):
+                cases = "".join(f" WHEN {one} THEN {mark}" for one, _ in rows)
+                changes = ", ".join(filter(None, [f"`{column.name}` = CASE `{key.name}`{cases} END", also]))
+                which = f"{narrowed}`{key.name}` IN ({','.join(str(one) for one, _ in rows)})"
+                sql = f"UPDATE {column.table.name}{_BY_KEY[self._dialect]} SET {changes} WHERE {which}"
+                self._statements.append(_Statement(sql, [value for _, value in rows]))
         while self._new_rows:
             sql = next(iter(self._new_rows))
             another_row = "," + sql.rpartition(" VALUES ")[2]

@@ -50,6 +50,12 @@ _RUN_PARTS = [
 _READ_CLAIMED = Prepared(
     select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, *_RUN_PARTS).where(*_IS_MINE).with_for_update()
 )
+# The same with less work for the server. A replica that lags does not have the claim, and finds nothing.
+_READ_JUST_CLAIMED = Prepared(
+    select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, CommaJoined(*runs.RUN_WORDS), *runs.RUN_TEXTS)
+    .join_from(outbox, runs_table, runs_table.c.id == _c.run_id)
+    .where(*_IS_MINE)
+)
 _READ_RUN_IF_MINE = Prepared(select(*_RUN_PARTS).select_from(outbox).where(*_IS_MINE).with_for_update())
 _UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT)).with_for_update()
 _SET_LEASE = outbox.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
@@ -136,21 +142,24 @@ def claim(
 ) -> tuple[Job, Run, Clock] | None:
     """Take the job if it is due and nobody has it. One of the ``earlier`` tries may have taken it already."""
     key = {"of_run": run_id, "job_id": job_id}
-    packet = Packet(db).add(
-        _CLAIM, {**key, "lease": lease, "claim": token, "worker": worker, "task_id": task_id}
-    )
-    for one in (token, *earlier):
-        asked_at = time.monotonic()
-        for words, queue, details, run_words, *run_texts in packet.read(_READ_CLAIMED, {**key, "token": one}):
-            if run_words is None:
-                return None  # recovery drops the jobs of a run that is gone
-            run, clock = runs.to_run(run_id, run_words.split(","), run_texts, asked_at)
-            if words.count(",") != len(_JOB_WORDS) - 1:
-                raise Damaged("the job has a bad kind or priority")
-            kind, priority, number, due_at, attempt = words.split(",")
-            work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
-            job = to_job((run_id, job_id, *work, "running", clock.reading + lease, one, worker, task_id))
-            return job, run, clock
+    mark = {"lease": lease, "claim": token, "worker": worker, "task_id": task_id}
+    asked_at = time.monotonic()
+    packet = Packet(db).add(_CLAIM, {**key, **mark}).add(_READ_JUST_CLAIMED, {**key, "token": token})
+    taken, read = packet.send()
+    rows, to_read = _READ_JUST_CLAIMED.rows_of(read), [token] if taken.matched else [*earlier]
+    while not rows and to_read:
+        token, asked_at = to_read.pop(), time.monotonic()
+        rows = _READ_CLAIMED.read(db, {**key, "token": token})
+    for words, queue, details, run_words, *run_texts in rows:
+        if run_words is None:
+            return None  # recovery drops the jobs of a run that is gone
+        run, clock = runs.to_run(run_id, run_words.split(","), run_texts, asked_at)
+        if words.count(",") != len(_JOB_WORDS) - 1:
+            raise Damaged("the job has a bad kind or priority")
+        kind, priority, number, due_at, attempt = words.split(",")
+        work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
+        job = to_job((run_id, job_id, *work, "running", clock.reading + lease, token, worker, task_id))
+        return job, run, clock
     return None
 
 

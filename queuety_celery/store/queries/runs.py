@@ -115,15 +115,13 @@ def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> R
     return db.execute(query.with_for_update() if lock else query).first()
 
 
-def changing_values(run: Run) -> dict[str, Any]:
-    """Without the state, which is written only when it has changed."""
+def small_columns(run: Run) -> dict[str, Any]:
     return {
         "status": run.status.value,
         "compensation": run.compensation,
         "step": run.step,
         "error": run.error,
         "finished_at": run.finished_at,
-        "ledger": run.ledger.dumps(),
     }
 
 
@@ -133,6 +131,12 @@ def save_if_unchanged(packet: Packet, run: Run, values: dict[str, Any], changed:
         _SAVE, {"run_id": run.id, "seen": run.revision, "revision": run.revision + 1, **values}, changed
     )
     run.revision += 1
+
+
+def save_first_ledger(packet: Packet, run: Run, ledger: str) -> None:
+    """For a run that this transaction has stored. Many share one statement."""
+    packet.update_each(_c.ledger, _c.id, {run.id: ledger}, also="revision = 1")
+    run.revision = 1
 
 
 def _by_id(
