@@ -48,14 +48,16 @@ class _Process:
         self._send(
             self._claims,
             f"UPDATE floor_outbox o SET status = 'running', check_at = {self._now}, claim = 1 WHERE {mine}",
-            f"SELECT details, state, ledger FROM floor_outbox o JOIN floor_runs r ON r.id = run_id WHERE {mine}",
+            "SELECT details, state, ledger FROM floor_outbox o JOIN floor_runs r ON r.id = run_id "
+            f"WHERE {mine}",
         )
 
     def record(self, status):
         run, done, self._job = self._id, self._job, next(self._numbers)
         self._send(
             self._commits,
-            f"UPDATE floor_runs SET revision = {self._job}, state = '{done}', ledger = {_TEXT} WHERE id = {run}",
+            f"UPDATE floor_runs SET revision = {self._job}, state = '{done}', ledger = {_TEXT} "
+            f"WHERE id = {run}",
             f"UPDATE floor_outbox SET id = '{self._job}', status = '{status}', check_at = {self._now}, "
             f"details = {_TEXT} WHERE run_id = {run} AND id = '{done}'",
             f"INSERT INTO floor_events VALUES ({run}, {self._job}, 'step_completed', 0, {_TEXT})",

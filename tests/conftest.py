@@ -5,11 +5,13 @@ import pytest
 from celery import Celery
 
 from queuety_celery import Queuety
+from queuety_celery.store.tables import schema
 from tests.support.desk import Desk
 from tests.support.lab import DATABASES, Lab
 from tests.support.programs import MissingServer
 from tests.support.registration import register_all
 from tests.support.site import Site
+from tests.support.workbench import Workbench
 
 DEFAULT_DATABASE = "mariadb"
 LOG_TAIL_BYTES = 12_000
@@ -65,6 +67,22 @@ def lab(session_lab):
 def private_site(lab, database):
     """A migrated, empty site with no worker yet."""
     return lab.site(database)
+
+
+@pytest.fixture(scope="session")
+def migrated_url(session_lab):
+    """Migrating takes longer than most of these tests, so they share a database and empty it."""
+    return cache(lambda database: session_lab.site(database).database_url)
+
+
+@pytest.fixture
+def bench(lab, database, migrated_url):
+    bench = Workbench(lab.site(url=migrated_url(database), migrate=False))
+    with bench.site.engine.begin() as db:
+        for table in set(schema.metadata.tables.values()) - {schema.identity}:
+            db.execute(table.delete())
+    yield bench
+    assert bench.leaks() == []
 
 
 @pytest.fixture

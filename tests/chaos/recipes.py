@@ -26,6 +26,7 @@ def pool(chance, kinds=EVERY_KIND):
             compensate_on_failure,
             listens=chance.random() < 0.3,
             takes_turns=chance.random() < 0.06,
+            inlines=chance.random() < 0.4,
         )
         for kind in kinds
         for compensate_on_failure in (False, True)

@@ -1,7 +1,7 @@
 """What must hold of the tables and of the effect log once the system is quiet."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy
 
@@ -21,7 +21,7 @@ SUCCESSES = (
     "signal_handled",
     "reminder_completed",
 )
-CLAIM_ENDS = (*SUCCESSES, "result_dropped", "attempt_failed")
+CLAIM_ENDS = (*SUCCESSES, "result_dropped", "attempt_failed", "batch_lost")
 
 
 @dataclass
@@ -106,7 +106,9 @@ class _Run:
         # In the order of entry, each at the last stage that it reached.
         self.calls = {call.claim: call for call in calls}
         self.claim_ends = [
-            event for event in self.events if event.kind in CLAIM_ENDS and "attempt" in event.details
+            event
+            for event in _by_item(self.events)
+            if event.kind in CLAIM_ENDS and "attempt" in event.details
         ]
 
     def owns(self, table):
@@ -130,6 +132,19 @@ class _Run:
             if effect.action == action:
                 firsts.setdefault(effect.key, (order, effect))
         return list(firsts.values())
+
+
+def _by_item(history):
+    """One event stands for all the items of a batch that lost its worker. Their claims follow the batch's."""
+    for event in history:
+        details = event.details
+        if event.kind == "attempt_postponed" and "last_branch" in details:
+            for place in range(details["last_branch"] - details["branch"] + 1):
+                yield replace(
+                    event, kind="batch_lost", details={**details, "claim": details["claim"] + place}
+                )
+        else:
+            yield event
 
 
 def ends_or_waits_for_a_reason(run):
@@ -186,9 +201,9 @@ def uses_no_attempt_on_the_environment(run):
             yield f"reached attempt {attempt} in event {event.number}, and the one before had not failed"
         elif attempt > 1:
             failures[job, attempt - 1] -= 1
-        if event.kind != "attempt_failed":
+        if event.kind not in ("attempt_failed", "batch_lost"):
             continue
-        failures[job, attempt] += 1
+        failures[job, attempt] += event.kind == "attempt_failed"
         call = run.calls.get(details["claim"])
         if not _is_lost_lease(event):
             if call is None or call.stage != "declined":
@@ -199,7 +214,9 @@ def uses_no_attempt_on_the_environment(run):
 
 
 def _is_lost_lease(event):
-    return event.kind == "attempt_failed" and event.details["error"].startswith("WorkerLost")
+    return event.kind == "batch_lost" or (
+        event.kind == "attempt_failed" and event.details["error"].startswith("WorkerLost")
+    )
 
 
 def _explains(halt, run, loss, call):

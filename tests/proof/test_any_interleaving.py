@@ -43,6 +43,7 @@ recipes = st.builds(
     st.sampled_from([None, None, 20_000]),
     st.booleans(),
     st.booleans(),
+    st.booleans(),
 )
 picks = st.integers(0, 7)
 crash_points = st.none() | st.integers(0, TASK_CRASH_POINTS - 1)

@@ -173,6 +173,12 @@ def register(queuety, outside, without=()):
             raise _Declined("bad item")
         return item(state, item_, index)
 
+    def flaky_item(state, item_, index):
+        output = item(state, item_, index)
+        if index == 0 and step_context().attempt == 1:
+            raise RetryAfter(0.3)
+        return output
+
     def reduce(state, aggregate):
         perform("branch", state)
         outputs = [result["output"] for result in aggregate["results"]]
@@ -236,7 +242,7 @@ def register(queuety, outside, without=()):
         gather,
         count,
     )
-    for handler in (*steps, side, item, picky, reduce, undo, hook):
+    for handler in (*steps, side, item, picky, flaky_item, reduce, undo, hook):
         if handler.__name__ not in without:
             add = queuety.handler(name=handler.__name__, transactional=handler is pay, backoff=[0.3])
             add(_logging_calls(handler, outside))
@@ -262,6 +268,7 @@ class Recipe:
     """Whether it has ``on_signal``, ``on_failure`` and ``on_complete``, which the first release lacks."""
     takes_turns: bool = False
     """Whether it and its children have ``with_limit``."""
+    inlines: bool = False
 
 
 SIMPLE_KINDS = (
@@ -281,6 +288,7 @@ SIMPLE_KINDS = (
     *("race", "delay", "signal", "signals", "approval", "input", "decision", "timeout"),
     *("choose", "caught", "reminded"),
     *("ship", "metered", "crowd", "crowd_race"),
+    *("batched", "batched_flaky", "batched_all_settled", "batched_quorum"),
 )
 LEG_KINDS = ("legs", "parallel_legs", "racing_legs", "caught_legs")
 NESTING_KINDS = ("loop", "child", "agents", "detour", "owned_child", *LEG_KINDS)
@@ -295,6 +303,8 @@ def build(queuety, recipe, name="proof", sleep=300, depth=0):
         flow = flow.must_complete_within(recipe.deadline).on_deadline("hook")
     if recipe.takes_turns:
         flow = flow.with_limit(Limit(f"runs at depth {depth}", concurrency=RUNS_AT_ONCE))
+    if recipe.inlines:
+        flow = flow.inline(1000)
     if recipe.listens:
         flow = flow.on_signal("note", "note").on_failure("tell").on_complete("tell")
 
@@ -311,6 +321,7 @@ def build(queuety, recipe, name="proof", sleep=300, depth=0):
                 recipe.compensate_on_failure,
                 listens=recipe.listens,
                 takes_turns=recipe.takes_turns,
+                inlines=recipe.inlines,
             )
             child = build(queuety, inner, f"{name}.{step}", sleep, depth + 1)
         sorry = queuety.workflow("sorry").then("work").compensate_with("undo")
@@ -369,6 +380,17 @@ def _add_simple(flow, kind, step, sleep):
                 max_concurrency=window,
                 name=step,
             )
+        case "batched" | "batched_flaky":
+            options = (
+                {"batch_size": 2, "max_concurrency": 1} if kind == "batched_flaky" else {"batch_size": 3}
+            )
+            handler = "flaky_item" if kind == "batched_flaky" else "item"
+            return flow.for_each("items", handler, "noise", reducer="reduce", name=step, **options)
+        case "batched_all_settled" | "batched_quorum":
+            options = {"mode": "quorum", "quorum": 2} if kind == "batched_quorum" else {"mode": "all_settled"}
+            return flow.for_each(
+                "items", "picky", "noise", reducer="reduce", name=step, batch_size=2, **options
+            )
         case "crowd" | "crowd_race":
             mode = "all" if kind == "crowd" else "first_success"
             return flow.for_each("items", "crowd", "noise", mode=mode, reducer="reduce", name=step)
@@ -422,4 +444,5 @@ def random_recipe(chance, deadline):
         deadline if chance.random() < 0.2 else None,
         chance.random() < 0.6,
         chance.random() < 0.3,
+        chance.random() < 0.5,
     )

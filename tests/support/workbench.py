@@ -19,6 +19,7 @@ class Workbench:
         self.site, self.queuety, self.engine = site, site.queuety, site.queuety._engine
         self._executor = Executor(self.engine)
         self.calls = []
+        self.tasks = 0
 
     def handler(self, name, *limits, does=lambda state: None, **options):
         def handle(state, item=None, index=None):
@@ -27,6 +28,20 @@ class Workbench:
 
         self.queuety.handler(name=name, limits=limits, **options)(handle)
         return name
+
+    def item_handler(self, name, does=lambda item: item, **options):
+        def handle(state, item, index):
+            self.calls.append(Call(step_context().workflow_id, name, None, item))
+            return does(item)
+
+        self.queuety.handler(name=name, **options)(handle)
+        return name
+
+    def items(self):
+        return [call.item for call in self.calls]
+
+    def events(self, run, kind):
+        return [event for event in self.queuety.workflow_timeline(run) if event.kind == kind]
 
     def flow(self, *handlers):
         flow = self.queuety.workflow("limited")
@@ -48,8 +63,11 @@ class Workbench:
 
     def work(self, run=None):
         """One job."""
-        job = next(job for job in self.released() if run in (None, job.run_id))
-        self._executor.execute(Delivery(job.run_id, job.id, "task", "workbench"))
+        self.work_on(next(job for job in self.released() if run in (None, job.run_id)))
+
+    def work_on(self, job):
+        self.tasks += 1
+        self._executor.execute(Delivery(job.run_id, job.id, f"task {self.tasks}", "workbench"))
 
     def drain(self, run=None):
         while any(run in (None, job.run_id) for job in self.released()):

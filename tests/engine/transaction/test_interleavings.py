@@ -12,8 +12,8 @@ from queuety_celery import PermanentError, step_context
 from queuety_celery.engine.operations import control
 from queuety_celery.engine.worker.delivery import Delivery
 from queuety_celery.engine.worker.recover import LeaseRecovery
+from queuety_celery.store.db import prepared
 from queuety_celery.store.queries import events
-from queuety_celery.store.queries import jobs as job_rows
 from queuety_celery.transport.loop import RelayLoop
 from tests.support.config import LEASE_SECONDS, REPUBLISH_SECONDS
 from tests.support.waiting import wait_for
@@ -185,6 +185,20 @@ def test_a_worker_that_thaws_in_its_handler_after_a_retry_commits_nothing(privat
     assert (site.status(run).status, site.status(run).state) == ("completed", {"call": 2})
 
 
+def freeze_before_reading_the_claim(monkeypatch, meanwhile):
+    """That can happen where statements go out one at a time."""
+    send = prepared.Packet._execute
+
+    def send_and_freeze(packet, statements):
+        answers = send(packet, statements)
+        monkeypatch.undo()
+        meanwhile()
+        return answers
+
+    monkeypatch.setattr(prepared, "MULTI_STATEMENTS", 0)
+    monkeypatch.setattr(prepared.Packet, "_execute", send_and_freeze)
+
+
 def test_a_worker_that_thaws_in_its_claim_after_a_retry_claims_the_new_job(private_site, monkeypatch):
     site, holders = private_site, []
 
@@ -192,14 +206,9 @@ def test_a_worker_that_thaws_in_its_claim_after_a_retry_claims_the_new_job(priva
     def pay(state):
         holders.extend(rows(site, "SELECT status, attempt FROM queuety_outbox WHERE claim IS NOT NULL"))
 
-    def freeze_then_read(*arguments):
-        monkeypatch.undo()
-        lose_fail_and_retry(site, run, job)
-        return job_rows._READ_CLAIMED.read(*arguments)
-
     site.queuety.workflow("frozen").then(pay).dispatch()
     [(run, job)] = open_jobs(site)
-    monkeypatch.setattr(job_rows._READ_CLAIMED, "read", freeze_then_read)
+    freeze_before_reading_the_claim(monkeypatch, lambda: lose_fail_and_retry(site, run, job))
     execute(site, run, job)
 
     assert (site.status(run).status, holders) == ("completed", [("running", 1)])
@@ -210,7 +219,7 @@ def test_a_worker_that_thaws_in_its_claim_after_a_retry_claims_the_new_job(priva
 def test_a_worker_that_loses_its_claim_before_it_has_read_it_claims_under_a_new_name(
     private_site, monkeypatch
 ):
-    site, read_claimed = private_site, job_rows._read_claimed
+    site = private_site
     run = site.queuety.workflow("frozen").then(idle_step(site)).dispatch()
     loop = relay_loop(site)
 
@@ -218,12 +227,7 @@ def test_a_worker_that_loses_its_claim_before_it_has_read_it_claims_under_a_new_
         loop.one_pass()
         return rows(site, "SELECT attempt FROM queuety_outbox WHERE status = 'sent'") == [(1,)]
 
-    def freeze_once(*arguments):
-        monkeypatch.undo()
-        wait_for(is_taken_back_and_sent)
-        return read_claimed(*arguments)
-
-    monkeypatch.setattr(job_rows, "_read_claimed", freeze_once)
+    freeze_before_reading_the_claim(monkeypatch, lambda: wait_for(is_taken_back_and_sent))
     assert execute(site, run, "1").summary == "done"
 
     history = site.queuety._engine.database.run(lambda db: events.of_run(db, run))

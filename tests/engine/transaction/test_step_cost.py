@@ -1,48 +1,81 @@
-import re
+"""What a step waits for. The pool's connections are renewed by the clock, so that is left out."""
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import create_engine, text
 
-from tests.app import basic
-from tests.support.waiting import wait_for
+from queuety_celery import Queuety
+from tests.support.commits import commands_sent
+from tests.support.workbench import Workbench
 
-FEW, MANY = 5, 105
+pytestmark = pytest.mark.databases("mariadb", "mysql")
+STEPS = 10
+
+
+def sent_for(bench, flow, payload=None):
+    """The statements of one run's tasks, by round trip."""
+    flow.dispatch(payload)
+    sent = []
+    while jobs := bench.released():
+        with commands_sent() as of_task:
+            bench.work_on(jobs[0])
+        sent += [sql for sql in of_task if "queuety_" in sql or sql == "COMMIT"]
+    return sent
+
+
+@pytest.mark.parametrize(("seconds", "round_trips"), [(0, 3 * STEPS), (60, 1 + 2 * STEPS)])
+def test_a_step_takes_three_round_trips_and_an_inline_one_two(bench, seconds, round_trips):
+    flow, step = (
+        bench.queuety.workflow("saga").inline(seconds),
+        bench.handler("step", does=lambda _: {"n": 1}),
+    )
+    for _ in range(STEPS):
+        flow = flow.then(step).compensate_with(step)
+    sent_for(bench, flow)  # which reads the definition
+
+    assert len(sent_for(bench, flow)) == round_trips
 
 
 @pytest.mark.databases("mariadb")
-def test_a_sequential_step_costs_six_round_trips_and_two_commits(lab, database):
-    # A server of its own and no relay, so that the server's counters count nothing else.
-    site = lab.site(
-        lab.server(database), settings={"queuety_embedded_relay": False, "queuety_lease_seconds": 600}
-    )
-    site.start_worker("--concurrency=1", "--include=tests.support.round_trips")
-
-    with site.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+def test_a_step_commits_twice_and_an_inline_one_once(lab, database):
+    bench = Workbench(lab.site(lab.server(database)))  # so that the server's counter counts nothing else
+    flow = bench.flow(*[bench.handler("step")] * STEPS)
+    with bench.site.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
         # A locking read counts among trx_rw_commits, although it has nothing to flush.
         metric = "'trx_commits_insert_update'"
         db.execute(text(f"SET GLOBAL innodb_monitor_enable = {metric}"))
+        db.execute(text("SET GLOBAL innodb_stats_auto_recalc = OFF"))
 
-        def counters():
-            status = dict(db.execute(text("SHOW GLOBAL STATUS")).all())
-            commits = f"SELECT count FROM information_schema.innodb_metrics WHERE name = {metric}"
-            return int(status["Questions"]) + int(status["Com_admin_commands"]), db.scalar(text(commits))
-
-        def cost(steps):
-            flow = site.queuety.workflow("counted")
-            for _ in range(steps):
-                flow = flow.then(basic.do_nothing)
-            done, before = site.processes[0].log().count("round trips"), counters()
+        def commits(flow):
+            count = text(f"SELECT count FROM information_schema.innodb_metrics WHERE name = {metric}")
             flow.dispatch()
-            wait_for(lambda: site.processes[0].log().count("round trips") == done + steps)
-            return [after - start for after, start in zip(counters(), before, strict=True)]
+            before = db.scalar(count)
+            bench.drain()
+            return db.scalar(count) - before
 
-        cost(FEW)  # opens the connections
-        round_trips, commits = (
-            (many - few) / (MANY - FEW) for few, many in zip(cost(FEW), cost(MANY), strict=True)
-        )
+        assert (commits(flow), commits(flow.inline(60))) == (2 * STEPS, 1 + STEPS)
 
-    # The first step also reads the definition. The last starts no other, so it is left out.
-    by_task = [int(count) for count in re.findall(r"made (\d+) round trips", site.processes[0].log())]
-    assert by_task[-MANY:-1] == [7] + [6] * (MANY - 2)
-    # The server also counts what other threads do by the clock, which is far less than one for each step.
-    assert (round(round_trips), round(commits)) == (6, 2)
+
+def test_a_value_that_has_not_changed_is_read_once_and_never_written_again(bench):
+    flow = bench.flow(*[bench.handler("step", does=lambda state: {**state, "n": len(bench.calls)})] * STEPS)
+    sent_for(bench, flow)
+    payload = {key: key * 10_000 for key in "abcde"}
+    touching = [sql for sql in sent_for(bench, flow, payload) if "queuety_blobs" in sql]
+
+    assert [sql.count("SELECT") for sql in touching] == [5]
+    assert bench.calls[-1].state == {**payload, "n": 2 * STEPS - 1}
+
+
+def test_a_handler_that_alters_a_long_value_alters_only_its_copy(bench):
+    step = bench.handler("step", does=lambda state: state["lines"].clear() or {"left": len(state["lines"])})
+    sent_for(bench, bench.flow(step, bench.handler("look")), {"lines": list(range(1000))})
+    assert len(bench.calls[-1].state["lines"]) == 1000
+
+
+def test_an_engine_that_takes_one_statement_at_a_time_works_too(bench):
+    site = bench.site
+    site.app._queuety = None
+    site.queuety = Queuety(site.app, create_engine(site.database_url))
+    bench = Workbench(site)
+    sent = sent_for(bench, bench.flow(bench.handler("step"), "step").inline(60))
+
+    assert (len(bench.calls), [sql for sql in sent if ";" in sql]) == (2, [])

@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
 
-DISPATCH_AND_DIE_AFTER_40_MESSAGES = """
+DISPATCH_AND_DIE_AFTER_ONE_PIPELINE = """
 import itertools, os, signal
 from celery.signals import after_task_publish
 from tests.app import fanning
@@ -27,11 +27,11 @@ published = itertools.count(1)
 
 @after_task_publish.connect
 def die(**_):
-    if next(published) == 40:
+    if next(published) == 101:
         os.kill(os.getpid(), signal.SIGKILL)
 
 flow = queuety.workflow("orphaned").for_each("items", fanning.shout, reducer=fanning.gather)
-flow.dispatch({"items": [f"row{number}" for number in range(100)]})
+flow.dispatch({"items": [f"row{number}" for number in range(120)]})
 """
 
 
@@ -57,11 +57,11 @@ def test_doubled_branches_do_not_stand_in_for_a_slow_one(private_site):
 
 def test_the_rest_go_out_when_the_publisher_dies_part_way(private_site):
     site = private_site
-    publisher = site.run(sys.executable, "-c", DISPATCH_AND_DIE_AFTER_40_MESSAGES)
-    assert (publisher.returncode, site.queue_length()) == (-signal.SIGKILL, 40), publisher.stdout
+    publisher = site.run(sys.executable, "-c", DISPATCH_AND_DIE_AFTER_ONE_PIPELINE)
+    assert (publisher.returncode, site.queue_length()) == (-signal.SIGKILL, 100), publisher.stdout
     site.start_worker()
     run = site.queuety.list_workflows()[0].workflow_id
-    items = [f"row{number}" for number in range(100)]
+    items = [f"row{number}" for number in range(120)]
 
     assert site.finish(run, timeout=60).state["outputs"] == [item.upper() for item in items]
     assert Counter(site.effects.names(run)) == Counter([*items, "gather"])
