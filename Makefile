@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-slow test-upgrade test-all-databases test-oldest lint proof chaos soak bench demo clean
+.PHONY: test test-slow test-upgrade test-all-databases test-oldest lint proof chaos soak bench demo demo-agent clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) -m 'not slow'
@@ -55,8 +55,13 @@ soak: .venv/installed
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(EXAMPLE)
 
+# The FastAPI example, at http://127.0.0.1:8000/. It takes the same two URLs, and needs its own database.
+demo-agent: .venv-demo/installed
+	.venv-demo/bin/python -m pip install --quiet fastapi uvicorn aiosqlite aiomysql greenlet
+	cd examples && ../.venv-demo/bin/python -m fastapi_agent
+
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare bulk scale fan_out legs limits waits dashboard scrape purge
+BENCHMARKS ?= compare bulk fitting scale fan_out legs limits waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
@@ -86,7 +91,8 @@ clean:
 
 .venv-bench/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable '.[dashboard,metrics]' matplotlib psutil
+	.venv-bench/bin/python -m pip install --quiet --editable '.[dashboard,encryption,metrics]' matplotlib psutil \
+		opentelemetry-sdk
 	-.venv-bench/bin/python -m pip install --quiet dbos
 	-.venv-bench/bin/python -m pip install --quiet temporalio
 	touch $@

@@ -121,7 +121,9 @@ class Rig:
         for _ in range(steps - 1):
             flow = flow.then(f"count{suffix}")
         flow = flow.then(f"report{suffix}")
-        return lambda: flow.dispatch({"total": 0, **payload})
+        # As a traced dispatcher would send it. This process also dispatches for workers that are not traced.
+        headers = {"traceparent": f"00-{'1' * 32}-{'1' * 16}-01"} if self.settings.get("traced") else None
+        return lambda: flow.dispatch({"total": 0, **payload}, headers=headers)
 
 
 def spread(values, digits=2):

@@ -5,4 +5,16 @@ import os
 
 from benchmarks.workload import build
 
-app, queuety, _ = build(json.loads(os.environ["BENCHMARK_SETTINGS"]))
+settings = json.loads(os.environ["BENCHMARK_SETTINGS"])
+app, queuety, _ = build(settings)
+
+if settings.get("traced"):
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+
+    class Nowhere(SpanExporter):
+        def export(self, spans): ...
+
+    trace.set_tracer_provider(provider := TracerProvider())
+    provider.add_span_processor(BatchSpanProcessor(Nowhere()))

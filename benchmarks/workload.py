@@ -15,6 +15,7 @@ from benchmarks import floor
 from queuety_celery import Limit, PermanentError, Queuety, step_context
 
 FINISHED, CALLS = "finished", "calls"
+WORDS = 20
 SAGA_STEPS, SAGA_WAIT_SECONDS = 5, 0.02
 
 
@@ -99,6 +100,12 @@ def build(settings):
     @queuety.handler(name="report_agents")
     def report_agents(state):
         reports.rpush(FINISHED, sum(result["total"] for result in state["agent_results"].values()))
+
+    @queuety.handler(name="talk")
+    def talk(state):
+        for _ in range(WORDS):
+            time.sleep(state["pause"])
+            yield "word "
 
     @queuety.handler(name="stamp")
     def stamp(state):

@@ -2,6 +2,7 @@
 
 from .builder import WorkflowBuilder
 from .client import Queuety
+from .client.aio import AsyncQueuety
 from .errors import (
     DatabaseBusy,
     DatabaseUnavailable,
@@ -14,20 +15,30 @@ from .errors import (
     SetupError,
     WorkflowNotFound,
 )
-from .handlers.context import step_context
+from .handlers.context import StepContext, step_context
 from .limit import Limit
 from .model import (
     CANCEL,
     END,
     NEXT,
+    Artifact,
+    BackoffName,
+    Cause,
+    CompensationState,
     Explanation,
     ForEachMode,
+    ForEachModeName,
     LimitStatus,
     Priority,
+    PriorityName,
+    StatusName,
     WaitMode,
+    WaitModeName,
+    WorkflowEvent,
     WorkflowSignal,
     WorkflowState,
     WorkflowStatus,
+    WorkflowSummary,
     WorkflowUpdate,
 )
 
@@ -35,27 +46,39 @@ __all__ = [
     "CANCEL",
     "END",
     "NEXT",
+    "Artifact",
+    "AsyncQueuety",
+    "BackoffName",
+    "Cause",
+    "CompensationState",
     "DatabaseBusy",
     "DatabaseUnavailable",
     "DefinitionError",
     "Explanation",
     "ForEachMode",
+    "ForEachModeName",
     "InvalidPayload",
     "InvalidTransition",
     "Limit",
     "LimitStatus",
     "PermanentError",
     "Priority",
+    "PriorityName",
     "Queuety",
     "QueuetyError",
     "RetryAfter",
     "SetupError",
+    "StatusName",
+    "StepContext",
     "WaitMode",
+    "WaitModeName",
     "WorkflowBuilder",
+    "WorkflowEvent",
     "WorkflowNotFound",
     "WorkflowSignal",
     "WorkflowState",
     "WorkflowStatus",
+    "WorkflowSummary",
     "WorkflowUpdate",
     "step_context",
 ]

@@ -7,15 +7,17 @@ from datetime import datetime, timedelta
 from .builder import WorkflowBuilder
 from .client import Queuety
 from .definition import Definition
-from .engine.operations import control, signalling
+from .engine.operations import control, rekey, signalling
 from .engine.transaction.actors import acting_as
 from .engine.transaction.change import Change
 from .errors import InvalidTransition
+from .inspection import redacted
 from .inspection.explaining.actions import gate_takes
 from .inspection.inspector import Inspector
-from .model import WorkflowStatus
+from .model import WorkflowState, WorkflowStatus
 from .transport import doctor
 from .transport.loop import RelayLoop
+from .values.redaction import Redactor
 
 __all__ = ["Admin", "LockedRun", "acting_as", "doctor"]
 
@@ -52,6 +54,16 @@ class Admin:
     @property
     def templates(self) -> Mapping[str, WorkflowBuilder]:
         return self._queuety._templates
+
+    @property
+    def redactor(self) -> Redactor:
+        return self._queuety._engine.context.settings.redactor
+
+    def status(self, run_id: int) -> WorkflowState:
+        return redacted.status(self.redactor, self._queuety.workflow_status(run_id))
+
+    def rekey(self) -> Iterator[rekey.Progress]:
+        return rekey.rekey(self._queuety._engine.database)
 
     def definition_of(self, template: WorkflowBuilder) -> Definition:
         return template._definition()

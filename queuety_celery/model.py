@@ -51,6 +51,15 @@ class WaitMode(_Choice):
     QUORUM = "quorum"
 
 
+StatusName = Literal[
+    "running", "completed", "failed", "paused", "waiting_for_signal", "waiting_for_workflows", "cancelled"
+]
+PriorityName = Literal["low", "normal", "high", "urgent"]
+ForEachModeName = Literal["all", "all_settled", "first_success", "quorum"]
+WaitModeName = Literal["all", "any", "quorum"]
+BackoffName = Literal["exponential", "linear", "fixed"]
+CompensationState = Literal["running", "completed", "failed"]
+
 ACTIVE: Final = (
     WorkflowStatus.RUNNING,
     WorkflowStatus.WAITING_FOR_SIGNAL,

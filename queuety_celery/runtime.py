@@ -11,6 +11,7 @@ from .errors import SetupError
 from .handlers.registry import Registry
 from .settings import Settings
 from .store.db.database import Database
+from .store.db.encryption import Keys
 from .store.db.urls import EXAMPLE
 from .transport.relay import Relay
 
@@ -24,9 +25,12 @@ class Runtime:
                 "or set queuety_url in the Celery configuration."
             )
         self.settings = Settings.read(app.conf.get)
-        self.database = Database(target, self.settings.lease_seconds, pool_size=self.settings.pool_size)
+        keys = Keys(self.settings.encryption_keys) if self.settings.encryption_keys else None
+        self.database = Database(
+            target, self.settings.lease_seconds, pool_size=self.settings.pool_size, keys=keys
+        )
         self.relay = Relay(app, self.database, self.settings)
-        self.engine = Engine(self.database, Context(self.settings, registry), self.relay)
+        self.engine = Engine(self.database, Context(self.settings, registry, keys), self.relay)
         self.executor = Executor(self.engine)
 
 

@@ -1,11 +1,12 @@
 """The ``queuety_*`` settings of the host's Celery configuration."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import SetupError
 from .values import checks
+from .values.redaction import Redactor
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Settings:
     embedded_relay: bool = True
     pool_size: int = 10
     failure_handler: str | None = None
+    encryption_keys: tuple[str | bytes, ...] = field(default=(), repr=False)
+    redactor: Redactor = field(default_factory=Redactor)
 
     @classmethod
     def read(cls, lookup: Callable[[str], Any]) -> "Settings":
@@ -32,7 +35,14 @@ class Settings:
             raise checks.wrong("queuety_embedded_relay", "True or False", embedded, SetupError)
         size = lookup("queuety_pool_size")
         handler = lookup("queuety_failure_handler")
+        keys, patterns = lookup("queuety_encryption_keys"), lookup("queuety_redact")
+        if keys is not None and not _is_list_of(str | bytes, keys):
+            raise SetupError("queuety_encryption_keys must be a list of Fernet keys, the newest first.")
+        if patterns is not None and not _is_list_of(str, patterns):
+            raise checks.wrong("queuety_redact", 'a list of patterns like "*password*"', patterns, SetupError)
         return cls(
+            encryption_keys=tuple(keys or ()),
+            redactor=Redactor(patterns or ()),
             failure_handler=None
             if handler is None
             else checks.name("queuety_failure_handler", handler, SetupError),
@@ -46,3 +56,7 @@ class Settings:
             if size is None
             else checks.count("queuety_pool_size", size, 2, SetupError),
         )
+
+
+def _is_list_of(kind: Any, given: object) -> bool:
+    return isinstance(given, list | tuple) and all(isinstance(one, kind) for one in given)

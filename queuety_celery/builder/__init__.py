@@ -10,7 +10,7 @@ from ..definition import Debounce
 from ..errors import DefinitionError, InvalidPayload
 from ..values import checks
 from ..values.checks import Seconds
-from .base import Payload
+from .base import Headers, Payload
 from .options import Options
 from .routes import Routes
 from .signals import SignalSteps
@@ -45,12 +45,17 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
         keyed._built = self._built
         return keyed
 
-    def dispatch(self, payload: Mapping[str, Any] | None = None, *, connection: Any = None) -> int:
+    def dispatch(self, payload: Payload = None, *, connection: Any = None, headers: Headers = None) -> int:
         """Start a run and return its id. With ``connection``, it starts when that transaction commits."""
-        return self._dispatch.one(self._definition(), payload, self._key, connection)
+        return self._dispatch.one(self._definition(), payload, self._key, headers, connection)
 
     def dispatch_many(
-        self, payloads: Iterable[Payload], *, keys: Iterable[str | None] | None = None, connection: Any = None
+        self,
+        payloads: Iterable[Payload],
+        *,
+        keys: Iterable[str | None] | None = None,
+        connection: Any = None,
+        headers: Headers = None,
     ) -> list[int]:
         """Start a run for each payload, all or none, and return their ids. ``keys`` are idempotency keys."""
         definition = self._definition()
@@ -72,7 +77,7 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
         checked = [
             key if key is None else checks.key(f"keys[{index}]", key) for index, key in enumerate(given)
         ]
-        return self._dispatch.many(definition, listed, checked, connection)
+        return self._dispatch.many(definition, listed, checked, headers, connection)
 
 
 def _listed(what: str, values: Iterable[Any]) -> list[Any]:

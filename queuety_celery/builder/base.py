@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from typing_extensions import Self
 
@@ -10,22 +10,42 @@ from .. import steps
 from ..definition import MAX_NESTING, Debounce, Definition, Plan
 from ..errors import DefinitionError, InvalidPayload
 from ..handlers.registry import HandlerRef, Registry
-from ..model import END, WaitMode
+from ..model import END, WaitMode, WaitModeName
 from ..steps.base import without_defaults
 from ..steps.targets import Target
 from ..values import checks, codec
 from ..values.checks import Seconds
 
-Payload = Mapping[str, Any] | None
+
+class _Model(Protocol):
+    def model_dump(self) -> Any: ...
+
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+Payload = Mapping[str, Any] | _Model | _Dataclass | None
+Headers = Mapping[str, Any] | None
 
 
 class Dispatch(Protocol):
     def one(
-        self, definition: Definition, payload: Payload, key: str | Debounce | None, connection: Any
+        self,
+        definition: Definition,
+        payload: Payload,
+        key: str | Debounce | None,
+        given: Headers,
+        connection: Any,
     ) -> int: ...
 
     def many(
-        self, definition: Definition, payloads: Sequence[Payload], keys: Sequence[str | None], connection: Any
+        self,
+        definition: Definition,
+        payloads: Sequence[Payload],
+        keys: Sequence[str | None],
+        given: Headers,
+        connection: Any,
     ) -> list[int]: ...
 
 
@@ -121,7 +141,7 @@ class BuilderBase:
 
     def _wait_options(
         self,
-        mode: WaitMode | str,
+        mode: WaitMode | WaitModeName,
         result_key: str | None,
         timeout: Seconds | None,
         on_timeout: "TargetRef | None",

@@ -8,7 +8,7 @@ from typing_extensions import Self
 from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
 from ..limit import Limit, to_document
-from ..model import Priority
+from ..model import Priority, PriorityName
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase
@@ -100,7 +100,7 @@ class Options(BuilderBase):
     def on_queue(self, queue: str) -> Self:
         return self._with(queue=checks.name("queue", queue))
 
-    def with_priority(self, priority: Priority | str) -> Self:
+    def with_priority(self, priority: Priority | PriorityName) -> Self:
         return self._with(priority=checks.choice("priority", priority, Priority).value)
 
     def inline(self, seconds: Seconds = 1) -> Self:

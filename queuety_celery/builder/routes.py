@@ -33,7 +33,7 @@ class Routes(BuilderBase):
         if (
             not isinstance(cases, Mapping)
             or not cases
-            or not all(isinstance(key, str | int | None) for key in cases)
+            or not all(isinstance(getattr(key, "value", key), str | int | None) for key in cases)
         ):
             raise checks.wrong("cases", "a dict from text, integers, booleans or None to targets", cases)
         return self._add(

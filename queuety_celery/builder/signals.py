@@ -8,7 +8,7 @@ from typing_extensions import Self
 from .. import steps
 from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
-from ..model import WaitMode
+from ..model import WaitMode, WaitModeName
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase, Reminders, TargetRef, encoded
@@ -34,7 +34,7 @@ class SignalSteps(BuilderBase):
     def wait_for_signals(
         self,
         signal_names: Sequence[str],
-        mode: WaitMode | str = "all",
+        mode: WaitMode | WaitModeName = "all",
         result_key: str | None = None,
         *,
         name: str | None = None,
@@ -127,7 +127,7 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None,
         match_payload: Mapping[str, Any] | None,
         correlation_key: str | None,
-        mode: WaitMode | str = "all",
+        mode: WaitMode | WaitModeName = "all",
     ) -> dict[str, Any]:
         if not isinstance(match_payload, Mapping | None) or any(
             str(key).startswith("_") for key in match_payload or ()

@@ -7,7 +7,7 @@ from typing_extensions import Self
 
 from .. import steps
 from ..handlers.registry import HandlerRef
-from ..model import ForEachMode
+from ..model import ForEachMode, ForEachModeName
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase, encoded
@@ -33,7 +33,7 @@ class WorkSteps(BuilderBase):
         handler: HandlerRef | BuilderBase,
         result_key: str | None = None,
         *,
-        mode: ForEachMode | str = "all",
+        mode: ForEachMode | ForEachModeName = "all",
         quorum: int | None = None,
         reducer: HandlerRef | None = None,
         name: str | None = None,

@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import Self
 
 from .. import steps
-from ..model import WaitMode
+from ..model import WaitMode, WaitModeName
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase, Reminders, TargetRef
@@ -83,7 +83,7 @@ class WorkflowSteps(BuilderBase):
     def wait_for_workflows(
         self,
         workflows: Sequence[int] | str,
-        mode: WaitMode | str = "all",
+        mode: WaitMode | WaitModeName = "all",
         result_key: str | None = None,
         *,
         quorum: int | None = None,
@@ -99,7 +99,7 @@ class WorkflowSteps(BuilderBase):
     def wait_for_agents(
         self,
         workflows: Sequence[int] | str = "agent_workflow_ids",
-        mode: WaitMode | str = "all",
+        mode: WaitMode | WaitModeName = "all",
         result_key: str | None = "agent_results",
         *,
         quorum: int | None = None,
@@ -122,7 +122,7 @@ class WorkflowSteps(BuilderBase):
     def wait_for_workflow_group(
         self,
         group_key: str,
-        mode: WaitMode | str = "all",
+        mode: WaitMode | WaitModeName = "all",
         quorum: int | None = None,
         result_key: str | None = None,
         *,
@@ -138,7 +138,7 @@ class WorkflowSteps(BuilderBase):
     def wait_for_agent_group(
         self,
         group_key: str = "agents",
-        mode: WaitMode | str = "all",
+        mode: WaitMode | WaitModeName = "all",
         quorum: int | None = None,
         result_key: str | None = "agent_results",
         *,

@@ -2,13 +2,13 @@
 
 import click
 
-from . import actions, bulk, dashboard, limits, listing, metrics, purge, runs, service, watch
+from . import actions, bulk, dashboard, limits, listing, metrics, privacy, purge, runs, service, watch
 from .app import AppOption
 
 _COMMANDS = [
     *(service.migrate, service.relay, service.doctor, dashboard.dashboard, metrics.metrics, purge.purge),
     *(listing.list_runs, runs.status, runs.timeline, runs.state_at, runs.artifacts, runs.graph, runs.export),
-    *(watch.watch, limits.limits, limits.set_limit),
+    *(watch.watch, limits.limits, limits.set_limit, privacy.delete, privacy.rekey),
     *actions.COMMANDS,
     *bulk.COMMANDS,
 ]

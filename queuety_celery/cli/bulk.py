@@ -11,7 +11,7 @@ import click
 from ..admin import Admin, LockedRun
 from ..client import Queuety
 from ..errors import InvalidTransition, WorkflowNotFound
-from ..model import LIVE, WorkflowStatus, WorkflowSummary
+from ..model import LIVE, CompensationState, WorkflowStatus, WorkflowSummary
 from . import output
 from .actions import print_status
 from .app import as_operator, pass_queuety
@@ -32,7 +32,7 @@ class Operation:
     method: str
     """Of ``Queuety``."""
     statuses: Sequence[WorkflowStatus]
-    compensation: str | None = None
+    compensation: CompensationState | None = None
     """The only one that it applies to."""
     spares_undone: bool = False
 

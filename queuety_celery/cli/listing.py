@@ -11,7 +11,7 @@ from rich.console import Console, OverflowMethod
 from rich.text import Text
 
 from ..client import Queuety
-from ..model import COMPENSATION_STATES, WorkflowStatus, WorkflowSummary
+from ..model import COMPENSATION_STATES, CompensationState, StatusName, WorkflowStatus, WorkflowSummary
 from . import output
 from .app import pass_queuety
 from .arguments import json_option
@@ -22,10 +22,10 @@ _WIDTH_WITH_ERRORS = 110
 
 @dataclass(frozen=True)
 class Filter:
-    status: str | None = None
+    status: WorkflowStatus | StatusName | None = None
     name: str | None = None
     key: str | None = None
-    compensation: str | None = None
+    compensation: CompensationState | None = None
     error: str | None = None
 
     def fits_error(self, error: str | None) -> bool:

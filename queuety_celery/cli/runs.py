@@ -1,5 +1,6 @@
 """Commands that show one run."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ from rich.text import Text
 from ..admin import Admin
 from ..builder import WorkflowBuilder
 from ..client import Queuety
+from ..inspection import redacted
 from ..inspection.graph import mermaid
 from ..model import Artifact
 from ..values import codec
@@ -29,7 +31,7 @@ output_option = click.option(
 @pass_queuety
 def status(queuety: Queuety, run: str, full: bool, as_json: bool) -> None:
     """Show where a run is, what holds it up, and what to do."""
-    found = queuety.workflow_status(find_run(queuety, run))
+    found = Admin(queuety).status(find_run(queuety, run))
     reader = Admin(queuety).inspector.run(found.workflow_id)
     if as_json:
         jobs = [job_fields(job) for job in reader.jobs(MOST_JOBS)]
@@ -45,7 +47,8 @@ def status(queuety: Queuety, run: str, full: bool, as_json: bool) -> None:
 @pass_queuety
 def timeline(queuety: Queuety, run: str, full: bool, as_json: bool) -> None:
     """Show a run's events, with their Celery task ids."""
-    found = queuety.workflow_timeline(find_run(queuety, run))
+    redactor = Admin(queuety).redactor
+    found = [redacted.event(redactor, one) for one in queuety.workflow_timeline(find_run(queuety, run))]
     if as_json:
         output.print_json(found)
     else:
@@ -60,7 +63,7 @@ def timeline(queuety: Queuety, run: str, full: bool, as_json: bool) -> None:
 def state_at(queuety: Queuety, run: str, step: str, as_json: bool) -> None:
     """Show the state right after STEP, a name or an index."""
     run_id = find_run(queuety, run)
-    state = queuety.workflow_state_at(run_id, find_step(queuety, run_id, step))
+    state = Admin(queuety).redactor.value(queuety.workflow_state_at(run_id, find_step(queuety, run_id, step)))
     if as_json:
         output.print_json(state)
     else:
@@ -77,19 +80,19 @@ def artifacts(queuety: Queuety, run: str, key: str | None, path: Path | None, as
     """List a run's artifacts, or show the one called KEY."""
     if path and (key is None or as_json):
         raise click.UsageError("--output saves one artifact's content. Give its KEY, and leave --json out.")
-    run_id = find_run(queuety, run)
+    run_id, redact = find_run(queuety, run), partial(redacted.artifact, Admin(queuety).redactor)
     if key is None:
-        _list_artifacts(queuety.workflow_artifacts(run_id), as_json)
+        _list_artifacts([redact(one) for one in queuety.workflow_artifacts(run_id)], as_json)
     elif (found := queuety.workflow_artifact(run_id, key)) is None:
         raise Failure(
             f"Workflow {run_id} has no artifact {key!r}. Leave KEY out to list them.", Exit.NOT_FOUND
         )
     elif path:
-        path.write_bytes(_as_file(found.content))
+        path.write_bytes(_as_file(redact(found).content))
     elif as_json:
-        output.print_json(found)
+        output.print_json(redact(found))
     else:
-        click.echo(output.cell(found.content).plain)
+        click.echo(output.cell(redact(found).content).plain)
 
 
 def _as_file(content: object) -> bytes:
@@ -152,6 +155,8 @@ def graph(queuety: Queuety, run: str | None, template: str | None) -> None:
 def export(queuety: Queuety, run: str, path: Path | None) -> None:
     """Print a whole run as JSON that replay takes."""
     document = queuety.export_workflow(find_run(queuety, run))
+    if Admin(queuety).redactor:
+        output.note("An export must be whole to be replayed, so it has the values that are hidden elsewhere.")
     if path is None or path == Path("-"):
         output.print_json(document)
     else:

@@ -23,13 +23,13 @@ _STATUS_SECONDS = 1
 
 class _Watch:
     def __init__(self, queuety: Queuety, run_id: int, screen: screens.Screen) -> None:
-        self._queuety = queuety
-        self._inspector = Admin(queuety).inspector
+        self._admin = Admin(queuety)
+        self._inspector = self._admin.inspector
         self._screen = screen
         self._follower = following.Follower()
         self._seen: object = None
         self._next_status = 0.0
-        self.run: WorkflowState = queuety.workflow_status(run_id)
+        self.run: WorkflowState = self._admin.status(run_id)
 
     def look(self) -> bool:
         """Show what is new, and say whether the run is over."""
@@ -40,7 +40,7 @@ class _Watch:
             else:
                 self._screen.event(news)
         if reader.is_over:
-            self.run = self._queuety.workflow_status(reader.id)
+            self.run = self._admin.status(reader.id)
             if (self.run.status, self.run.compensation) != (reader.status, reader.compensation):
                 return False
             self._screen.end(self.run, reader.explain())
@@ -54,7 +54,7 @@ class _Watch:
         jobs = reader.jobs(status.MOST_JOBS)
         # The status brings the whole state along, which may be megabytes.
         if (reader.revision, jobs) != self._seen:
-            self.run = self._queuety.workflow_status(reader.id)
+            self.run = self._admin.status(reader.id)
             self._seen = (reader.revision, jobs)
         run, branches = self.run, reader.branches if reader.is_live else None
         if branches:

@@ -1,24 +1,57 @@
 """Calling conventions: one way to run a function, a coroutine, a generator or a class."""
 
 import inspect
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import Any
 
 from ..errors import PermanentError
-from . import context, coroutines, timeouts
+from . import context, coroutines, middleware, timeouts
 from .context import RunningStep
+from .middleware import Middleware
 from .registry import Handler
 
 
+def streaming_method(handler: Handler) -> str:
+    """The method that a class serves with, in a step that may stream."""
+    return "stream" if inspect.isclass(handler.target) and hasattr(handler.target, "stream") else "handle"
+
+
 def call(
-    handler: Handler, method: str, state: Mapping[str, Any], extra: tuple[Any, ...], step: RunningStep
+    handler: Handler,
+    method: str,
+    state: Any,
+    extra: tuple[Any, ...],
+    step: RunningStep,
+    chain: Sequence[Middleware],
 ) -> Any:
     """Run ``handler``. ``method`` is what a class must have for this role."""
-    with context.entered(step), timeouts.limited_to(handler.timeout):
+    with context.entered(step):
+        if not chain:
+            return _call(handler, method, state, extra, step)
+        failed: AttemptFailed | None = None
+
+        def call_showing_the_real_error() -> Any:
+            nonlocal failed
+            try:
+                return _call(handler, method, state, extra, step)
+            except AttemptFailed as error:
+                failed = error
+            raise failed.error
+
+        try:
+            return middleware.call_inside(chain, step, call_showing_the_real_error)
+        except Exception as error:
+            if failed and error is failed.error:
+                raise failed from None
+            raise
+
+
+def _call(handler: Handler, method: str, state: Any, extra: tuple[Any, ...], step: RunningStep) -> Any:
+    with timeouts.limited_to(handler.timeout):
         target = handler.target
         if inspect.isclass(target):
-            if step.may_stream and hasattr(target, "stream"):
+            if method == "stream":
                 return _stream_class(handler, target(), state, step)
             if not hasattr(target, method):
                 raise PermanentError(f"The class {handler.name} needs a method {method}() to be used here.")

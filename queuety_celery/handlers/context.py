@@ -1,6 +1,6 @@
 """What a running handler can ask about its step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -12,6 +12,8 @@ from ..errors import QueuetyError
 
 
 class StepContext(Protocol):
+    """What a handler or a middleware can know of the work in hand."""
+
     @property
     def workflow_id(self) -> int: ...
 
@@ -23,6 +25,14 @@ class StepContext(Protocol):
 
     @property
     def definition_version(self) -> str | None: ...
+
+    @property
+    def task_name(self) -> str:
+        """As Flower lists this work, such as ``order.charge`` or ``order.charge.compensate``."""
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        """Those that were stored with the run at its dispatch."""
 
     @property
     def item_index(self) -> int | None:

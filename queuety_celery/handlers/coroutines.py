@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import Any, cast
 
@@ -19,12 +20,12 @@ def run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeou
             timeouts.postpone_alarm()
             return _run(work, step, timeout)
         with ThreadPoolExecutor(1) as thread:  # the test kit, called from an async test
-            return thread.submit(_run, work, step, timeout).result()
+            return thread.submit(copy_context().run, _run, work, step, timeout).result()
     # Greenlets share a thread, and a thread can have only one running loop.
     gevent: Any = sys.modules["gevent"]
     hub = gevent.get_hub()
     value, error = hub.threadpool.apply(
-        _caught, (_run, work, cast(RunningStep, _OnHub(step, gevent, hub)), timeout)
+        _caught, (copy_context().run, _run, work, cast(RunningStep, _OnHub(step, gevent, hub)), timeout)
     )
     if error is not None:
         raise error

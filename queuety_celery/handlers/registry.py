@@ -14,6 +14,8 @@ from ..limit import Limit, several
 from ..model import Priority
 from ..values import checks
 from . import backoff as backoffs
+from . import middleware
+from .middleware import Middleware
 
 HandlerRef = Callable[..., Any] | str
 
@@ -109,6 +111,7 @@ class Registry:
         self._names_by_target: dict[Callable[..., Any], set[str]] = {}
         self._registered_by: dict[str, CodeType | None] = {}
         self._limits: dict[str, Limit] = {}
+        self.middleware: list[Middleware] = []
         self.modules: list[str] = []
         """What a new interpreter has to import to have this registry."""
         self._note_module()
@@ -138,6 +141,15 @@ class Registry:
         self.declare(handler.limits)
         self._by_name[handler.name], self._registered_by[handler.name] = handler, now
         self._names_by_target.setdefault(handler.target, set()).add(handler.name)
+
+    def add_middleware(self, added: Middleware) -> None:
+        middleware.check(added)
+        self._note_module()
+        for place, old in enumerate(self.middleware):
+            if old is added or _is_reimport(old, added, file_runs_again=False):
+                self.middleware[place] = added
+                return
+        self.middleware.append(added)
 
     def declare(self, limits: Iterable[Limit]) -> None:
         declared = dict(self._limits)

@@ -40,7 +40,7 @@ def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
         PagedEvent(
             event.number,
             without_output(event),
-            previews.shown(output, begun),
+            previews.shown(output, begun, view.context.settings.redactor),
             bool(output) or not event.details,
         )
         for event, output in zip(page, outputs, strict=True)
@@ -58,7 +58,12 @@ def _output(view: View, event: Event) -> Any:
 
 def output_as_json(view: View, number: int) -> str | None:
     details = view.query(lambda db: events.details(db, view.run.id, number))
+    redactor = view.context.settings.redactor
     if "branch_output" in details:
         step = view.definition.steps[details["step_index"]]
-        return codec.encode_trusted(step.shown_branch_output(details["branch_output"]))
-    return previews.as_one_object(State(details["output"], view.fetch)) if "output" in details else None
+        return codec.encode_trusted(redactor.value(step.shown_branch_output(details["branch_output"])))
+    return (
+        previews.as_one_object(State(details["output"], view.fetch), redactor)
+        if "output" in details
+        else None
+    )

@@ -12,6 +12,7 @@ from ..model import WorkflowEvent, WorkflowStatus
 from ..steps import WaitForSignal
 from ..store.queries import chunks, events, following, runs
 from ..values import codec
+from . import redacted
 
 _CHUNKS_PER_READ = 500
 _STEP_MARKS = {
@@ -38,7 +39,7 @@ def undone(engine: Engine, run_ids: Sequence[int]) -> set[int]:
 def expected_data(view: View) -> dict[str, Any]:
     """What a signal must carry for the current wait to take it."""
     if view.run.live and view.run.visit.wait and isinstance(view.step, WaitForSignal):
-        return view.step.expected_data(view)
+        return dict(view.context.settings.redactor.value(view.step.expected_data(view)))
     return {}
 
 
@@ -82,7 +83,7 @@ class Follower:
                 yield from self._chunks(view, *found)
                 if event.kind == "step_completed":
                     self._closed.add(found[0])
-            yield history.public_event(view, event)
+            yield redacted.event(view.context.settings.redactor, history.public_event(view, event))
             self._last_event = event.number
         self._last_event = ledger.events
         for one in passes:

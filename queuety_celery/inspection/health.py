@@ -11,7 +11,7 @@ from ..model import CAUSES, LIVE, LimitStatus, WorkflowStatus
 from ..store.queries import browsing, health
 from ..store.queries.health import Health
 from ..values.clock import micros
-from ..values.formats import Damaged, NewerFormat
+from ..values.formats import Damaged, Unreadable
 from . import limits
 from .explaining import runs
 from .explaining.deployment import Deployment
@@ -59,7 +59,7 @@ def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], repu
                 if is_over(view.run.status, view.run.compensation):
                     continue
                 cause = runs.examine(view, deployment).cause
-            except (WorkflowNotFound, Damaged, NewerFormat):
+            except (WorkflowNotFound, Damaged, Unreadable):
                 continue  # one such run must not hide the others
             if cause in causes:
                 causes[cause] += 1

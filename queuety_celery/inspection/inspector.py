@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from ..engine.core import Engine
-from ..model import LimitStatus, WorkflowSummary
+from ..model import Explanation, LimitStatus, WorkflowSummary
 from ..store.db.database import read_clock
 from ..values.clock import to_datetime
+from ..values.formats import MissingKey
 from . import counts, following, health, limits, reading
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
@@ -20,6 +21,12 @@ class Inspector:
 
     def run(self, run_id: int) -> RunReader:
         return RunReader(self._engine.view(run_id), self._deployment())
+
+    def explain(self, run_id: int) -> Explanation:
+        try:
+            return self.run(run_id).explain()
+        except MissingKey as error:
+            return Explanation("handler_missing", f"The run cannot be read here. {error}", ())
 
     def runs(self, limit: int, before: int | None = None, **equal: str | int | None) -> list[WorkflowSummary]:
         """Newest first, by status, compensation, name, idempotency_key or parent_id."""

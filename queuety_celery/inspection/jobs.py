@@ -65,7 +65,7 @@ def summarize(view: View, job: Job, default_queue: str, progress: str | None = N
         due_at=as_datetime(job.due_at) if job.due_at else None,
         error=job.details.error,
         handler_missing=job.details.missing_since is not None and job.status is not JobStatus.RUNNING,
-        progress=None if progress is None else codec.decode(progress),
+        progress=None if progress is None else view.context.settings.redactor.value(codec.decode(progress)),
     )
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from ..engine.transaction.view import View
 from ..store.queries import browsing
 from ..values import codec
-from ..values.state import Entries, State
+from ..values.redaction import HIDDEN, Redactor
+from ..values.state import Entries, State, long_digests
 from .wording import shorten
 
 _WHOLE_BYTES = 2000
@@ -47,19 +48,25 @@ def some(entries: Entries, start: int, count: int) -> Entries:
 
 
 def beginnings(view: View, groups: Iterable[Entries]) -> dict[str, bytes]:
-    digests = {entry[0] for entries in groups for entry in entries.values() if not isinstance(entry, str)}
+    digests = {digest for entries in groups for digest in long_digests(entries)}
+    if view.context.keys or view.context.settings.redactor:  # neither works on a part of a value
+        redact = view.context.settings.redactor.encoded
+        return {digest: codec.to_bytes(redact(view.fetch(digest)))[:_WHOLE_BYTES] for digest in digests}
     return view.query(lambda db: browsing.blob_beginnings(db, view.run.id, digests, _WHOLE_BYTES))
 
 
-def shown(entries: Entries, begun: Mapping[str, bytes]) -> list[Preview]:
+def shown(entries: Entries, begun: Mapping[str, bytes], redactor: Redactor) -> list[Preview]:
     found = []
     for key, entry in entries.items():
+        if redactor.hides(key):
+            found.append(Preview(key, HIDDEN))
+            continue
         if isinstance(entry, str):
-            found.append(Preview(key, brief(entry)))
+            found.append(Preview(key, brief(redactor.encoded(entry))))
             continue
         digest, size = str(entry[0]), int(entry[1])
         data = begun.get(digest, b"")
-        if len(data) == size:
+        if len(data) == size or 0 < len(data) < _WHOLE_BYTES:
             found.append(Preview(key, brief(codec.from_bytes(data))))
         else:
             found.append(
@@ -68,5 +75,6 @@ def shown(entries: Entries, begun: Mapping[str, bytes]) -> list[Preview]:
     return found
 
 
-def as_one_object(state: State) -> str:
-    return "{" + ",\n".join(f"{codec.dump_json(key)}:{text}" for key, text in state.texts().items()) + "}"
+def as_one_object(state: State, redactor: Redactor) -> str:
+    members = (f"{codec.dump_json(key)}:{redactor.encoded(text, key)}" for key, text in state.texts().items())
+    return "{" + ",\n".join(members) + "}"

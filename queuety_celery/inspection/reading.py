@@ -118,7 +118,9 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
         for job, progress in jobs.sample(db, run_id):
             if progress is not None:
                 fields["progress"] = codec.decode(progress)
-            if job.details.missing_since and job.handler and job.status is not JobStatus.RUNNING:
+            if job.details.lacks_key and job.status is not JobStatus.RUNNING:
+                errors.append(f"MissingKey: {job.details.lacks_key}")
+            elif job.details.missing_since and job.handler and job.status is not JobStatus.RUNNING:
                 errors.append(missing_handler_error(job.handler))
                 fields.update(wait_type="handler", waiting_for=[job.handler])
     if fan := run.visit.fan:
@@ -174,22 +176,40 @@ def is_over(status: WorkflowStatus, compensation: str | None) -> bool:
     return status not in LIVE and compensation != owed.RUNNING
 
 
-def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> WorkflowState:
-    started, last_seen = time.monotonic(), None
-    while True:
+class Finish:
+    """One caller's wait for the end of a run."""
+
+    def __init__(self, engine: Engine, run_id: int) -> None:
+        self._engine = engine
+        self._run_id = run_id
+        self._last_seen: tuple[WorkflowStatus, str | None] | None = None
+
+    def look(self) -> WorkflowState | None:
+        engine, run_id = self._engine, self._run_id
         try:
-            last_seen = engine.database.run(lambda db: runs.status_of(db, run_id))
-            if last_seen is None:
+            if (seen := engine.database.run(lambda db: runs.status_of(db, run_id))) is None:
                 raise not_found(run_id)
-            if is_over(*last_seen) and is_over((state := of_run(engine, run_id)).status, state.compensation):
+            self._last_seen = seen
+            if is_over(*seen) and is_over((state := of_run(engine, run_id)).status, state.compensation):
                 return state
         except DatabaseUnavailable:
             # Runs outlive an outage, so a wait that has begun does too.
-            if last_seen is None:
+            if self._last_seen is None:
                 raise
+        return None
+
+    def timed_out(self, timeout: float) -> TimeoutError:
+        status, compensation = self._last_seen or ("not finished", None)
+        doing = f"{status}, and compensating" if compensation == owed.RUNNING else status
+        return TimeoutError(f"Workflow {self._run_id} is still {doing} after {timeout:g} s.")
+
+
+def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> WorkflowState:
+    started, finish = time.monotonic(), Finish(engine, run_id)
+    while (state := finish.look()) is None:
         waited = time.monotonic() - started
         if timeout is not None and waited >= timeout:
-            doing = f"{last_seen[0]}, and compensating" if last_seen[1] == owed.RUNNING else last_seen[0]
-            raise TimeoutError(f"Workflow {run_id} is still {doing} after {timeout:g} s.")
+            raise finish.timed_out(timeout)
         pause = min(max(waited / 20, 0.002), 0.25)
         engine.wait(pause if timeout is None else min(pause, timeout - waited))
+    return state

@@ -9,6 +9,7 @@ from ..engine.transaction.view import View
 from ..model import Explanation, WorkflowEvent, WorkflowSummary
 from ..store.queries import browsing
 from ..values.clock import to_datetime
+from ..values.state import long_digests
 from . import event_pages, explaining, following, jobs, previews, reading, route
 from .explaining.deployment import Deployment
 
@@ -32,11 +33,15 @@ class Compensation:
 
 
 class RunReader:
-    """Only ``step_marks``, ``news`` and the ``*_as_json`` methods read more as the run grows."""
+    """It hides what ``queuety_redact`` names.
+
+    Only ``step_marks``, ``news`` and the ``*_as_json`` methods read more as the run grows.
+    """
 
     def __init__(self, view: View, deployment: Deployment) -> None:
         self._view = view
         self._deployment = deployment
+        self._redactor = view.context.settings.redactor
         run, fan = view.run, view.run.visit.fan
         self.id = run.id
         self.definition = view.definition
@@ -116,13 +121,17 @@ class RunReader:
 
     def state_previews(self, start: int, count: int) -> list[previews.Preview]:
         entries = previews.some(self._view.run.entries, start, count)
-        return previews.shown(entries, previews.beginnings(self._view, [entries]))
+        return previews.shown(entries, previews.beginnings(self._view, [entries]), self._redactor)
 
     def state_as_json(self) -> str:
-        return previews.as_one_object(self._view.state)
+        return previews.as_one_object(self._view.state, self._redactor)
 
     def value_as_json(self, digest: str) -> str:
-        return self._view.fetch(digest)
+        entries = self._view.run.entries
+        keys = (key for key in entries if long_digests({key: entries[key]}) == [digest])
+        return self._redactor.encoded(
+            self._view.fetch(digest), next(filter(self._redactor.hides, keys), None)
+        )
 
     def output_as_json(self, event_number: int) -> str | None:
         return event_pages.output_as_json(self._view, event_number)

@@ -18,14 +18,25 @@ _OUTAGE_SECONDS = 60
 
 
 def follow(engine: Engine, view: View, step: int, start: int) -> Iterator[str]:
-    """The chunks of the step's current pass; if it is yet to come, its next; else its last."""
+    for found in pages(engine, view, step, start):
+        if found is None:
+            engine.wait(POLL_SECONDS)
+        else:
+            yield from found
+
+
+def pages(engine: Engine, view: View, step: int, start: int) -> Iterator[list[str] | None]:
+    """The chunks of the step's current pass; if it is yet to come, its next; else its last.
+
+    None says that there is nothing more until the run changes.
+    """
     run_id = view.run.id
     latest = partial(engine.database.run, partial(chunks.latest_activation, run_id=run_id, step=step))
     before = latest() if view.run.live and view.definition.layout.precedes(view.run.step, step) else None
     while (
         view.run.live and view.definition.layout.precedes(view.run.step, step) and patiently(latest) == before
     ):
-        engine.wait(POLL_SECONDS)
+        yield None
         view = patiently(partial(engine.view, run_id))
     activation = view.run.ledger.activation if view.run.step == step else patiently(latest)
     while True:
@@ -36,12 +47,12 @@ def follow(engine: Engine, view: View, step: int, start: int) -> Iterator[str]:
             chunks.read, run_id=run_id, step=step, activation=activation, start=start, most=_CHUNKS_PER_READ
         )
         found = patiently(partial(engine.database.run, read))
-        yield from map(codec.decode, found)
+        yield [codec.decode(text) for text in found]
         start += len(found)
         if len(found) < _CHUNKS_PER_READ:
             if ended:
                 return
-            engine.wait(POLL_SECONDS)
+            yield None
             view = patiently(partial(engine.view, run_id))
 
 

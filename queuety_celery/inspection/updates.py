@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ..engine.core import Engine
@@ -42,26 +42,44 @@ class Cursor(NamedTuple):
 
 def follow(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdate]:
     while True:
-        # The run is read first, so every chunk that precedes one of its events is there to be read.
-        run, ledger = view.run, view.run.ledger
-        waiting = _events(engine, run.id, cursor.event, ledger.events)
-        event = next(waiting, None)
-        for step, activation, chunk in chain(_chunks(engine, view, cursor), [(0, 0, None)]):
-            while event and (chunk is None or _precedes(event, activation, chunk)):
-                cursor = cursor._replace(event=event.number)
-                shown = patiently(partial(history.public_event, view, event))
-                yield WorkflowUpdate(event.kind, shown.step_name, None, str(cursor), shown)
-                event = next(waiting, None)
-            if chunk is None or (chunk.after_event or 0) > ledger.events:
-                break
-            cursor = cursor._replace(activation=activation, chunks=chunk.number + 1)
-            yield WorkflowUpdate(
-                "chunk", view.definition.step_name(step), codec.decode(chunk.content), str(cursor), None
-            )
-        if is_over(run.status, run.compensation):
+        for update in _news(engine, view, cursor):
+            cursor = Cursor.parse(update.cursor)
+            yield update
+        if is_over(view.run.status, view.run.compensation):
             return
         engine.wait(POLL_SECONDS)
-        view = patiently(partial(engine.view, run.id))
+        view = patiently(partial(engine.view, view.run.id))
+
+
+class Page(NamedTuple):
+    updates: list[WorkflowUpdate]
+    is_full: bool
+    """There may be more at once."""
+    is_over: bool
+
+
+def page(engine: Engine, view: View, cursor: Cursor) -> Page:
+    found = list(islice(_news(engine, view, cursor), _PER_READ))
+    return Page(found, len(found) == _PER_READ, is_over(view.run.status, view.run.compensation))
+
+
+def _news(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdate]:
+    # The run is read first, so every chunk that precedes one of its events is there to be read.
+    run, ledger = view.run, view.run.ledger
+    waiting = _events(engine, run.id, cursor.event, ledger.events)
+    event = next(waiting, None)
+    for step, activation, chunk in chain(_chunks(engine, view, cursor), [(0, 0, None)]):
+        while event and (chunk is None or _precedes(event, activation, chunk)):
+            cursor = cursor._replace(event=event.number)
+            shown = patiently(partial(history.public_event, view, event))
+            yield WorkflowUpdate(event.kind, shown.step_name, None, str(cursor), shown)
+            event = next(waiting, None)
+        if chunk is None or (chunk.after_event or 0) > ledger.events:
+            break
+        cursor = cursor._replace(activation=activation, chunks=chunk.number + 1)
+        yield WorkflowUpdate(
+            "chunk", view.definition.step_name(step), codec.decode(chunk.content), str(cursor), None
+        )
 
 
 def _precedes(event: Event, activation: int, chunk: Row) -> bool:

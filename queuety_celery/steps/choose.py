@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 from typing_extensions import Self
@@ -59,6 +60,7 @@ class Choose(Step):
         return self.finish(run, value)
 
     def finish(self, run: RunView, value: Any) -> Advance | Fail:
+        value = value.value if isinstance(value, Enum) else value
         if target := next((target for case, target in self.cases if _is_same(value, case)), self.otherwise):
             return Advance(goto=str(target))
         cases = ", ".join(repr(case) for case, _ in self.cases)

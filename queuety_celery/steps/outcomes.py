@@ -109,6 +109,8 @@ class Fail:
     """False for a fault of the deployed code, which is no reason to compensate."""
     raised: Sequence[str] = ()
     """If a handler raised it: the qualified names of its class and that class's bases."""
+    is_passed_on: bool = False
+    """It has failed a leg or a child already."""
 
     def to_dict(self, step_name: str | None) -> dict[str, Any]:
         """As users get it."""

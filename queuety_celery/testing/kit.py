@@ -5,7 +5,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import datetime
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from ..builder import WorkflowBuilder
+from ..builder.base import Payload
 from ..client import Queuety
 from ..engine.core import Engine
 from ..engine.transaction.change import Transaction
@@ -87,7 +88,8 @@ class WorkflowKit:
         self._exit.callback(self._database.close)
         with self._database.pools.transactions.begin() as db:
             schema.create_all(db)
-        settings = Settings(failure_handler=Settings.read(self.queuety.app.conf.get).failure_handler)
+        theirs = Settings.read(self.queuety.app.conf.get)
+        settings = Settings(failure_handler=theirs.failure_handler, redactor=theirs.redactor)
         engine = _KitEngine(self._database, Context(settings, self._stand_ins), _NoBroker())
         engine.drain = self.drain
         self._executor = Executor(engine)
@@ -138,12 +140,12 @@ class WorkflowKit:
         self._run_until(lambda: self._now() if over() else 2**63)
         return self.queuety.workflow_status(workflow_id)
 
-    def run(self, workflow: WorkflowBuilder, payload: Mapping[str, Any] | None = None) -> WorkflowState:
+    def run(self, workflow: WorkflowBuilder, payload: Payload = None) -> WorkflowState:
         """Dispatch, then ``finish``."""
         self._require_entered()  # or the run would go to the real database
         return self.finish(workflow.dispatch(payload))
 
-    def call(self, handler: HandlerRef, state: Mapping[str, Any] | None = None) -> Any:
+    def call(self, handler: HandlerRef, state: Payload = None) -> Any:
         """Run one attempt at a handler, with a ``step_context()``. Returns or raises as it does."""
         self._require_entered()
         name = self.queuety._registry.name_of(handler)

@@ -19,6 +19,7 @@ class StandIns(Registry):
     def __init__(self, real: Registry) -> None:
         super().__init__()
         self._real = real
+        self.middleware = real.middleware
         self._changed: dict[str, Handler] = {}
         self._unlimited: str | None = None
         self.unused: set[str] = set()

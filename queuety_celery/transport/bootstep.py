@@ -81,7 +81,9 @@ class _RelayStep(bootsteps.StartStopStep):
         services = self._services
         if services is None:
             return
-        self._heartbeat = Heartbeat(services.database, lambda: self._while_stopping or _describe(worker))
+        self._heartbeat = Heartbeat(
+            services.database, lambda: self._while_stopping or _describe(worker, services)
+        )
         locks = [self._heartbeat.in_pass]
         if services.settings.embedded_relay:
             self._loop = RelayLoop(services.engine, services.relay)
@@ -102,8 +104,8 @@ class _RelayStep(bootsteps.StartStopStep):
         pool_process.tell_to_stop()
 
     def stop(self, worker: Any) -> None:
-        if self._heartbeat is not None:
-            self._while_stopping = replace(_describe(worker), queues=[])
+        if self._heartbeat is not None and self._services is not None:
+            self._while_stopping = replace(_describe(worker, self._services), queues=[])
         if self._loop is not None:
             self._loop.stop()
             self._relay_thread.join(_STOP_WAIT_SECONDS)
@@ -131,7 +133,7 @@ def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _describe(worker: Any) -> Worker:
+def _describe(worker: Any, services: Services) -> Worker:
     # Until it has connected to the broker, it has only the queues that it was started with.
     consumer = worker.consumer.task_consumer
     queues = consumer.queues if consumer else worker.app.amqp.queues.consume_from.values()
@@ -141,6 +143,7 @@ def _describe(worker: Any) -> Worker:
         format=FORMAT,
         pool=worker.pool_cls.__module__.rpartition(".")[2],
         concurrency=getattr(worker, "max_concurrency", None) or worker.pool.num_processes,
+        key_names=services.database.keys.names if services.database.keys else None,
     )
 
 

@@ -16,6 +16,7 @@ from .. import log_context
 from ..engine.worker.endings import TaskResult
 from ..store.tables.job_details import BranchDetails
 from ..store.tables.records import Job
+from ..values import headers
 from .host import Host
 from .messages import DATABASE_HEADER, JOB_TASK, labels
 from .publisher import describe_failure
@@ -49,13 +50,13 @@ def membership(host: Host, job: Job, database: str) -> dict[str, Any]:
     return {"group_id": group, "group_index": details.branch, "chord": body}
 
 
-def _addressed(host: Host, body: Any) -> dict[str, Any]:
+def _addressed(host: Host, body: Any, producer: Any) -> dict[str, Any]:
     """Celery sends the body through the host's router, which fills in whatever is left open here.
 
     Given only the queue's name, it would also add that to the host's queues.
     """
     queue = host.queue(body["options"]["queue"])
-    address = {"queue": queue, "exchange": "", "routing_key": queue.name}
+    address = {"queue": queue, "exchange": "", "routing_key": queue.name, "producer": producer}
     return {**body, "options": {**body["options"], **address}}
 
 
@@ -66,9 +67,11 @@ def conclude(task: Any, host: Host, body: Any, result: TaskResult) -> None:
         if body and part:
             if part.size:
                 task.backend.set_chord_size(request.group, part.size)
-            request.chord = _addressed(host, body)
-            # A failure that the mode tolerates shows as FAILURE, but must not fail the chord.
-            task.backend.on_chord_part_return(request, states.SUCCESS, None)
+            with host.app.producer_or_acquire() as real:
+                ours = part.headers and host.run_headers.producer(real, headers.decode(part.headers))
+                request.chord = _addressed(host, body, ours or real)
+                # A failure that the mode tolerates shows as FAILURE, but must not fail the chord.
+                task.backend.on_chord_part_return(request, states.SUCCESS, None)
         elif (group := result.joined_chord) and host.counts_chords and request.id != _body_id(group):
             task.backend.client.delete(*(task.backend.get_key_for_group(group, f".{s}") for s in "jtsd"))
     except Exception as error:

@@ -9,6 +9,7 @@ from kombu import Queue
 from kombu.serialization import prepare_accept_content
 
 from ..errors import SetupError
+from .run_headers import RunHeaders
 
 _LOWEST_FIRST = ("low", "normal", "high", "urgent")
 _REDIS_PRIORITIES = dict(zip(_LOWEST_FIRST, (9, 6, 3, 0), strict=True))
@@ -19,6 +20,7 @@ _QUORUM_DEFAULT, _QUORUM_TOP = 4, 31
 class Host:
     def __init__(self, app: Celery) -> None:
         self.app = app
+        self.run_headers = RunHeaders(app)
         self._queues: dict[str, Queue] = {}
         with app.connection_for_write() as unopened:
             self.driver: str = unopened.transport.driver_type

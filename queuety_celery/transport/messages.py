@@ -5,6 +5,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from ..store.tables.records import Job
+from ..values import headers as stored_headers
 from ..values.clock import Clock
 
 JOB_TASK = "queuety.job"
@@ -24,6 +25,8 @@ class Message:
     headers: dict[str, Any] = field(default_factory=dict)
     own_headers: dict[str, Any] = field(default_factory=dict)
     """Those that Celery does not know. A worker that does not know them either ignores them."""
+    run_headers: dict[str, Any] | None = None
+    """They take the place of those that the host's receivers add."""
 
 
 def labels(run_id: int, job_id: str, label: str) -> dict[str, Any]:
@@ -44,4 +47,5 @@ def for_job(job: Job, clock: Clock, database: str, **headers: Any) -> Message:
         eta=datetime.now(timezone.utc) + timedelta(microseconds=wait) if wait > 0 else None,
         headers={**labels(job.run_id, job.id, job.details.label), "retries": job.attempt, **headers},
         own_headers={DATABASE_HEADER: database},
+        run_headers=None if job.details.headers is None else stored_headers.decode(job.details.headers),
     )

@@ -230,7 +230,11 @@ class Publisher:
         link.declare(queue)
         options.update(queue=queue, declare=[], serializer=host.serializer, retry=False)
         options.update(exchange="", routing_key=queue.name)  # past the host's bindings, to this queue only
-        amqp.send_task_message(link.producer, message.task, prepared, headers=message.own_headers, **options)
+        headers, producer = message.own_headers, link.producer
+        if message.run_headers is not None:
+            headers = {**message.run_headers, **headers}
+            producer = host.run_headers.producer(producer, message.run_headers)
+        amqp.send_task_message(producer, message.task, prepared, headers=headers, **options)
 
 
 def _for_one_queue(messages: Sequence[Message], start: int, most: int) -> list[Message]:

@@ -40,8 +40,10 @@ def turn_away(services: Services, request: Any) -> bool:
     if is_foreign and passes < _MOST_PASSES:
         headers = {DATABASE_HEADER: theirs, _PASSED_ON_HEADER: passes + 1}
         priority = route.get("priority") or 0
+        of_run = services.relay.host.run_headers.hosts_among(request.headers or {})
+        address = (str(uuid4()), queue, priority)
         message = Message(
-            request.task, tuple(request.args), str(uuid4()), queue, priority, own_headers=headers
+            request.task, tuple(request.args), *address, own_headers=headers, run_headers=of_run
         )
         services.relay.publisher.publish([message])
     return bool(is_foreign)

@@ -8,7 +8,7 @@ from celery import Celery, Task
 from celery.exceptions import Retry, TaskPredicate
 from celery.utils.serialization import get_pickleable_exception
 
-from .. import log_context
+from .. import log_context, tracing
 from ..engine.worker.delivery import Delivery, Surroundings
 from ..engine.worker.endings import TaskResult
 from ..errors import DatabaseUnavailable, QueuetyError, describe
@@ -59,7 +59,7 @@ def register(app: Celery, get_services: GetServices) -> None:
             setattr(request, log_context.ATTRIBUTE, log_fields)
             result = services().executor.execute(delivery)
             chords.conclude(task, services().relay.host, body, result)
-        return _end(result)
+        return _end(result, hides_text=services().database.keys is not None)
 
     @app.task(name=PROBE_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
     def probe(task: "Task[Any, Any]", queue: str, priority: str, sent_at: int) -> str:
@@ -80,14 +80,18 @@ def _may_go_on(task: "Task[Any, Any]", started: float) -> bool:
     return not (is_late or stopping.is_stopping() or pool_process.is_told_to_stop())
 
 
-def _end(result: TaskResult) -> str:
+def _end(result: TaskResult, *, hides_text: bool) -> str:
+    """Celery sends the task's error over the broker as an event, which is why its text may be hidden."""
     error = result.error
     if error is None:
         return result.summary
+    if hides_text:
+        error = QueuetyError(f"{type(error).__name__}. Its text is encrypted, and is in the run's timeline.")
     # Celery takes these as orders: to ignore the task, to requeue it, or to stop the worker.
     if isinstance(error, TaskPredicate | MemoryError) or not isinstance(error, Exception):
         error = QueuetyError(describe(error))
     if result.retry:
         # Raised directly, this publishes nothing. The next attempt is already in the outbox.
         raise Retry(exc=get_pickleable_exception(error)) from error
+    vars(error)[tracing.REPORTED] = True  # if it has failed the run
     raise error

@@ -8,8 +8,10 @@ import json
 import sys
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
+from enum import Enum
 from math import isfinite
 from types import NoneType
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from ..errors import InvalidPayload
+from . import records
 from .formats import Damaged
 
 MAX_BYTES = 8 * 1024 * 1024
@@ -79,6 +82,7 @@ class Encoder:
         self._root = root
         self._path: list[str | int] = []
         self._least_bytes = 0
+        self.is_in_model = False
 
     def text(self, value: Any, *under: str) -> str:
         self._path = list(under)
@@ -129,7 +133,17 @@ class Encoder:
             if len(value) >= _LONG_LIST and self._takes_as_numbers(value):
                 return value
             return [self._member(index, item, depth + 1) for index, item in enumerate(value)]
-        return self._envelope(value)
+        if isinstance(value, Enum):
+            return self._plain(value.value, depth)
+        if (fields := records.as_dict(value)) is not value:
+            outside, self.is_in_model = (
+                self.is_in_model,
+                self.is_in_model or isinstance(fields, records.FromModel),
+            )
+            plain = self._plain(fields, depth)
+            self.is_in_model = outside
+            return plain
+        return self._envelope(value, depth)
 
     def _takes_as_numbers(self, values: Sequence[Any]) -> bool:
         """Numbers are the shortest members, so walking them one by one would take longest."""
@@ -166,7 +180,7 @@ class Encoder:
         self._spend(_ENVELOPE_BYTES + len(text))
         return _wrap(tag, text)
 
-    def _envelope(self, value: Any) -> dict[str, Any]:
+    def _envelope(self, value: Any, depth: int) -> Any:
         if isinstance(value, datetime | time):
             zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
             tag = "datetime" if isinstance(value, datetime) else "time"
@@ -185,9 +199,12 @@ class Encoder:
         if isinstance(value, bytes):
             self._spend(len(value))
             return _wrap("bytes", b64encode(value).decode("ascii"))
+        if self.is_in_model:
+            with suppress(ValueError):  # Pydantic cannot write it either
+                return self._plain(records.as_json(value), depth)
         raise self._refuse(
             f"is of type {type(value).__name__}, which cannot be stored. Use JSON values, "
-            "datetime, date, time, Decimal, UUID or bytes."
+            "datetime, date, time, Decimal, UUID, bytes, enums, dataclasses or Pydantic models."
         )
 
 

@@ -1,4 +1,4 @@
-"""The number that stored documents carry, and the two reasons why one cannot be read.
+"""The number that stored documents carry, and the reasons why one cannot be read.
 
 A document that uses nothing added since format 1 carries no number, because the first release refuses
 every key that it does not know. Whatever adds a key or a kind raises ``FORMAT``, and gives that number
@@ -20,8 +20,16 @@ class Damaged(QueuetyError):
     """A stored value is not what any release writes. Only the code that parses one raises this."""
 
 
-class NewerFormat(SetupError):
+class Unreadable(SetupError):
+    """This process cannot read a stored value, and another may."""
+
+
+class NewerFormat(Unreadable):
     """A later release wrote this."""
+
+
+class MissingKey(Unreadable):
+    """It is encrypted under a key that this process lacks."""
 
 
 def numbered(document: Mapping[str, Any], number: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import log_context
 from ..errors import InvalidPayload
-from . import codec
+from . import codec, records
 
 log = log_context.get_logger(__name__)
 
@@ -26,9 +26,11 @@ def public_entries(values: object, what: str) -> dict[str, str]:
     """Encode a payload, an output or a signal, leaving out its control keys."""
     if values is None:
         return {}
+    values = records.as_dict(values, only_set=what == "output")
     if not isinstance(values, Mapping):
         raise InvalidPayload(f"{what} must be a dict or None, got {type(values).__name__}.")
     encoder = codec.Encoder(what)
+    encoder.is_in_model = isinstance(values, records.FromModel)
     entries = {}
     for key, value in public_items(values, what):
         if not isinstance(key, str):

@@ -50,6 +50,7 @@ def _launch(
         definition,
         entries,
         {name: route for name, route in ledger.routes.items() if name in definition.handlers},
+        parent.run.headers,
         parent_id=parent.run.id,
         ancestors=[*ledger.ancestors, parent.run.id] if is_awaited else [],
         # Derived, so that a parent restored from a backup gives its child the same idempotency keys.

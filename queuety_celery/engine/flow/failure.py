@@ -1,6 +1,7 @@
 """Failing a step: the run takes an error route, or fails."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...model import WorkflowStatus
@@ -40,7 +41,10 @@ def _fail_run(change: Change, failure: Fail, where: str) -> None:
         raised=list(failure.raised) if run.ledger.is_leg else None,
     )
     step_name = change.definition.step_name(run.step)
-    change.log_error(step_name, "Workflow %s (%s) failed at step %r. %s", run.id, plan.name, step_name, error)
+    message = "Workflow %s (%s) failed at step %r. %s"
+    change.log_error(
+        step_name, message, run.id, plan.name, step_name, error, is_news=not failure.is_passed_on
+    )
     undoes = plan.compensate_on_failure and failure.undo
     if handler := plan.on_failure or (None if run.ledger.is_leg else change.context.settings.failure_handler):
         owed.hook(change, "on_failure", handler, at_once=not undoes)
@@ -55,4 +59,4 @@ def recorded(details: Mapping[str, Any]) -> Fail:
 
 
 def of_other_run(change: Change, failed_id: int) -> Fail:
-    return recorded(events.last_failure(change.db, failed_id))
+    return replace(recorded(events.last_failure(change.db, failed_id)), is_passed_on=True)

@@ -37,6 +37,8 @@ _CHORD_GRACE_SECONDS = 5
 class ChordPart:
     """The task must report to its chord. With ``size``, it is the last, and the body may now run."""
 
+    headers: str | None
+    """The run's, for the body."""
     size: int | None = None
 
 
@@ -220,12 +222,12 @@ def branch_ended(
             fill_window(change, fan)
         elif any(fan.handlers):
             change.proceed_soon()  # a signal may have been waiting for the plain branches
-        return ChordPart() if in_chord else None
+        return ChordPart(run.headers) if in_chord else None
     if fan.out:
         change.drop_jobs(BRANCH_JOBS)
     by_chord = in_chord and fan.reported == fan.total
     _queue_join(change, fan, by_chord=by_chord)
-    return ChordPart(fan.total) if by_chord else None
+    return ChordPart(run.headers, fan.total) if by_chord else None
 
 
 def release_legs(change: Change) -> None:

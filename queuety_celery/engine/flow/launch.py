@@ -25,6 +25,7 @@ class Launch:
     definition: Definition
     entries: Entries
     routes: dict[str, dict[str, Any]]
+    headers: str | None
     idempotency_key: str | None = None
     parent_id: int | None = None
     ancestors: list[int] = field(default_factory=list)
@@ -91,6 +92,7 @@ class _NewRun:
             "key_digest": launch.key_digest,
             "idempotency_key": launch.idempotency_key,
             "parent_id": launch.parent_id,
+            "headers": launch.headers,
             "state": self._entries,
             "ledger": self._ledger.dumps(),
             **({"created_at": clock.now()} if clock else {}),
@@ -101,6 +103,7 @@ class _NewRun:
         run = Run(
             run_id, WorkflowStatus.RUNNING, None, 0, 0, definition.hash, None, None, entries, self._ledger
         )
+        run.headers = self._launch.headers
         change = Change(tx, run, clock, definition=definition, is_new=True)
         change.store_texts(self._long_texts)
         change.record("dispatched", step_index=None, step_name=None, state=entries, item_index=index)

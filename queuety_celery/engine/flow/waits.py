@@ -228,7 +228,9 @@ def _check_runs(
         problem = f"ChildFailed: step {name!r} ran a child"
     failed = (run_id for run_id in lost if statuses[run_id] is WorkflowStatus.FAILED)
     undo = all(failure.of_other_run(change, run_id).undo for run_id in failed)
-    return Fail(f"{problem}, and {because}" + (f": {error}" if error else "."), undo)
+    return Fail(
+        f"{problem}, and {because}" + (f": {error}" if error else "."), undo, is_passed_on=bool(failed)
+    )
 
 
 def final_states(change: Change, run_ids: list[int]) -> dict[int, State]:

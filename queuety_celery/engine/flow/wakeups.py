@@ -13,6 +13,7 @@ from ...model import WorkflowStatus
 from ...store.queries import jobs, legs, watches
 from ...store.tables.job_details import WakeDetails
 from ...store.tables.records import Job
+from ...values import headers
 from ...values.formats import Damaged
 from ..transaction.change import Change
 
@@ -22,7 +23,8 @@ _FOR_LEGS = "legs."
 
 
 def watch(change: Change, target_ids: Sequence[int]) -> None:
-    details = WakeDetails(activation=change.activation, label=change.label(f"{change.step.name}.wake"))
+    label = change.label(f"{change.step.name}.wake")
+    details = WakeDetails(activation=change.activation, label=label, headers=change.run.headers)
     watches.insert(change.db, change.run.id, target_ids, watches.Wake(*change.lane(None), details))
 
 
@@ -42,7 +44,11 @@ def notify(change: Change, ended: str | None = None) -> None:
                 extra=log_context.about(waiter_id),
             )
             # The row is the waiter's, and must not stop this run from ending.
-            queue, priority, details = "", "normal", WakeDetails(activation=0, label="wake")
+            queue, priority, details = (
+                "",
+                "normal",
+                WakeDetails(activation=0, label="wake", headers=headers.NONE),
+            )
         job_id, details = f"wake.{secrets.token_hex(8)}", replace(details, ended=ended)
         change.enqueue(Job(waiter_id, job_id, queue, priority, secrets.randbits(62), details))
 
@@ -56,6 +62,6 @@ def _tell_parent(leg: Change, queue: str, priority: str, label: str) -> None:
     if not jobs.hold_unclaimed(tx.db, parent_id, _FOR_LEGS):
         job_id, details = (
             _FOR_LEGS + secrets.token_hex(8),
-            WakeDetails(activation=0, label=label, ended="leg"),
+            WakeDetails(activation=0, label=label, ended="leg", headers=leg.run.headers),
         )
         leg.enqueue(Job(parent_id, job_id, queue, priority, secrets.randbits(62), details))

@@ -97,6 +97,7 @@ def _postpone(change: Change, new: launch.Launch, debounce: Debounce) -> None:
     """The run's timer finds that its time has moved, so only an earlier start needs a new one."""
     run, ledger = change.run, change.run.ledger
     run.entries, ledger.last_dispatch_at = change.pack(new.entries), change.now
+    run.headers = new.headers
     if change.definition.plan.prune_after:
         ledger.payload_keys = list(run.entries)
     change.record("debounced", step_index=None, step_name=None, state=run.entries)
@@ -109,7 +110,7 @@ def _postpone(change: Change, new: launch.Launch, debounce: Debounce) -> None:
 def _holder_if_full(tx: Transaction, new: launch.Launch) -> int | None:
     """The allowances stay locked, so that two dispatches cannot both find room."""
     definition = new.definition
-    wanted = needs.of_state(definition.limits, State(new.entries, str))
+    wanted = needs.of_state(tx.context, definition.limits, State(new.entries, str))
     if not isinstance(wanted, list):
         return None  # the run fails, and says why
     deciding_need = needs.named(wanted, definition.when_full["skip"])

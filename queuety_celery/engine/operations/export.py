@@ -16,7 +16,7 @@ from ...store.queries import run_rows, runs
 from ...store.tables import job_details
 from ...store.tables.job_details import OWN_JOBS
 from ...store.tables.records import Job, JobStatus, Ledger, member
-from ...values.formats import Damaged
+from ...values.formats import Damaged, Unreadable
 from ..core import Engine
 from ..flow import waits, wakeups
 from ..transaction.change import Change, Transaction
@@ -32,7 +32,7 @@ _TABLES = ("blobs", "events", "snapshots", "branches", "signals", "chunks", "art
 _COLLECTIONS = {**dict.fromkeys([*_TABLES, "jobs", "watches"], list), "needs": dict}
 _JOB_FIELDS = ("id", "kind", "status", "queue", "priority", "details", "due_at", "attempt")
 # These are about the source's broker and workers.
-_LOCAL_DETAILS = ("chord", "joins", "overran", "missing_since", "ticket", "replaces")
+_LOCAL_DETAILS = ("chord", "joins", "overran", "missing_since", "lacks_key", "headers", "ticket", "replaces")
 
 
 def _checksum(run: Any) -> str:
@@ -57,6 +57,7 @@ def _dump(change: Change) -> dict[str, Any]:
     child = None if run.visit.child_id is None else change.tx.try_lock(run.visit.child_id)
     return {
         "workflow_id": run.id,
+        "headers": run.headers,
         **{column: getattr(row, column) for column in _COLUMNS},
         **{table: run_rows.read(db, run.id, table) for table in _TABLES},
         "jobs": [{name: job[name] for name in _JOB_FIELDS} for job in run_rows.read(db, run.id, "outbox")],
@@ -184,9 +185,16 @@ def _require_needed_runs(tx: Transaction, needs: Mapping[str, str | None]) -> No
             )
 
 
+def _has_source(db: Connection, run_id: int, uid: str) -> bool:
+    try:
+        return uid in _uids(db, [run_id]).values()
+    except Unreadable:  # the run that has this id here
+        return False
+
+
 def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: int) -> int:
     ledger = Ledger.loads(run["ledger"])
-    if ledger.uid not in _uids(db, [run["workflow_id"]]).values():
+    if not _has_source(db, run["workflow_id"], ledger.uid):
         ledger.imported_at = ledger.activation
     ledger.origins.append((ledger.uid, ledger.activation, ledger.events))
     ledger.uid, ledger.ancestors, ledger.visit.child_id = secrets.token_hex(16), ancestors, None
@@ -198,6 +206,7 @@ def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: i
     values = {
         **{column: run[column] for column in _COLUMNS},
         "ledger": ledger.dumps(),
+        "headers": run.get("headers"),
         "revision": ledger.events,
         "parent_id": ancestors[-1] if ancestors else None,
         "created_at": now,
@@ -216,7 +225,7 @@ def _insert(db: Connection, run: Mapping[str, Any], ancestors: list[int], now: i
 
 def _queue_again(change: Change, row: Mapping[str, Any]) -> None:
     portable = {key: value for key, value in row["details"].items() if key not in _LOCAL_DETAILS}
-    details = job_details.parse(row["kind"], portable)
+    details = job_details.parse(row["kind"], {**portable, "headers": change.run.headers})
     lane, in_flight = (row["queue"], row["priority"]), row["status"] == JobStatus.RUNNING
     job = Job(change.run.id, row["id"], *lane, secrets.randbits(62), details)
     if in_flight and job.kind in OWN_JOBS and job.activation == change.run.ledger.activation:

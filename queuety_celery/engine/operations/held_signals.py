@@ -16,7 +16,7 @@ from ...store.db.database import read_clock
 from ...store.queries import held_signals, runs
 from ...store.tables.records import Row
 from ...values.clock import SECOND, Clock, micros
-from ...values.formats import Damaged, NewerFormat
+from ...values.formats import Damaged, Unreadable
 from ..core import Engine
 from ..flow import advance, launch
 from ..transaction.change import Change, Transaction
@@ -141,7 +141,7 @@ def _sweep_one(row: Row, now: int, tx: Transaction) -> None:
     run = runs.by_key(tx.db, key.workflow, key.digest)
     try:
         change = run and tx.try_lock(run.id)
-    except (Damaged, NewerFormat) as error:
+    except (Damaged, Unreadable) as error:
         report_error(f"deliver the held signal {row.name!r}", run.id, error)
         held_signals.check_again(tx.db, row.id, now + 60 * SECOND)
         return

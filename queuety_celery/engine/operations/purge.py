@@ -7,19 +7,23 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from ...errors import QueuetyError, WorkflowNotFound
+from ...errors import InvalidTransition, QueuetyError, WorkflowNotFound
+from ...model import LIVE
+from ...store.db.columns import in_batches
 from ...store.db.database import read_clock
-from ...store.queries import debounces, legs, purging, run_rows
+from ...store.queries import debounces, held_signals, legs, purging, run_rows, runs
 from ...store.tables.records import Row
 from ...values import checks, clock
 from ...values.formats import Damaged
 from ..core import Engine
 from ..flow import waits
+from ..transaction.change import not_found
 
 # From 1,000 ids, MariaDB turns a list into a join, which may scan.
 _RUNS_PER_PAGE = 500
 # A run's revision counts its writes, which is about how many rows it owns.
 _WRITES_PER_BATCH = 10_000
+_NO_CUTOFF = 2**62
 
 
 def cutoff_for(engine: Engine, older_than: checks.Seconds | datetime) -> int:
@@ -38,7 +42,7 @@ def batches(engine: Engine, cutoff: int) -> Iterator[int]:
         if all(row.created_at >= cutoff for row in rows):
             return  # ids rise with time
         for run_ids in _split([row for row in rows if row.over and row.id not in needed]):
-            yield engine.database.transact(partial(_delete, run_ids=run_ids, cutoff=cutoff))
+            yield len(engine.database.transact(partial(_delete, run_ids=run_ids, cutoff=cutoff)))
         after = rows[-1].id
 
 
@@ -75,7 +79,37 @@ def _awaited_by(engine: Engine, run_id: int) -> set[int] | None:
         ) from None
 
 
-def _delete(db: Connection, run_ids: list[int], cutoff: int) -> int:
+def delete_tree(engine: Engine, run_id: int) -> None:
+    """The run, its legs and the children that it waited for: all of them, or none."""
+    needed = _awaited_later(engine, _NO_CUTOFF)
+
+    def delete(db: Connection) -> None:
+        if not runs.statuses(db, [run_id], lock=True):
+            raise not_found(run_id)
+        tree = sorted(purging.lock_tree(db, run_id))
+        for some in in_batches(tree):
+            held_signals.forget(db, some)
+            if kept := set(some) - set(_delete(db, [one for one in some if one not in needed], _NO_CUTOFF)):
+                raise _refusal(db, run_id, min(kept))
+
+    engine.database.transact(delete, repeatable=False)
+
+
+def _refusal(db: Connection, run_id: int, kept: int) -> InvalidTransition:
+    status, compensation = runs.status_of(db, kept) or (None, None)
+    if status in LIVE:
+        reason = f"is {status}. Cancel it, or let it finish"
+    elif compensation in ("running", "failed"):
+        reason = f"has a compensation that is {compensation}. Let that end, or retry it"
+    elif owner := legs.owners(db, [kept]).get(kept):
+        reason = f"is undone with workflow {owner}. Delete that one, which takes this along"
+    else:
+        reason = "still has work in flight, or a run that may go on needs it. Delete it once those have ended"
+    which = "it" if kept == run_id else f"its child {kept}"
+    return InvalidTransition(f"Cannot delete workflow {run_id}: {which} {reason}.")
+
+
+def _delete(db: Connection, run_ids: list[int], cutoff: int) -> list[int]:
     rows = purging.lock_if_over(db, run_ids, cutoff)
     needed_by: dict[int, set[int]] = defaultdict(set)
     for target_id, watcher_id in purging.watchers(db, run_ids):
@@ -96,4 +130,4 @@ def _delete(db: Connection, run_ids: list[int], cutoff: int) -> int:
     if doomed:
         run_rows.delete(db, doomed)
         debounces.forget(db, doomed)
-    return len(doomed)
+    return doomed

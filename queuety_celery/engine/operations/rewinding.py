@@ -118,7 +118,8 @@ def fork(source: Change, uid: str) -> int:
     """The copy enters the current step afresh. It has no snapshots, so it never undoes the source's steps."""
     if source.run.ledger.activation == source.run.ledger.imported_at:
         _require_no_foreign_wait(source, "fork", "Dispatch a new run")
-    new = launch.Launch(source.definition, source.state.texts(), source.run.ledger.routes, uid=uid)
+    routes, headers = source.run.ledger.routes, source.run.headers
+    new = launch.Launch(source.definition, source.state.texts(), routes, headers, uid=uid)
     run_id, change = launch.create(source.tx, new, source.clock)
     if change is None:
         return run_id

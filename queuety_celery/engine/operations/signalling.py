@@ -75,7 +75,8 @@ def store(change: Change, new: NewSignal) -> bool:
         signal_id=new.signal_id,
         name=name,
         data=data,
-        match_key=match_key_of(str(name), data, change.definition.steps),
+        # It is a hash of the data. Without one, every wait reads the signal.
+        match_key=None if change.context.keys else match_key_of(str(name), data, change.definition.steps),
         rejects=new.answer == "reject",
     )
     if not stored:

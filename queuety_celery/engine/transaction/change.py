@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from ... import log_context
+from ... import log_context, tracing
 from ...definition import Definition
 from ...errors import DatabaseBusy, WorkflowNotFound
 from ...model import WorkflowStatus
@@ -21,7 +21,7 @@ from ...store.db.prepared import Packet
 from ...store.queries import blobs, branches, events, jobs, runs, snapshots
 from ...store.tables.job_details import PAUSED_JOBS, FollowUpDetails, JobDetails, JobKind, Ticket, WakeDetails
 from ...store.tables.records import BatchItem, Event, Job, JobStatus, Run
-from ...values import codec
+from ...values import codec, headers
 from ...values.clock import Clock, micros
 from ...values.state import Entries, Entry, long_digests
 from . import actors, needs
@@ -87,6 +87,8 @@ class Transaction:
         self.clock: Clock | None = None
         self.claim_next: Callable[[Change, Job], Job | None] | None = None
         """A worker's offer to do a new job in the task that it is in. It returns the job as claimed."""
+        self.raised: BaseException | None = None
+        """By the attempt that is being recorded."""
         self.if_in_doubt: list[Callable[[], None]] = []
         """Called if the COMMIT went unanswered."""
 
@@ -244,6 +246,7 @@ class Change(View):
         return f"{self.definition.plan.name}.{name}"
 
     def new_job(self, job_id: str, details: JobDetails) -> Job:
+        details = replace(details, headers=self.run.headers)
         return Job(self.run.id, job_id, *self.lane(details.handler), secrets.randbits(62), details)
 
     def enqueue(self, job: Job, due_at: int = 0) -> None:
@@ -306,12 +309,24 @@ class Change(View):
         )
         self.enqueue(self.new_job(f"follow_up.{secrets.token_hex(8)}", details))
 
-    def log_error(self, step_name: str | None, message: str, *arguments: object) -> None:
-        """Only if the transaction commits, so that one that is repeated logs once."""
+    def log_error(
+        self, step_name: str | None, message: str, *arguments: object, is_news: bool = True
+    ) -> None:
+        """Only if the transaction commits, so that one that is repeated logs once.
+
+        An error tracker is told too, unless it has heard of the cause from another run.
+        """
         fields = log_context.current.get() or {}
-        attempt = fields["attempt"] if fields.get("workflow_id") == self.run.id else None
+        is_own = fields.get("workflow_id") == self.run.id
+        attempt, error = (fields["attempt"], self.tx.raised) if is_own else (None, None)
         about = log_context.about(self.run.id, step_name, attempt)
-        self.tx.after_commit.append(partial(log.error, message, *arguments, extra=about))
+        if is_news:
+            tags = {**about[log_context.ATTRIBUTE], "workflow_name": self.definition.plan.name}
+            self.tx.after_commit.append(
+                partial(tracing.report, error or message % arguments, tags, headers.decode(self.run.headers))
+            )
+        extra = {**about, tracing.REPORTED: True}
+        self.tx.after_commit.append(partial(log.error, message, *arguments, extra=extra))
 
     def hold(self, job: Job, status: JobStatus, check_at: int) -> Job:
         """Write the job's outbox row without publishing it."""

@@ -14,7 +14,7 @@ from ...store.tables.job_details import BranchDetails, StartDetails, Ticket, Und
 from ...store.tables.records import Job
 from ...values import codec
 from ...values.state import State
-from .view import View
+from .view import Context, View
 
 
 class Need(NamedTuple):
@@ -58,13 +58,13 @@ def of_job(view: View, job: Job) -> list[Need] | Fail:
         state = state.merged({"item": details.item})
     elif isinstance(details, UndoDetails):
         state = State(view.query(lambda db: snapshots.state_of(db, job.run_id, details.position)), view.fetch)
-    return of_state(handler.limits, state, held_by(view))
+    return of_state(view.context, handler.limits, state, held_by(view))
 
 
 def of_run(view: View) -> list[Need] | Fail:
     limits, ledger = view.definition.limits, view.run.ledger
     if not (had := ledger.allowances):
-        return of_state(limits, view.state, ledger.held_above)
+        return of_state(view.context, limits, view.state, ledger.held_above)
     return [Need(limit, str(had[limit.name][0]), had[limit.name][1]) for limit in limits]
 
 
@@ -79,10 +79,12 @@ def held_by(view: View) -> list[str]:
     return [*ledger.held_above, *(ledger.ticket.allowances.values() if ledger.ticket else ())]
 
 
-def of_state(limits: Iterable[Limit], state: State, held: Collection[str] = ()) -> list[Need] | Fail:
+def of_state(
+    context: Context, limits: Iterable[Limit], state: State, held: Collection[str] = ()
+) -> list[Need] | Fail:
     needs = []
     for limit in limits:
-        key, fair_value = (_value(limit, path, state) for path in (limit.per, limit.fair_by))
+        key, fair_value = (_value(context, limit, path, state) for path in (limit.per, limit.fair_by))
         if isinstance(key, Fail):
             return key
         if isinstance(fair_value, Fail):
@@ -100,7 +102,7 @@ def describe_nesting(name: str) -> str:
     )
 
 
-def _value(limit: Limit, path: Path | None, state: State) -> str | Fail | None:
+def _value(context: Context, limit: Limit, path: Path | None, state: State) -> str | Fail | None:
     if path is None:
         return None
     try:
@@ -110,4 +112,5 @@ def _value(limit: Limit, path: Path | None, state: State) -> str | Fail | None:
             f"InvalidState: the limit {limit.name!r} goes by {missing.args[0]}, which is missing. "
             "Put it in the payload, or return it from an earlier step."
         )
-    return digest(json.dumps(json.loads(text), sort_keys=True))
+    plain = digest(json.dumps(json.loads(text), sort_keys=True))
+    return context.keys.conceal(plain) if context.keys else plain

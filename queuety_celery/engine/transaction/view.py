@@ -12,6 +12,7 @@ from ...errors import DefinitionError
 from ...handlers.registry import Registry
 from ...settings import Settings
 from ...steps.base import Branch, Step
+from ...store.db.encryption import Keys
 from ...store.queries import blobs, branches
 from ...store.tables.records import Run
 from ...values import codec
@@ -34,6 +35,7 @@ class Context:
 
     settings: Settings
     registry: Registry
+    keys: Keys | None = None
     definitions: Definitions = field(default_factory=Definitions)
     long_texts: LongTexts = field(default_factory=LongTexts)
     limits_stored_at: dict[str, float] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from ...handlers.registry import Handler
 from ...steps.outcomes import Fail
 from ...store.tables.job_details import JobKind
 from ...store.tables.records import Job
-from ...values.formats import NewerFormat
+from ...values.formats import Unreadable
 from ..core import Engine
 from ..transaction import needs
 from ..transaction.view import View, WorkerView
@@ -42,7 +42,7 @@ class Attempt:
         try:
             try:
                 ending = self._perform()
-            except NewerFormat:
+            except Unreadable:
                 raise
             except Exception as error:  # never the handler's own
                 ending = recorder.after_engine_error(error)

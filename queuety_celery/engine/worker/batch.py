@@ -14,7 +14,7 @@ from ...handlers.registry import Handler
 from ...store.queries import branches, jobs
 from ...store.tables.job_details import BatchDetails, BranchDetails, JobKind
 from ...store.tables.records import BatchItem, Job
-from ...values.formats import NewerFormat
+from ...values.formats import Unreadable
 from ..core import Engine
 from ..flow import batches
 from ..transaction.change import Change
@@ -62,7 +62,7 @@ class Batch:
         try:
             arguments = WORK[JobKind.BRANCH].arguments(view, endings.job)
             return HandlerCall(self._engine, endings, self._task.surroundings).run(view, handler, arguments)()
-        except NewerFormat:
+        except Unreadable:
             raise
         except Exception as error:  # never the handler's own
             return endings.after_engine_error(error)()
@@ -75,6 +75,7 @@ class Batch:
             step=ours.step,
             handler=ours.handler,
             branch=position,
+            headers=ours.headers,
             item=self._task.items[position],
         )
         # Events name an attempt by its claim, so each item gets a number of its own.

@@ -1,9 +1,10 @@
 """What ``step_context()`` returns while a job's handler runs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, TypeVar
 from uuid import UUID, uuid5
 
@@ -12,7 +13,7 @@ from sqlalchemy import Connection
 from ...errors import DatabaseUnavailable, InvalidPayload, PermanentError
 from ...store.queries import chunks, events, jobs, runs
 from ...store.tables.job_details import BranchDetails, JobKind, UndoDetails
-from ...values import codec
+from ...values import codec, headers
 from ...values.state import State
 from ..core import Engine
 from ..flow import failure, owed
@@ -46,6 +47,7 @@ class JobContext:
         self.step_name = str(job.details.step)
         self.workflow_name = view.definition.plan.name
         self.definition_version = view.definition.plan.version
+        self.task_name = job.details.label
         self.attempt = job.attempt
         self.may_stream = job.kind is JobKind.STEP and view.step.may_stream
 
@@ -56,6 +58,10 @@ class JobContext:
         position = details.position if isinstance(details, UndoDetails) else details.activation
         uid = self._view.run.ledger.uid_at(position)
         return str(uuid5(UUID(uid), self._job.id))
+
+    @cached_property
+    def headers(self) -> Mapping[str, Any]:
+        return MappingProxyType(headers.decode(self._view.run.headers))
 
     @property
     def item_index(self) -> int | None:

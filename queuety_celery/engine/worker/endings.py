@@ -100,9 +100,12 @@ class Endings:
             extra=log_context.about_job(job),
         )
 
+        def write(change: Change) -> ChordPart | None:
+            change.tx.raised = error
+            return record.failed_attempt(change, self.job, failure, self.facts)
+
         def ending() -> TaskResult:
-            part = self.end_with(lambda change: record.failed_attempt(change, self.job, failure, self.facts))
-            return TaskResult("failed", error, retry=retry_in is not None, chord_part=part)
+            return TaskResult("failed", error, retry=retry_in is not None, chord_part=self.end_with(write))
 
         return ending
 

@@ -11,12 +11,13 @@ from sqlalchemy import Connection
 from ... import log_context
 from ...errors import DatabaseUnavailable, SetupError
 from ...process import PerProcess
+from ...store.db.columns import JobDocument
 from ...store.db.database import DatabaseRefused, read_clock
 from ...store.queries import jobs, outbox
 from ...store.tables.job_details import JobKind, StepDetails
 from ...store.tables.records import Job, Run
 from ...values.clock import SECOND, Clock, micros
-from ...values.formats import NewerFormat
+from ...values.formats import MissingKey, NewerFormat, Unreadable
 from ..core import Engine
 from .attempt import Attempt
 from .backlog import Backlog, Waiting
@@ -59,8 +60,8 @@ class Executor:
                     log.info(message, job.run_id, job.details.label, job.task_id, extra=about)
                 result = self._attempt(claimed, task)
             return replace(result, joined_chord=joined) if joined else result
-        except NewerFormat as error:
-            return self._leave_to_newer_worker(delivery, tokens, error)
+        except Unreadable as error:
+            return self._leave_to_others(delivery, tokens, error)
         except (DatabaseUnavailable, SetupError):
             raise
         except Exception as error:  # never a handler's
@@ -82,6 +83,9 @@ class Executor:
         job, run, clock = claimed
         if job.kind is JobKind.NEWER:
             raise NewerFormat("The job is of a newer release. Upgrade queuety_celery here.")
+        if job.details.encrypted:
+            with self._database.using_keys():
+                JobDocument.decrypt(job.details.encrypted)  # which raises, and names the key
         if not delivery.in_chord:
             job = job.outside_chord()
         result = self._attempt(Claimed(job, run, clock), task)
@@ -97,9 +101,12 @@ class Executor:
         error = DatabaseUnavailable("A commit went unanswered.")
         self._backlog.get().add(Waiting(partial(self._database.run_autocommit, hand_back, patience=0), error))
 
-    def _leave_to_newer_worker(self, delivery: Delivery, tokens: list[int], error: NewerFormat) -> TaskResult:
-        """As for a missing handler, but without end: this release cannot even write that the run failed."""
-        leave = partial(jobs.leave_to_newer_worker, run_id=delivery.run_id, job_id=delivery.job_id)
+    def _leave_to_others(self, delivery: Delivery, tokens: list[int], error: Unreadable) -> TaskResult:
+        """As for a missing handler, but without end: this process cannot even write that the run failed."""
+        lacks_key = f"{delivery.worker} could not read it. {error}" if isinstance(error, MissingKey) else None
+        leave = partial(
+            jobs.leave_to_others, run_id=delivery.run_id, job_id=delivery.job_id, lacks_key=lacks_key
+        )
         if self._database.transact(
             lambda db: any(leave(db, token=one, pause=pause_while_missing) for one in tokens)
         ):

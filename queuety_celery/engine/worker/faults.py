@@ -24,7 +24,7 @@ from ...store.db import causes
 from ...store.db.causes import Cause
 from ...store.tables.job_details import JobDetails
 from ...values.clock import SECOND
-from ...values.formats import Damaged, NewerFormat
+from ...values.formats import Damaged, Unreadable
 
 log = log_context.get_logger(__name__)
 
@@ -66,6 +66,10 @@ def database_error_behind(error: BaseException) -> DBAPIError | None:
     return next((link for link in errors if causes.of_any_statement(link) is not Cause.STATEMENT), None)
 
 
+def unreadable_behind(error: BaseException) -> Unreadable | None:
+    return next((link for link in _chain(error) if isinstance(link, Unreadable)), None)
+
+
 def is_conflict(error: BaseException) -> bool:
     behind = database_error_behind(error)
     return behind is not None and causes.of_any_statement(behind) is Cause.CONTENTION
@@ -88,7 +92,7 @@ def report_error(doing: str, run_id: int, error: Exception) -> None:
     about = log_context.about(run_id)
     if isinstance(error, Damaged | WorkflowNotFound):
         log.error("Could not %s: workflow %s is damaged (%s).", doing, run_id, error, extra=about)
-    elif isinstance(error, NewerFormat | DatabaseUnavailable):
+    elif isinstance(error, Unreadable | DatabaseUnavailable):
         log.warning("Could not %s of workflow %s. %s", doing, run_id, error, extra=about)
     else:
         message = "Could not %s of workflow %s, because of a bug in queuety_celery."

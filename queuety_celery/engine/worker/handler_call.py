@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 
 from sqlalchemy import Connection
 
+from ... import tracing
 from ...errors import PermanentError, RetryAfter, StepTimeout, WorkflowNotFound
-from ...handlers import backoff, calling
+from ...handlers import annotations, backoff, calling
 from ...handlers.registry import Handler, class_names
 from ...store.tables.job_details import JobKind
 from ...values.checks import MAX_SECONDS
+from ...values.records import Mismatch
 from ..core import Engine
 from ..flow.fanout import ChordPart
 from ..transaction.change import Change, LeaseLost
@@ -23,7 +25,7 @@ from .delivery import Surroundings
 from .endings import DISCARDED, Ending, Endings, TaskResult
 from .faults import Fault
 from .shared_transaction import SharedTransaction
-from .work import WORK, Arguments
+from .work import WORK, Arguments, Refused
 
 
 class _Unwanted(Exception):
@@ -38,6 +40,13 @@ class HandlerCall:
         self._work = WORK[endings.job.kind]
 
     def run(self, view: View, handler: Handler, arguments: Arguments) -> Ending:
+        method, state, extra = arguments
+        if self._endings.job.kind is JobKind.STEP and view.step.may_stream:
+            method = calling.streaming_method(handler)
+        try:
+            arguments = (method, *annotations.convert(handler.target, method, state, extra))
+        except Mismatch as problem:
+            raise Refused(f"InvalidState: in {handler.name}, {problem}.") from problem.__cause__
         if handler.transactional:
             return self._call_in_transaction(view, handler, arguments)
         try:
@@ -49,13 +58,14 @@ class HandlerCall:
     def _invoke(self, view: View, handler: Handler, arguments: Arguments, shared: Connection | None) -> Any:
         lease = self._endings.lease
         context = JobContext(self._engine, view, self._endings, shared)
+        chain = tracing.middleware() + self._engine.context.registry.middleware
         started = time.monotonic()
 
         def call() -> Any:
             pid = os.getpid()
             self._endings.keeper.time(lease, handler.timeout)
             try:
-                value = calling.call(handler, *arguments, context)
+                value = calling.call(handler, *arguments, context, chain)
                 if os.getpid() != pid:
                     raise SystemExit
                 return value
@@ -111,6 +121,8 @@ class HandlerCall:
     def _raised(self, view: View, handler: Handler, error: BaseException) -> Ending:
         if not isinstance(error, Exception) and self._surroundings.ends_the_process(error):
             raise error
+        if unreadable := faults.unreadable_behind(error):  # a branch reads its state as it goes
+            raise unreadable
         job, transactional = self._endings.job, handler.transactional
         cause = error.error if isinstance(error, calling.AttemptFailed) else error
         if (

@@ -17,7 +17,7 @@ from .work import WORK
 log = log_context.get_logger(__name__)
 
 MISSING_HANDLER_SECONDS = 3600
-_OF_ONE_ATTEMPT = ("missing_since", "overran", "unrecorded", "interruption", "interruptions")
+_OF_ONE_ATTEMPT = ("missing_since", "lacks_key", "overran", "unrecorded", "interruption", "interruptions")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ def missing_handler(change: Change, job: Job, error: str) -> bool:
     if now - since >= MISSING_HANDLER_SECONDS * SECOND:
         give_up(change, job.outside_chord(), Fail(error, undo=False))
         return False
-    put_back(change, job.with_details(missing_since=since), now + pause_while_missing(now - since))
+    put_back(
+        change, job.with_details(missing_since=since, lacks_key=None), now + pause_while_missing(now - since)
+    )
     return True
 
 

@@ -8,7 +8,7 @@ from ... import log_context
 from ...errors import DatabaseUnavailable, WorkflowNotFound
 from ...store.queries import allowances, jobs
 from ...store.tables.records import Job
-from ...values.formats import NewerFormat
+from ...values.formats import Unreadable
 from ..core import Engine
 from ..flow.fanout import ChordPart
 from ..transaction.change import Change, LeaseLost, Outdated, Transaction
@@ -92,7 +92,7 @@ class Recorder(Endings):
 
     def _settle_for_less(self, error: Exception) -> bool:
         """The error may lie in the step that follows, and must not cost this one its result."""
-        if self._has_given_up or isinstance(error, NewerFormat):
+        if self._has_given_up or isinstance(error, Unreadable):
             return False
         if self._enters_steps and self.job.handler is not None:
             self._enters_steps = False
@@ -147,4 +147,4 @@ class Recorder(Endings):
 
 
 def _passes_with_time(error: Exception) -> bool:
-    return faults.of_engine_error(error) is Fault.ENVIRONMENT and not isinstance(error, NewerFormat)
+    return faults.of_engine_error(error) is Fault.ENVIRONMENT and not isinstance(error, Unreadable)

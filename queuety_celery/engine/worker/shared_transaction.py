@@ -38,7 +38,8 @@ class SharedTransaction:
         """As ``Database.transact``, but there is no second try: that would lack the handler's writes."""
         try:
             self.database.pools.limit_waits(self.db, True)
-            result = work(self.db)
+            with self.database.using_keys():
+                result = work(self.db)
             self.db.commit()
         except DBAPIError as error:
             raise self.database.translate(error) or error from None

@@ -1,6 +1,5 @@
 """What differs between the kinds of job that run a handler. Claims, leases and attempts do not."""
 
-from collections.abc import Mapping
 from typing import Any, Generic
 
 from ...errors import PermanentError
@@ -30,7 +29,7 @@ from ..flow.fanout import ChordPart
 from ..transaction.change import Change
 from ..transaction.view import View
 
-Arguments = tuple[str, Mapping[str, Any], tuple[Any, ...]]
+Arguments = tuple[str, Any, tuple[Any, ...]]
 """The method that a class needs, the state, and what follows it."""
 
 

@@ -58,6 +58,9 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
         if finding.cause in STALLED or not (summary.handler_missing or job.details.interruption):
             return finding
     subject = _subject(view, summary)
+    if reason := job.details.lacks_key:
+        text = f"{subject} waits for a worker that has the run's encryption key. {reason}"
+        return Finding(view, "handler_missing", "A worker lacks the encryption key", text)
     if summary.handler_missing:
         text = (
             f"{subject} needs the handler “{summary.handler}”, and no worker that took the job has it. "

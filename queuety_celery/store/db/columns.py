@@ -6,17 +6,30 @@ type reorders keys and alters numbers.
 
 import json
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from sqlalchemy import VARBINARY, BigInteger, Insert, Integer, LargeBinary, String, Table, TypeDecorator
+from sqlalchemy import (
+    VARBINARY,
+    BigInteger,
+    Insert,
+    Integer,
+    LargeBinary,
+    String,
+    Table,
+    TableClause,
+    TypeDecorator,
+)
 from sqlalchemy.dialects.mysql import LONGBLOB
 from sqlalchemy.dialects.mysql import insert as mysql_insert
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from ...values import codec
-from ...values.formats import Damaged
+from ...values.formats import Damaged, MissingKey
+from . import encryption
 
 T = TypeVar("T", int, str)
 
@@ -84,6 +97,18 @@ class Text(Name):
             return super().process_result_value(value, dialect)
 
 
+class ErrorText(Text):
+    """It may quote users' values, so it is encrypted as they are."""
+
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> bytes | None:
+        return None if value is None else encryption.encrypt(codec.to_bytes(value))
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        return None if value is None else super().process_result_value(encryption.decrypt(value), dialect)
+
+
 class Encoded(TypeDecorator[str]):
     """A user's value, as the codec wrote it."""
 
@@ -91,14 +116,14 @@ class Encoded(TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Any) -> bytes | None:
-        return None if value is None else pack(value)
+        return None if value is None else encryption.encrypt(pack(value))
 
     def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
-        return None if value is None else unpack(value)
+        return None if value is None else unpack(encryption.decrypt(value))
 
 
-class Document(TypeDecorator[Any]):
-    """The engine's own JSON. Users' values appear inside it already encoded, as strings."""
+class PlainDocument(TypeDecorator[Any]):
+    """The engine's own JSON."""
 
     impl = BYTES
     cache_ok = True
@@ -108,6 +133,44 @@ class Document(TypeDecorator[Any]):
 
     def process_result_value(self, value: bytes | None, dialect: Any) -> Any:
         return None if value is None else load_document(unpack(value))
+
+
+class Document(TypeDecorator[Any]):
+    """The engine's own JSON, with users' values inside it already encoded, as strings."""
+
+    impl = BYTES
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Any) -> bytes | None:
+        return None if value is None else encryption.encrypt(pack(codec.dump_json(value)))
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> Any:
+        return None if value is None else load_document(unpack(encryption.decrypt(value)))
+
+
+class JobDocument(PlainDocument):
+    """Only users' values in it are encrypted, so that a relay needs no key to publish the job."""
+
+    cache_ok = True
+    VALUES = ("item", "error", "interruption", "unrecorded")
+
+    def process_bind_param(self, value: Any, dialect: Any) -> bytes | None:
+        if encryption.in_use.get() and (values := {key: value[key] for key in self.VALUES if key in value}):
+            encrypted = b64encode(encryption.encrypt(pack(codec.dump_json(values)))).decode()
+            value = {**{key: value[key] for key in value if key not in values}, "encrypted": encrypted}
+        return super().process_bind_param(value, dialect)
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> Any:
+        document = super().process_result_value(value, dialect)
+        if isinstance(document, dict) and "encrypted" in document:
+            with suppress(MissingKey):
+                document.update(self.decrypt(document["encrypted"]))
+                del document["encrypted"]
+        return document
+
+    @staticmethod
+    def decrypt(encrypted: str) -> Any:
+        return load_document(unpack(encryption.decrypt(b64decode(encrypted))))
 
 
 class Now(FunctionElement[int]):
@@ -167,6 +230,6 @@ def in_batches(keys: Iterable[T]) -> Iterator[list[T]]:
     return (ordered[start : start + 500] for start in range(0, len(ordered), 500))
 
 
-def insert_if_absent(table: Table) -> Insert:
+def insert_if_absent(table: TableClause) -> Insert:
     statement = table.insert().prefix_with("OR IGNORE", dialect="sqlite")
     return statement.prefix_with("IGNORE", dialect="mysql").prefix_with("IGNORE", dialect="mariadb")

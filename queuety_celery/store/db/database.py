@@ -5,9 +5,10 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import Connection, Engine, column, event, func, literal, select, table
 from sqlalchemy.exc import DBAPIError
@@ -15,9 +16,11 @@ from sqlalchemy.exc import DBAPIError
 from ...errors import DatabaseBusy, DatabaseUnavailable, QueuetyError, SetupError
 from ...process import PerProcess
 from ...values.clock import Clock
-from . import causes, packets, urls
+from . import causes, encryption, hash_keys, packets, urls
 from .causes import Cause
 from .columns import Now
+from .encryption import Keys
+from .hex_parameters import without_bytes
 from .pools import Pools, system_clock
 from .prepared import Prepared
 from .version import REVISION, VERSION_TABLE
@@ -27,6 +30,11 @@ T = TypeVar("T")
 MIGRATE = "Run `celery -A <your app> queuety migrate`, or call queuety.migrate()."
 _CONTENTION_SECONDS = 60
 _NOW = Prepared(select(Now()))
+
+off_the_loop: ContextVar[Callable[[Callable[[], Any]], Any] | None] = ContextVar(
+    "queuety_off_loop", default=None
+)
+"""Set while an event loop's thread works on a caller's connection. It does other work in another thread."""
 
 
 class DatabaseRefused(DatabaseUnavailable):
@@ -41,8 +49,14 @@ def read_clock(db: Connection) -> Clock:
 @contextmanager
 def _savepoint(db: Connection) -> Iterator[None]:
     db.exec_driver_sql("SAVEPOINT queuety")
-    check = partial(packets.check)  # a listener of its own, since the connection may be one of ours
-    event.listen(db, "before_cursor_execute", check)
+
+    # A listener of its own, since the connection may be one of ours.
+    def check(_: Any, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> tuple[str, Any]:
+        sql, parameters = without_bytes(db, sql, parameters, many=many)
+        packets.check(db, cursor, sql, parameters, context, many)
+        return sql, parameters
+
+    event.listen(db, "before_cursor_execute", check, retval=True)
     try:
         yield
     except BaseException:
@@ -63,7 +77,9 @@ class Database:
         clock: Callable[[], int] = system_clock,
         *,
         pool_size: int = 10,
+        keys: Keys | None = None,
     ) -> None:
+        self.keys = keys
         host_engine = target if isinstance(target, Engine) else None
         given = target.url if isinstance(target, Engine) else target
         address = given if isinstance(given, urls.Address) else urls.Address(urls.parse(given))
@@ -156,6 +172,11 @@ class Database:
     def _retrying(
         self, engine: Engine, work: Callable[[Connection], T], patience: float, *, autocommit: bool = False
     ) -> T:
+        if elsewhere := off_the_loop.get():
+            return cast(T, elsewhere(partial(self._retrying, engine, work, patience, autocommit=autocommit)))
+        if self.keys is not encryption.in_use.get():
+            with self.using_keys():
+                return self._retrying(engine, work, patience, autocommit=autocommit)
         give_up_at = time.monotonic() + patience
         reconnected = False
         while True:
@@ -174,6 +195,14 @@ class Database:
                     reconnected = True
                 else:
                     raise ours from None
+
+    @contextmanager
+    def using_keys(self) -> Iterator[None]:
+        token = encryption.in_use.set(self.keys)
+        try:
+            yield
+        finally:
+            encryption.in_use.reset(token)
 
     def translate(self, error: DBAPIError) -> QueuetyError | None:
         """What callers are told of an error in one of our statements. None if it is a bug of ours."""
@@ -226,6 +255,8 @@ class Database:
                 f"and this release needs {REVISION:04}. {MIGRATE}"
             )
         self.read_identity()
+        if self.keys is not None:
+            self._run(partial(hash_keys.adopt, keys=self.keys))
         self._schema_checked = True
 
     def read_identity(self) -> str:
@@ -244,7 +275,7 @@ class Database:
         db = self._callers_connection(given)
         if not db.in_transaction():
             db.begin()
-        raw: Any = db.connection.dbapi_connection
+        raw: Any = db.connection.driver_connection
         if self.is_sqlite:
             self.pools.teach_clock(db)
             # The sqlite3 module begins only before a write, and a savepoint outside a transaction commits.
@@ -255,7 +286,7 @@ class Database:
                 "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
             )
         try:
-            with _savepoint(db):
+            with _savepoint(db), self.using_keys():
                 yield db
         except DBAPIError as error:
             # A deadlock has undone the caller's writes too, and their own retry loop knows that error.

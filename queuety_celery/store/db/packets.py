@@ -71,12 +71,12 @@ def check(db: Connection, cursor: Any, sql: str, parameters: Any, context: Any, 
     if sum(sizes) <= ALWAYS_FITS or db.dialect.name == "sqlite":
         return
     most = limit(db)
-    # The driver joins rows into statements of up to this length.
-    cursor.max_stmt_length = min(cursor.max_stmt_length, most - _MARGIN)
+    if many and not db.dialect.is_async:  # the driver joins rows into statements of up to this length
+        cursor.max_stmt_length = min(cursor.max_stmt_length, most - _MARGIN)
     for row, size in zip(rows, sizes, strict=True):
         if 2 * size + len(sql) + _MARGIN > most:
-            raw: Any = db.connection.dbapi_connection
-            as_sent = raw.escape if db.dialect.driver == "pymysql" else raw.literal
+            raw: Any = db.connection.driver_connection
+            as_sent = raw.literal if db.dialect.driver == "mysqldb" else raw.escape
             if (length := len(sql) + sum(len(as_sent(value)) for value in row)) >= most:
                 raise PacketTooLarge.because(
                     f"its statement takes {length:,} bytes, and max_allowed_packet is {most:,}"

@@ -13,6 +13,7 @@ from sqlalchemy.dialects import mysql, sqlite
 from sqlalchemy.exc import DBAPIError
 
 from . import packets
+from .hex_parameters import without_bytes
 
 Convert = Callable[[Any, None], Any]
 Values = Mapping[str, Any]
@@ -147,7 +148,7 @@ class Packet:
         )
 
     def _packets(self, statements: list[_Statement]) -> Iterable[list[_Statement]]:
-        if len(statements) > 1 and self._dialect == "mysql":
+        if len(statements) > 1 and self._dialect == "mysql" and not self.db.dialect.is_async:
             raw: Any = self.db.connection.dbapi_connection
             if raw.client_flag & raw.server_capabilities & MULTI_STATEMENTS:
                 return packets.split(self.db, statements, _size_of, _ROWS_PER_STATEMENT)
@@ -158,6 +159,8 @@ class Packet:
         sql = ";".join([statement.sql for statement in statements])
         arguments = [value for statement in statements for value in statement.arguments]
         cursor = db.connection.cursor()
+        if dialect.is_async:
+            sql, arguments = without_bytes(db, sql, arguments, many=False)
         if len(statements) == 1:
             packets.check(db, cursor, sql, arguments, None, False)
         answers: list[Answer] = []

@@ -1,5 +1,6 @@
 """SQLAlchemy pools that share one bound on their connections, which its own pools cannot do."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from typing import Any
 from sqlalchemy.pool import ConnectionPoolEntry, Pool
 
 from ...errors import DatabaseBusy
+
+# SQLAlchemy logs each recycled connection under the name of the pool's class, which its own level misses.
+logging.getLogger(f"{__name__}.SharingPool").setLevel(logging.WARNING)
 
 _WAIT_SECONDS = 30
 _LOOK_SECONDS = 0.25

@@ -126,7 +126,7 @@ def tally_snapshots(db: Connection, run_id: int) -> Sequence[Row]:
 
 
 def blob_beginnings(db: Connection, run_id: int, digests: Collection[str], length: int) -> dict[str, bytes]:
-    """Up to ``length`` bytes of each text, without fetching or unpacking the rest."""
+    """Up to ``length`` bytes of each text, without fetching or unpacking the rest. None is encrypted."""
     if not digests:
         return {}
     c = blobs.c

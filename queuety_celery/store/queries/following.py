@@ -1,11 +1,12 @@
 """What a run has added since a watcher last looked."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, func, select
 
+from ..db.columns import in_batches
 from ..tables.records import Event, Row
-from ..tables.schema import chunks, events
+from ..tables.schema import chunks, events, runs
 
 
 def events_between(db: Connection, run_id: int, after: int, last: int) -> list[Event]:
@@ -22,3 +23,16 @@ def streams(db: Connection, run_id: int) -> Sequence[Row]:
     c = chunks.c
     query = select(c.step, c.activation, func.max(c.number)).where(c.run_id == run_id)
     return db.execute(query.group_by(c.run_id, c.step, c.activation)).all()
+
+
+def marks(db: Connection, run_ids: Collection[int]) -> dict[int, tuple[int, ...]]:
+    """For each run that exists, numbers that change whenever it has something new."""
+    c, found = chunks.c, dict[int, tuple[int, ...]]()
+    for some in in_batches(run_ids):
+        revisions = db.execute(select(runs.c.id, runs.c.revision).where(runs.c.id.in_(some)))
+        found.update((run_id, (revision,)) for run_id, revision in revisions)
+        query = select(c.run_id, func.max(c.number)).where(c.run_id.in_(some))
+        for run_id, last in db.execute(query.group_by(c.run_id, c.step, c.activation)):
+            if run_id in found:
+                found[run_id] += (last,)
+    return found

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, select
 from ...values.clock import Clock
 from ..db.columns import Now, using_index
 from ..tables.records import Row
-from ..tables.schema import held_signals
+from ..tables.schema import held_signals, runs
 
 _c = held_signals.c
 _FOR_KEY = (_c.key_digest == bindparam("digest"), _c.workflow == bindparam("of_workflow"))
@@ -52,6 +52,13 @@ def lock_if_free(db: Connection, held_id: int) -> bool:
 
 def delete(db: Connection, held_id: int) -> bool:
     return db.execute(held_signals.delete().where(_c.id == held_id)).rowcount == 1
+
+
+def forget(db: Connection, run_ids: Sequence[int]) -> None:
+    """Those that have these runs' keys, and were never delivered."""
+    theirs = (runs.c.key_digest == _c.key_digest) & (runs.c.name == _c.workflow)
+    for held_id in db.scalars(select(_c.id).join(runs, theirs).where(runs.c.id.in_(run_ids))).all():
+        delete(db, held_id)
 
 
 def due(db: Connection, now: int, most: int) -> Sequence[Row]:

@@ -185,8 +185,8 @@ def try_a_write(db: Connection) -> None:
     unclaim(db, 0, "", 0)
 
 
-def leave_to_newer_worker(
-    db: Connection, run_id: int, job_id: str, token: int, pause: Callable[[int], int]
+def leave_to_others(
+    db: Connection, run_id: int, job_id: str, token: int, pause: Callable[[int], int], lacks_key: str | None
 ) -> bool:
     """Give a claim back without parsing the job. ``pause`` gets how long it has been passed on.
 
@@ -195,6 +195,8 @@ def leave_to_newer_worker(
     mine = {"of_run": run_id, "job_id": job_id, "token": token}
     for now, details in db.execute(select(Now(), _c.details).where(*_IS_MINE).with_for_update(), mine).all():
         since = details.setdefault("missing_since", now)
+        if lacks_key:
+            details["lacks_key"] = lacks_key
         due_at = now + pause(now - since)
         db.execute(_UNCLAIM.values(check_at=due_at, due_at=due_at, details=details), mine)
         return bool(since == now)

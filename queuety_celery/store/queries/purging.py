@@ -6,8 +6,10 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from ...model import LIVE, WorkflowStatus
+from ..db.columns import in_batches
 from ..tables.records import Row
 from ..tables.schema import legs, outbox, runs, watches
+from . import runs as run_queries
 
 _c = runs.c
 _LIVE = _c.status.in_([status.value for status in LIVE])
@@ -29,6 +31,21 @@ def lock_if_over(db: Connection, run_ids: Sequence[int], cutoff: int) -> list[Ro
     # By id alone, so that the planner cannot choose an index that makes it lock a range.
     query = select(_c.id, _c.parent_id, _over_before(cutoff).label("over")).where(_c.id.in_(run_ids))
     return [row for row in db.execute(query.order_by(_c.id).with_for_update(skip_locked=True)) if row.over]
+
+
+def lock_tree(db: Connection, run_id: int) -> list[int]:
+    """The run, and those below it that a step of their parent waited for."""
+    tree, parents = [], [run_id]
+    while parents:
+        tree += parents
+        found = [
+            one
+            for some in in_batches(parents)
+            for one in db.scalars(select(_c.id).where(_c.parent_id.in_(some)))
+        ]
+        parents = [one for one, ledger in run_queries.ledgers(db, found).items() if ledger.ancestors]
+        run_queries.statuses(db, parents, lock=True)
+    return tree
 
 
 def with_jobs(db: Connection, run_ids: Sequence[int]) -> set[int]:

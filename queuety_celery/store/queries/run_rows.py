@@ -6,8 +6,11 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
+from ..db import encryption
+from ..db.columns import unpack
+from ..db.prepared import Packet
 from ..tables import schema
-from . import deleting
+from . import blobs, deleting
 
 _OWNED = {
     table.name.removeprefix("queuety_"): table
@@ -24,6 +27,12 @@ def required_columns(name: str) -> list[str]:
 
 def read(db: Connection, run_id: int, name: str) -> list[dict[str, Any]]:
     """The rows as JSON values, without the run's id."""
+    if name == "blobs":
+        return [
+            {"digest": digest, "part": number, "content": b64encode(part).decode()}
+            for digest, data in sorted(blobs.decrypted(db, run_id).items())
+            for number, part in blobs.parts_of(data)
+        ]
     table = _OWNED[name]
     columns = [column for column in table.c if column.name != "run_id"]
     query = select(*columns).where(table.c.run_id == run_id).order_by(*table.primary_key)
@@ -36,6 +45,15 @@ def read(db: Connection, run_id: int, name: str) -> list[dict[str, Any]]:
 def insert(db: Connection, run_id: int, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
     if binary := _BINARY.get(name):
         rows = [{**row, binary: b64decode(row[binary])} for row in rows]
+    if name == "blobs" and rows:
+        by_digest = blobs.joined((row["digest"], row["content"]) for row in rows)
+        blobs.insert(
+            packet := Packet(db), run_id, {digest: unpack(data) for digest, data in by_digest.items()}
+        )
+        packet.send()
+        return
+    if name == "signals" and encryption.in_use.get():
+        rows = [{**row, "match_key": None} for row in rows]
     for start in range(0, len(rows), _ROWS_PER_INSERT):
         batch = rows[start : start + _ROWS_PER_INSERT]
         db.execute(_OWNED[name].insert(), [{**row, "run_id": run_id} for row in batch])

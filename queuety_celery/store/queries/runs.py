@@ -21,8 +21,10 @@ from ..tables.schema import runs
 _IDS_PER_READ = 500
 _c = runs.c
 RUN_WORDS = (Now(), _c.status, _c.compensation, _c.revision, _c.step, _c.definition_hash, _c.finished_at)
-RUN_TEXTS = (_c.error, _c.state, _c.ledger)
-_SUMMARY_COLUMNS = [column for column in _c if column.name not in ("state", "ledger", "key_digest")]
+RUN_TEXTS = (_c.error, _c.state, _c.ledger, _c.headers)
+_SUMMARY_COLUMNS = [
+    column for column in _c if column.name not in ("state", "ledger", "key_digest", "headers")
+]
 _INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
 
@@ -49,7 +51,7 @@ def key_digest(key: str) -> bytes:
 
 
 def to_run(run_id: int, words: Sequence[str], texts: Sequence[Any], asked_at: float) -> tuple[Run, Clock]:
-    error, entries, ledger_text = texts
+    error, entries, ledger_text, headers = texts
     ledger = Ledger.loads(ledger_text)  # first, since a newer format may have changed the rest
     if len(words) != len(RUN_WORDS) or not isinstance(entries, dict):
         raise Damaged("the run's row has a bad status, definition or state")
@@ -65,6 +67,7 @@ def to_run(run_id: int, words: Sequence[str], texts: Sequence[Any], asked_at: fl
         int(finished_at) if finished_at else None,
         entries,
         ledger,
+        headers,
     )
     return run, Clock(int(now), asked_at)
 
@@ -122,6 +125,7 @@ def small_columns(run: Run) -> dict[str, Any]:
         "step": run.step,
         "error": run.error,
         "finished_at": run.finished_at,
+        "headers": run.headers,
     }
 
 

@@ -23,6 +23,8 @@ class Worker:
     format: int
     pool: str
     concurrency: int
+    key_names: list[str] | None = None
+    """Of its encryption keys."""
 
 
 def beat(db: Connection, worker_id: str, worker: Worker) -> None:
@@ -37,7 +39,7 @@ def remove(db: Connection, worker_id: str) -> None:
 
 
 def alive(db: Connection) -> list[Worker]:
-    columns = (_c.name, _c.queues, _c.format, _c.pool, _c.concurrency)
+    columns = (_c.name, _c.queues, _c.format, _c.pool, _c.concurrency, _c.key_names)
     return [Worker(*row) for row in db.execute(select(*columns).where(_c.seen_at > Now() - SILENT_AFTER))]
 
 

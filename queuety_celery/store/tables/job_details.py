@@ -71,6 +71,12 @@ class JobDetails:
     conflicts: int | None = None
     """How many of the interruptions were deadlocks or lock time-outs in the handler's own statements."""
     ticket: Ticket | None = None
+    headers: str | None = None
+    """Its run's, so that no publisher has to read the run."""
+    encrypted: str | None = None
+    """Its values, in a process that lacks their key."""
+    lacks_key: str | None = None
+    """What the last worker said that left the job to others for that reason."""
 
     def to_document(self) -> dict[str, Any]:
         present = {name: value for name, value in vars(self).items() if value is not None}

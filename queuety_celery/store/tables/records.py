@@ -207,6 +207,8 @@ class Run:
     finished_at: int | None
     entries: Entries
     ledger: Ledger
+    headers: str | None = None
+    """Encoded. None for a run of the first release, whose messages get those of whoever publishes them."""
 
     @property
     def live(self) -> bool:

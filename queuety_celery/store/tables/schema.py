@@ -8,7 +8,18 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
 
-from ..db.columns import BYTES, SERIAL, Document, Encoded, Name, Text, short_bytes
+from ..db.columns import (
+    BYTES,
+    SERIAL,
+    Document,
+    Encoded,
+    ErrorText,
+    JobDocument,
+    Name,
+    PlainDocument,
+    Text,
+    short_bytes,
+)
 from ..db.version import REVISION, VERSION_TABLE
 
 metadata = MetaData()
@@ -41,11 +52,12 @@ runs = _table(
     _required("key_digest", short_bytes(32)),
     Column("idempotency_key", Text),
     Column("parent_id", BigInteger),
-    Column("error", Text),
+    Column("error", ErrorText),
     _required("state", Document),
     _required("ledger", Encoded),
     _required("created_at", BigInteger),
     Column("finished_at", BigInteger),
+    Column("headers", Text),
     Index("queuety_runs_key", "key_digest", "name", unique=True),
     Index("queuety_runs_name", "name"),
     Index("queuety_runs_status", "status"),
@@ -69,7 +81,7 @@ outbox = _table(
     _required("queue", Name),
     _required("priority", String(8)),
     _required("task_number", BigInteger),
-    _required("details", Document),
+    _required("details", JobDocument),
     Column("claim", BigInteger),
     Column("worker", Text),
     Column("task_id", Text),
@@ -100,7 +112,7 @@ branches = _table(
     _key("position", Integer),
     Column("item", Encoded),
     Column("output", Encoded),
-    Column("error", Text),
+    Column("error", ErrorText),
 )
 
 # The runs that are undone with this one: its legs, and the children that completed under compensate=True.
@@ -126,7 +138,7 @@ snapshots = _table(
     _required("step_name", Name),
     _required("handler", Name),
     _required("state", Document),
-    Column("error", Text),
+    Column("error", ErrorText),
     Index("queuety_snapshots_owed", "run_id", "status", "position"),
 )
 
@@ -165,7 +177,7 @@ held_signals = _table(
 )
 
 limits = _table(
-    "limits", _key("name", Name), _required("declared", Document), _required("override", Document)
+    "limits", _key("name", Name), _required("declared", PlainDocument), _required("override", PlainDocument)
 )
 
 # A limit's counts for one value of its `per`. The row's lock guards them, its tickets and its claims.
@@ -177,7 +189,7 @@ allowances = _table(
     _required("waiting", Integer),
     _required("queued", Integer),
     _required("claims", Integer),
-    _required("turns", Document),
+    _required("turns", PlainDocument),
     Column("check_at", BigInteger),
     Index("queuety_allowances_limit", "limit_name"),
     Index("queuety_allowances_check", "check_at"),
@@ -223,7 +235,7 @@ watches = _table(
     "watches",
     _key("run_id"),
     _key("target_id"),
-    _required("wake", Document),
+    _required("wake", PlainDocument),
     Index("queuety_watches_target", "target_id"),
 )
 
@@ -255,11 +267,12 @@ workers = _table(
     "workers",
     _key("id", String(32)),
     _required("name", Text),
-    _required("queues", Document),
+    _required("queues", PlainDocument),
     _required("format", Integer),
     _required("pool", Name),
     _required("concurrency", Integer),
     _required("seen_at", BigInteger),
+    Column("key_names", PlainDocument),
 )
 
 # One row. Messages carry a hash of its token.
@@ -269,6 +282,11 @@ identity = _table(
     _required("token", String(32)),
     Column("shared_queue", Name),
     Column("shared_at", BigInteger),
+)
+
+# The secret under which the keys of limits are hashed, encrypted once under each encryption key.
+hash_keys = _table(
+    "hash_keys", _key("key_name", String(8)), _required("secret", BYTES), _required("since", BigInteger)
 )
 
 lanes = _table(

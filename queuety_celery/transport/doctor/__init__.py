@@ -7,7 +7,7 @@ from sqlalchemy.exc import DBAPIError
 
 from ...errors import QueuetyError
 from ..services import GetServices, Services
-from . import broker, connections, database, workers
+from . import broker, connections, database, encryption, workers
 from .findings import OK, PROBLEM, WARNING, Finding, Result
 
 __all__ = ["CHECKS", "OK", "PROBLEM", "WARNING", "Finding", "examine"]
@@ -26,6 +26,7 @@ CHECKS = (
     "consumers",
     "sharing",
     "versions",
+    "encryption",
     "handlers",
 )
 
@@ -51,7 +52,8 @@ def examine(get_services: GetServices, queues: Collection[str], skip: Collection
         "consumers": (partial(workers.check_consumers, named=queues), {"database", "schema", "broker"}),
         "sharing": (workers.check_sharing, {"database", "schema"}),
         "versions": (workers.check_versions, {"database", "schema"}),
-        "handlers": (workers.check_handlers, {"database", "schema"}),
+        "encryption": (encryption.check_encryption, {"database", "schema"}),
+        "handlers": (workers.check_handlers, {"database", "schema", "encryption"}),
     }
     failed: set[str] = set()
     for name, (check, needs) in checks.items():

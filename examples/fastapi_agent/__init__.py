@@ -1,0 +1,1 @@
+"""An agent behind FastAPI. It drafts an answer token by token, and a person approves it."""

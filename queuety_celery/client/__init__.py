@@ -1,0 +1,136 @@
+"""``Queuety``: the one object that users add to their Celery app."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypedDict, TypeVar, overload
+
+from celery import Celery
+from sqlalchemy import URL, Engine
+from typing_extensions import Unpack
+
+from ..builder import WorkflowBuilder
+from ..builder.base import Headers, Payload
+from ..definition import Plan
+from ..errors import DefinitionError, SetupError
+from ..handlers.middleware import Middleware
+from ..handlers.registry import Handler
+from ..limit import Limit
+from ..model import (
+    BackoffName,
+    Priority,
+    PriorityName,
+)
+from ..transport import bootstep, task_step, tasks
+from ..values import checks, records
+from ..values.checks import Seconds
+from .aio import AsyncQueuety
+from .dispatcher import Dispatcher
+from .managing import Managing
+from .reading import Reading
+from .signalling import Signalling
+
+F = TypeVar("F", bound=Callable[..., Any])
+M = TypeVar("M", bound=Middleware)
+
+_ATTRIBUTE = "_queuety"
+
+
+class HandlerOptions(TypedDict, total=False):
+    name: str | None
+    max_attempts: int | None
+    backoff: BackoffName | list[Seconds] | list[float] | list[int] | tuple[Seconds, ...] | None
+    timeout: Seconds | None
+    queue: str | None
+    priority: Priority | PriorityName | None
+    cost_units: int | None
+    transactional: bool
+    no_retry_on: type[BaseException] | Sequence[type[BaseException]] | None
+    limits: Sequence[Limit] | None
+
+
+def attached_to(app: Celery) -> "Queuety | None":
+    found: Queuety | None = getattr(app, _ATTRIBUTE, None)
+    return found
+
+
+class Queuety(Reading, Signalling, Managing):
+    """Durable workflows on ``app``, stored at ``url`` or ``queuety_url``. Opens no connection."""
+
+    def __init__(self, app: Celery, url: str | URL | Engine | None = None) -> None:
+        if not isinstance(app, Celery):
+            raise checks.wrong("Queuety's first argument", "your Celery app", type(app), SetupError)
+        if attached_to(app) is not None:
+            raise SetupError(
+                "This Celery app already has a Queuety. Import that one instead of making another."
+            )
+        setattr(app, _ATTRIBUTE, self)
+        super().__init__(app, url)
+        self._templates: dict[str, WorkflowBuilder] = {}
+        tasks.register(app, self._runtime)
+        bootstep.install(app, self._runtime)
+
+    @cached_property
+    def aio(self) -> AsyncQueuety:
+        """The same calls, for ``async`` code."""
+        return AsyncQueuety(self, self._template)
+
+    @overload
+    def handler(self, target: F, /) -> F: ...
+
+    @overload
+    def handler(self, **options: Unpack[HandlerOptions]) -> Callable[[F], F]: ...
+
+    def handler(self, target: Any = None, **options: Any) -> Any:
+        """Register a function or a class as a handler, and return it unchanged."""
+
+        def register(target: F) -> F:
+            self._registry.add(Handler.declare(target, **options))
+            return target
+
+        return register if target is None else register(target)
+
+    def task_step(
+        self, celery_task: Any, result_key: str | None = None, **options: Unpack[HandlerOptions]
+    ) -> Callable[..., Any]:
+        """Register an existing Celery task as a handler. Its parameters are filled by name from the state."""
+        return task_step.register(self.app, self._registry, celery_task, result_key, dict(options)).target
+
+    def middleware(self, generator: M) -> M:
+        """Register a generator that takes the step's context and yields once, around every handler call."""
+        self._registry.add_middleware(generator)
+        return generator
+
+    def workflow(self, name: str, *, state: type | None = None) -> WorkflowBuilder:
+        """Begin a definition. With ``state``, a Pydantic model or a dataclass, every payload must fit it."""
+        if state is not None and not records.is_class(state):
+            raise checks.wrong("state", "a Pydantic model or a dataclass", state)
+        plan = Plan(checks.name("A workflow's name", name))
+        return WorkflowBuilder(plan, self._registry, Dispatcher(self, state))
+
+    def register_workflow(self, builder: WorkflowBuilder) -> WorkflowBuilder:
+        """Keep ``builder`` as a template under its name, replacing any earlier one."""
+        if not isinstance(builder, WorkflowBuilder):
+            raise checks.wrong("A template", "a builder from queuety.workflow(name)", builder)
+        self._templates[builder._definition().plan.name] = builder
+        return builder
+
+    def run_workflow(
+        self,
+        name: str,
+        payload: Payload = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: Any = None,
+        headers: Headers = None,
+    ) -> int:
+        """Dispatch the template with this name."""
+        return self._template(name, idempotency_key).dispatch(payload, connection=connection, headers=headers)
+
+    def _template(self, name: str, idempotency_key: str | None) -> WorkflowBuilder:
+        if name not in self._templates:
+            raise DefinitionError(
+                f"No template is named {name!r}. Register it with queuety.register_workflow(builder). "
+                f"Registered: {', '.join(sorted(self._templates)) or 'none'}."
+            )
+        template = self._templates[name]
+        return template if idempotency_key is None else template.idempotency_key(idempotency_key)

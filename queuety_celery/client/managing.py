@@ -1,0 +1,92 @@
+"""The calls that steer, copy and delete runs."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+from ..engine.flow import artifacts
+from ..engine.operations import (
+    control,
+    export,
+    overrides,
+    purge,
+    rewinding,
+)
+from ..values.checks import Seconds
+from .base import Client, as_run_id
+
+
+class Managing(Client):
+    def migrate(self) -> None:
+        """Create or upgrade the tables. Safe to repeat, and to run from several processes at once."""
+        from ..store.tables.migrate import migrate
+
+        migrate(self._engine.database)
+
+    def pause_workflow(self, id: int, *, connection: Any = None) -> None:
+        """Work in flight finishes and is recorded. Nothing else starts."""
+        self._change(id, control.pause, connection)
+
+    def resume_workflow(self, id: int, *, connection: Any = None) -> None:
+        self._change(id, control.resume, connection)
+
+    def retry_workflow(self, id: int, *, connection: Any = None) -> None:
+        """Go on from the step that failed, with fresh attempts."""
+        self._change(id, control.retry, connection)
+
+    def cancel_workflow(self, id: int, *, connection: Any = None) -> None:
+        """Stop the run and undo its completed steps, newest first."""
+        self._change(id, control.cancel, connection)
+
+    def retry_compensation(self, id: int, *, connection: Any = None) -> None:
+        """Run again the compensations and hooks that were out of attempts."""
+        self._change(id, control.retry_compensation, connection)
+
+    def rewind_workflow(self, id: int, to_step: int | str, *, connection: Any = None) -> None:
+        """Restore the state after ``to_step``, and go on from the next step. Nothing is undone."""
+        self._change(id, lambda change: rewinding.rewind(change, to_step), connection)
+
+    def fork_workflow(self, id: int, *, connection: Any = None) -> int:
+        """Start an independent copy at the run's current step, and return its id."""
+        uid = secrets.token_hex(16)
+        return self._change(id, lambda change: rewinding.fork(change, uid), connection, repeatable=True)
+
+    def export_workflow(self, id: int) -> dict[str, Any]:
+        """The whole run, as a document that ``json.dumps`` takes."""
+        return export.export(self._engine, as_run_id(id))
+
+    def replay_workflow(self, data: Mapping[str, Any] | str | bytes, *, connection: Any = None) -> int:
+        """Make a new run that goes on from an export, given as the document or as its JSON text."""
+        run = export.open_document(data)
+        return self._write(lambda tx: export.replay(tx, run), connection, repeatable=False)
+
+    def delete_workflow(self, id: int) -> None:
+        """Erase a finished run, with its legs and its ``run_workflow`` children."""
+        purge.delete_tree(self._engine, as_run_id(id))
+
+    def purge(self, older_than: Seconds | datetime) -> int:
+        """Delete the runs that finished longer ago than this, or before this moment. Returns how many."""
+        return sum(self._purge_batches(older_than))
+
+    def _purge_batches(self, older_than: Seconds | datetime) -> Iterator[int]:
+        return purge.batches(self._engine, purge.cutoff_for(self._engine, older_than))
+
+    def set_limit(
+        self, name: str, *, concurrency: int | None = None, rate: str | float | None = None
+    ) -> None:
+        """Override the code's numbers for all workers. With neither, end the override."""
+        overrides.set_limit(self._engine, name, concurrency, rate)
+
+    def put_artifact(
+        self,
+        id: int,
+        key: str,
+        content: Any,
+        kind: str = "json",
+        metadata: Any = None,
+        *,
+        connection: Any = None,
+    ) -> None:
+        new = artifacts.NewArtifact.of(key, content, kind, metadata)
+        self._change(id, new.store, connection, repeatable=True)

@@ -1,0 +1,107 @@
+"""The calls that read runs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..engine.flow import artifacts
+from ..engine.operations import (
+    history,
+)
+from ..errors import QueuetyError
+from ..inspection import reading, streams, updates
+from ..model import (
+    COMPENSATION_STATES,
+    Artifact,
+    CompensationState,
+    Explanation,
+    LimitStatus,
+    StatusName,
+    WorkflowEvent,
+    WorkflowSignal,
+    WorkflowState,
+    WorkflowStatus,
+    WorkflowSummary,
+    WorkflowUpdate,
+)
+from ..store.queries import runs
+from ..values import checks
+from ..values.checks import Seconds
+from .base import Client, as_run_id, as_run_key
+
+
+class Reading(Client):
+    def workflow_status(self, id: int) -> WorkflowState:
+        return reading.of_run(self._engine, as_run_id(id))
+
+    def explain_workflow(self, id: int) -> Explanation:
+        """Why the run is where it is, and which methods fit now."""
+        return self._inspector.explain(as_run_id(id))
+
+    def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
+        """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""
+        limit = None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
+        return reading.wait_until_finished(self._engine, as_run_id(id), limit)
+
+    def list_workflows(
+        self,
+        *,
+        status: WorkflowStatus | StatusName | None = None,
+        name: str | None = None,
+        idempotency_key: str | None = None,
+        limit: int = 50,
+        before: int | None = None,
+        compensation: CompensationState | None = None,
+    ) -> list[WorkflowSummary]:
+        """Newest first. For the next page, pass the last id as ``before``."""
+        if compensation not in (None, *COMPENSATION_STATES):
+            raise checks.wrong(
+                "compensation", "'running', 'completed' or 'failed'", compensation, QueuetyError
+            )
+        return reading.summaries(
+            self._engine,
+            compensation=compensation,
+            status=status and checks.choice("status", status, WorkflowStatus, QueuetyError).value,
+            name=name and checks.key("name", name, QueuetyError),
+            idempotency_key=idempotency_key and checks.key("idempotency_key", idempotency_key, QueuetyError),
+            limit=checks.count("limit", limit, 0, QueuetyError),
+            before=before and checks.count("before", before, 0, QueuetyError),
+        )
+
+    def find_workflow(self, name: str, key: str) -> int | None:
+        """The id of that workflow's run with this idempotency key."""
+        found = as_run_key(name, key)
+        row = self._engine.database.run(lambda db: runs.by_key(db, found.workflow, found.digest))
+        return None if row is None else int(row.id)
+
+    def follow_workflow(self, id: int, after: str | None = None) -> Iterator[WorkflowUpdate]:
+        """The run's events and chunks as they come, until it has finished. ``after`` is a cursor."""
+        return updates.follow(self._engine, self._engine.view(as_run_id(id)), updates.Cursor.parse(after))
+
+    def workflow_timeline(self, id: int) -> list[WorkflowEvent]:
+        """Everything that happened to the run, oldest first."""
+        return history.timeline(self._engine.view(as_run_id(id)))
+
+    def workflow_signals(self, id: int) -> list[WorkflowSignal]:
+        """Every signal that the run was sent, oldest first."""
+        return reading.signals_of(self._engine.view(as_run_id(id)))
+
+    def workflow_state_at(self, id: int, step: int | str) -> dict[str, Any]:
+        """The state right after the step with this index or name last completed."""
+        return history.state_after(self._engine.view(as_run_id(id)), step)
+
+    def stream_chunks(self, id: int, step_name: str, after: int = 0) -> Iterator[str]:
+        """A streaming step's chunks as they are stored, until it ends. ``after`` is how many to skip."""
+        view = self._engine.view(as_run_id(id))
+        start = checks.count("after", after, 0, QueuetyError)
+        return streams.follow(self._engine, view, view.step_index(step_name), start)
+
+    def list_limits(self) -> list[LimitStatus]:
+        """By name, each with the numbers that count now."""
+        return self._inspector.limits()
+
+    def workflow_artifact(self, id: int, key: str) -> Artifact | None:
+        found = artifacts.read(self._engine.view(as_run_id(id)), checks.key("key", key, QueuetyError))
+        return found[0] if found else None
+
+    def workflow_artifacts(self, id: int) -> list[Artifact]:
+        return artifacts.read(self._engine.view(as_run_id(id)))

@@ -1,0 +1,86 @@
+"""The calls that send signals to runs, and answer their gates."""
+
+from typing import Any
+
+from ..engine.operations import (
+    held_signals,
+    signalling,
+)
+from ..engine.operations.signalling import NewSignal
+from ..errors import InvalidPayload, QueuetyError
+from ..values import checks
+from ..values.checks import Seconds
+from .base import Client, as_run_key
+
+
+class Signalling(Client):
+    def signal(
+        self, id: int, name: str, data: Any = None, *, signal_id: str | None = None, connection: Any = None
+    ) -> None:
+        """Store a signal for the run's current or later waits. A repeated ``signal_id`` is ignored."""
+        new = NewSignal.of(checks.name("A signal's name", name, InvalidPayload), data, signal_id)
+        self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
+
+    def signal_by_key(
+        self,
+        name: str,
+        key: str,
+        signal_name: str,
+        data: Any = None,
+        *,
+        signal_id: str | None = None,
+        hold_for: Seconds | None = None,
+        connection: Any = None,
+    ) -> int | None:
+        """Signal that workflow's run with this idempotency key, and return its id.
+
+        With ``hold_for``, a run that is dispatched within that time gets the signal, and None is returned.
+        """
+        run_key = as_run_key(name, key)
+        new = NewSignal.of(checks.name("signal_name", signal_name, InvalidPayload), data, signal_id)
+        seconds = None if hold_for is None else checks.seconds("hold_for", hold_for, error=QueuetyError)
+        run_id = self._write(lambda tx: held_signals.send(tx, run_key, new, seconds), connection)
+        if run_id is None and connection is None:
+            return held_signals.look_again(self._engine, run_key, new)
+        return run_id
+
+    def approve_workflow(
+        self,
+        id: int,
+        data: Any = None,
+        signal_name: str | None = None,
+        *,
+        gate: str | None = None,
+        signal_id: str | None = None,
+        connection: Any = None,
+    ) -> None:
+        """With ``gate``, from ``wait_details["gate_id"]``, it answers that one visit or raises."""
+        self._answer(id, NewSignal.of(signal_name, data, signal_id, "approve", gate), connection)
+
+    def reject_workflow(
+        self,
+        id: int,
+        data: Any = None,
+        signal_name: str | None = None,
+        *,
+        gate: str | None = None,
+        signal_id: str | None = None,
+        connection: Any = None,
+    ) -> None:
+        """At ``wait_for_decision`` this is one of two outcomes. At ``wait_for_approval`` it fails the run."""
+        self._answer(id, NewSignal.of(signal_name, data, signal_id, "reject", gate), connection)
+
+    def submit_workflow_input(
+        self,
+        id: int,
+        data: Any = None,
+        signal_name: str | None = None,
+        *,
+        gate: str | None = None,
+        signal_id: str | None = None,
+        connection: Any = None,
+    ) -> None:
+        self._answer(id, NewSignal.of(signal_name, data, signal_id, "input", gate), connection)
+
+    def _answer(self, id: int, new: NewSignal, connection: Any) -> None:
+        self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)

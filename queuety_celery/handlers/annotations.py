@@ -1,0 +1,54 @@
+"""Giving a handler the models and dataclasses that its annotations ask for."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from ..values import records
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@lru_cache(maxsize=4096)
+def _classes(target: Callable[..., Any], method: str) -> tuple[Any, Any]:
+    """For the state, and for the item or the data. None where a plain value is wanted."""
+    function: Any = getattr(target, method, None) if inspect.isclass(target) else target
+    try:
+        parameters = [
+            one for one in inspect.signature(function).parameters.values() if one.kind in _POSITIONAL
+        ]
+    except (TypeError, ValueError):
+        return None, None
+    if inspect.isclass(target) and inspect.isfunction(inspect.getattr_static(target, method)):
+        parameters = parameters[1:]
+    state, second, *_ = *(_class_of(one.annotation, function) for one in parameters[:2]), None, None
+    return state, second
+
+
+def _class_of(annotation: Any, function: Any) -> Any:
+    if isinstance(annotation, str):
+        inner = inspect.unwrap(function)
+        module = sys.modules.get(getattr(inner, "__module__", ""))
+        try:
+            annotation = eval(annotation, getattr(inner, "__globals__", None) or vars(module or object))
+        except Exception:
+            return None  # such as a name that is imported only for type checkers
+    return annotation if records.is_class(annotation) else None
+
+
+def convert(
+    target: Callable[..., Any], method: str, state: Mapping[str, Any], extra: tuple[Any, ...]
+) -> tuple[Any, tuple[Any, ...]]:
+    """Raises ``records.Mismatch``."""
+    of_state, of_second = _classes(target, method)
+    what, kind = "state", of_state
+    try:
+        typed = state if of_state is None else records.from_state(of_state, state)
+        if of_second is not None and extra:
+            what, kind = "item" if len(extra) > 1 else "data", of_second
+            extra = (records.from_value(of_second, extra[0]), *extra[1:])
+    except records.Mismatch as problem:
+        raise records.Mismatch(f"the {what} does not fit {kind.__name__}: {problem}") from problem.__cause__
+    return typed, extra

@@ -1,0 +1,27 @@
+"""What the API returns, with the values hidden that ``queuety_redact`` names."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..model import Artifact, WorkflowEvent, WorkflowState
+from ..values.redaction import Redactor
+
+
+def status(redactor: Redactor, run: WorkflowState) -> WorkflowState:
+    details: dict[str, Any] | None = run.wait_details
+    if details and "correlation_key" in details:
+        hidden = redactor.value(details["correlation_value"], details["correlation_key"])
+        details = {**details, "correlation_value": hidden}
+    return replace(
+        run, state=redactor.value(run.state), progress=redactor.value(run.progress), wait_details=details
+    )
+
+
+def event(redactor: Redactor, shown: WorkflowEvent) -> WorkflowEvent:
+    return replace(shown, output=redactor.value(shown.output)) if redactor else shown
+
+
+def artifact(redactor: Redactor, found: Artifact) -> Artifact:
+    return replace(
+        found, content=redactor.value(found.content, found.key), metadata=redactor.value(found.metadata)
+    )

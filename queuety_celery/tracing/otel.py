@@ -1,0 +1,51 @@
+"""A span for each attempt, in the trace of the run's dispatcher."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from opentelemetry import context as otel_context
+from opentelemetry import propagate, trace
+
+from ..handlers.context import StepContext
+
+_tracer = trace.get_tracer("queuety_celery")
+
+
+def is_set_up() -> bool:
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+
+
+def headers(workflow_name: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    if trace.get_current_span().get_span_context().is_valid:
+        propagate.inject(found)
+    else:  # or each attempt would be a trace of its own
+        with _tracer.start_as_current_span(workflow_name, kind=trace.SpanKind.PRODUCER):
+            propagate.inject(found)
+    return found
+
+
+def middleware(step: StepContext) -> Iterator[None]:
+    texts = {name: value for name, value in step.headers.items() if isinstance(value, str)}
+    of_run, of_task = propagate.extract(texts), trace.get_current_span()
+    # Celery's instrumentation has begun a span for the task, from the same headers.
+    if of_task.get_span_context().trace_id == trace.get_current_span(of_run).get_span_context().trace_id:
+        of_run = trace.set_span_in_context(of_task, of_run)
+    attributes: dict[str, str | int] = {
+        "queuety.workflow_id": step.workflow_id,
+        "queuety.workflow_name": step.workflow_name,
+        "queuety.step_name": step.step_name,
+        "queuety.attempt": step.attempt,
+    }
+    token = otel_context.attach(of_run)
+    try:
+        with _tracer.start_as_current_span(
+            step.task_name, kind=trace.SpanKind.CONSUMER, attributes=attributes
+        ):
+            yield
+    finally:
+        otel_context.detach(token)
+
+
+def report(error: BaseException | str, tags: Mapping[str, Any], run_headers: Mapping[str, Any]) -> None:
+    """The attempt's span has the error already."""

@@ -1,0 +1,46 @@
+"""The message headers that are stored with a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import InvalidPayload
+from . import checks, codec
+
+MAX_BYTES = 8 * 1024
+NONE = "{}"
+
+
+def check(given: object) -> Mapping[str, Any]:
+    """A user's own, which every broker must be able to carry."""
+    if not isinstance(given, Mapping):
+        raise checks.wrong("headers", "a dict", given, InvalidPayload)
+    for name in given:
+        if len(codec.to_bytes(checks.name("A header's name", name, InvalidPayload))) > 128:
+            raise checks.wrong("A header's name", "at most 128 bytes long", name, InvalidPayload)
+    _require_json(codec.decode(encode(given)))
+    return given
+
+
+def _require_json(value: Any) -> None:
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            _require_json(member)
+    elif not isinstance(value, str | float | None) and not (isinstance(value, int) and abs(value) < 2**63):
+        raise checks.wrong(
+            "A header's value", "a JSON value (pass an id through str())", value, InvalidPayload
+        )
+
+
+def encode(headers: Mapping[str, Any]) -> str:
+    text = codec.encode(headers, "headers") if headers else NONE
+    if (size := codec.byte_length(text)) > MAX_BYTES:
+        largest = max(headers, key=lambda name: len(codec.encode(headers[name])))
+        raise InvalidPayload(
+            f"The run's headers take {size:,} bytes, and the limit is 8 KiB. The largest is {largest!r}. "
+            "Put large values in the payload."
+        )
+    return text
+
+
+def decode(text: str | None) -> dict[str, Any]:
+    return {} if text is None or text == NONE else dict(codec.decode(text))
