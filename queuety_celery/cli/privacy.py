@@ -4,7 +4,7 @@ import click
 
 from ..admin import Admin
 from ..client import Queuety
-from . import output
+from . import output, status
 from .app import pass_queuety
 from .arguments import confirm, find_run, json_option, yes_option
 
@@ -17,7 +17,8 @@ def delete(queuety: Queuety, run: str, yes: bool) -> None:
     """Erase a finished run, with its legs and children."""
     run_id = find_run(queuety, run)
     if not yes:
-        confirm(f"Erase workflow {run_id} for good?")
+        output.note(status.sentence(Admin(queuety).inspector.run(run_id).summary()))
+        confirm("Erase it for good?")
     queuety.delete_workflow(run_id)
     click.echo(f"Workflow {run_id} is erased.")
 

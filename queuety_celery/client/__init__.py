@@ -1,7 +1,6 @@
 """``Queuety``: the one object that users add to their Celery app."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, TypedDict, TypeVar, overload
 
 from celery import Celery
@@ -38,7 +37,7 @@ _ATTRIBUTE = "_queuety"
 class HandlerOptions(TypedDict, total=False):
     name: str | None
     max_attempts: int | None
-    backoff: BackoffName | list[Seconds] | list[float] | list[int] | tuple[Seconds, ...] | None
+    backoff: BackoffName | Sequence[Seconds] | None
     timeout: Seconds | None
     queue: str | None
     priority: Priority | PriorityName | None
@@ -66,13 +65,14 @@ class Queuety(Reading, Signalling, Managing):
         setattr(app, _ATTRIBUTE, self)
         super().__init__(app, url)
         self._templates: dict[str, WorkflowBuilder] = {}
+        self._aio = AsyncQueuety(self, self._template)
         tasks.register(app, self._runtime)
         bootstep.install(app, self._runtime)
 
-    @cached_property
+    @property
     def aio(self) -> AsyncQueuety:
         """The same calls, for ``async`` code."""
-        return AsyncQueuety(self, self._template)
+        return self._aio
 
     @overload
     def handler(self, target: F, /) -> F: ...

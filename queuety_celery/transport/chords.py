@@ -50,13 +50,17 @@ def membership(host: Host, job: Job, database: str) -> dict[str, Any]:
     return {"group_id": group, "group_index": details.branch, "chord": body}
 
 
-def _addressed(host: Host, body: Any, producer: Any) -> dict[str, Any]:
+def _addressed(host: Host, body: Any, producer: Any, stored_headers: str | None) -> dict[str, Any]:
     """Celery sends the body through the host's router, which fills in whatever is left open here.
 
     Given only the queue's name, it would also add that to the host's queues.
     """
     queue = host.queue(body["options"]["queue"])
     address = {"queue": queue, "exchange": "", "routing_key": queue.name, "producer": producer}
+    if stored_headers is not None:
+        of_run = headers.decode(stored_headers)
+        address["headers"] = {**of_run, **body["options"].get("headers", {})}
+        address["producer"] = host.run_headers.producer(producer, of_run)
     return {**body, "options": {**body["options"], **address}}
 
 
@@ -67,9 +71,8 @@ def conclude(task: Any, host: Host, body: Any, result: TaskResult) -> None:
         if body and part:
             if part.size:
                 task.backend.set_chord_size(request.group, part.size)
-            with host.app.producer_or_acquire() as real:
-                ours = part.headers and host.run_headers.producer(real, headers.decode(part.headers))
-                request.chord = _addressed(host, body, ours or real)
+            with host.app.producer_or_acquire() as producer:
+                request.chord = _addressed(host, body, producer, part.headers)
                 # A failure that the mode tolerates shows as FAILURE, but must not fail the chord.
                 task.backend.on_chord_part_return(request, states.SUCCESS, None)
         elif (group := result.joined_chord) and host.counts_chords and request.id != _body_id(group):

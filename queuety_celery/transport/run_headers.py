@@ -55,6 +55,8 @@ class RunHeaders:
 
     def producer(self, real: Any, stored: Mapping[str, Any]) -> Any:
         """Stands in for ``real``. Celery calls it after the receivers, and so it has the last word."""
+        if not signals.before_task_publish.receivers and type(self._app.amqp) is AMQP:
+            return real
         return _Producer(
             real, lambda headers: {**stored, **{n: v for n, v in headers.items() if self._is_kept(n)}}
         )

@@ -47,7 +47,7 @@ def test_a_job_left_to_a_newer_worker_waits_and_uses_no_attempt(private_site):
     site = private_site
     run, job_id = claimed_job(site)
 
-    assert query(site, jobs.leave_to_newer_worker, run, job_id, TOKEN, lambda waited: 3600 * SECOND)
+    assert query(site, jobs.leave_to_others, run, job_id, TOKEN, lambda waited: 3600 * SECOND, None)
     assert standing(site, run) == ("pending", 0)
     assert query(site, outbox.lock_due, query(site, read_clock).reading, 10) == []
 

@@ -1,6 +1,6 @@
 """A dispatch: it makes a run, unless its key, its debounce or a full limit names one that exists."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from sqlalchemy import Connection
@@ -72,7 +72,15 @@ def dispatch_all(tx: Transaction, launches: Sequence[launch.Launch]) -> list[int
                 _request_start(change)
             advance.proceed(change)
         tx.save(changes.values())  # now, or the server may find the transaction idle for too long
+        _forget_finished_with(tx, changes.values())
     return [ids[digest] for digest in digests]
+
+
+def _forget_finished_with(tx: Transaction, saved: Iterable[Change]) -> None:
+    """So that memory does not grow with the number of runs."""
+    for run in (change.run for change in saved):
+        if run.live and not (run.ledger.has_tickets or run.visit.leaving or run.id in tx.to_proceed):
+            del tx.changes[run.id]
 
 
 def _lock_if_pending(tx: Transaction, run_id: int | None) -> Change | None:

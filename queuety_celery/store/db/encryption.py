@@ -15,6 +15,7 @@ from ...values.formats import Damaged, MissingKey
 
 MARK = b"\xff"
 PREFIX_BYTES = 5
+_FERNET_VERSION = b"\x80"
 
 
 class Keys:
@@ -90,8 +91,8 @@ def encrypt(data: bytes) -> bytes:
 
 
 def decrypt(stored: bytes) -> bytes:
-    if not stored.startswith(MARK):
-        return stored
+    if not stored.startswith(MARK) or stored[PREFIX_BYTES : PREFIX_BYTES + 1] != _FERNET_VERSION:
+        return stored  # plain, or damaged
     if (keys := in_use.get()) is None:
         raise missing_key(stored, has_others=False)
     return keys.decrypt(stored)

@@ -4,6 +4,7 @@ SQLAlchemy's own bookkeeping for a statement costs more than the database's work
 costs more than both.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ class Answer(NamedTuple):
     matched: int
     generated_id: int
     rows: Sequence[Sequence[Any]]
+    asked_at: float
+    """When its packet went out, by ``time.monotonic``."""
 
 
 @dataclass(frozen=True)
@@ -182,11 +185,13 @@ class Packet:
 
 
 def _answers(cursor: Any, sql: str, arguments: list[Any], count: int) -> Iterator[Answer]:
+    asked_at = time.monotonic()
     cursor.execute(sql, arguments)
     for place in range(count):
         if place:
             cursor.nextset()
-        yield Answer(cursor.rowcount, cursor.lastrowid or 0, cursor.fetchall() if cursor.description else ())
+        rows = cursor.fetchall() if cursor.description else ()
+        yield Answer(cursor.rowcount, cursor.lastrowid or 0, rows, asked_at)
 
 
 def _require_matches(statements: list[_Statement], answers: list[Answer]) -> None:

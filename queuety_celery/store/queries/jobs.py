@@ -143,10 +143,10 @@ def claim(
     """Take the job if it is due and nobody has it. One of the ``earlier`` tries may have taken it already."""
     key = {"of_run": run_id, "job_id": job_id}
     mark = {"lease": lease, "claim": token, "worker": worker, "task_id": task_id}
-    asked_at = time.monotonic()
     packet = Packet(db).add(_CLAIM, {**key, **mark}).add(_READ_JUST_CLAIMED, {**key, "token": token})
     taken, read = packet.send()
     rows, to_read = _READ_JUST_CLAIMED.rows_of(read), [token] if taken.matched else [*earlier]
+    asked_at = read.asked_at
     while not rows and to_read:
         token, asked_at = to_read.pop(), time.monotonic()
         rows = _READ_CLAIMED.read(db, {**key, "token": token})
