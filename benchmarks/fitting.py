@@ -1,8 +1,10 @@
 """What tracing and encryption cost a step, and what 1,000 followers cost an event loop."""
 
 import asyncio
+import gc
 import time
 from contextlib import ExitStack
+from itertools import product
 
 from cryptography.fernet import Fernet
 
@@ -67,13 +69,18 @@ async def follow(rig, run_ids):
 def followers(lab):
     with Rig(lab) as rig:
         flow = rig.queuety.workflow("talk").wait_for_signal("go").then("talk")
-        for runs in (10, FOLLOWERS):
+        for is_frozen, runs in product((False, True), (10, FOLLOWERS)):
+            if is_frozen:  # a full collection walks every imported module, which alone takes tens of ms
+                gc.collect()
+                gc.freeze()
             found = [
                 asyncio.run(follow(rig, flow.dispatch_many([{"pause": 1 / runs / 5}] * runs)))
                 for _ in range(3)
             ]
             stall, held = (max(column) for column in zip(*found, strict=True))
-            print(f"{FOLLOWERS} followers of {runs} runs: stall {stall * 1000:.0f} ms, {held} connections")
+            case = f"{FOLLOWERS} followers of {runs} runs{', after gc.freeze()' if is_frozen else ''}"
+            print(f"{case}: stall {stall * 1000:.0f} ms, {held} connections")
+        gc.unfreeze()
 
 
 if __name__ == "__main__":
