@@ -44,14 +44,14 @@ class RelayLoop:
         self._stopping.set()
 
     def run(self) -> None:
-        next_pass_at = 0.0
+        next_pass_at, turn = 0.0, self._rota.turn
         while not self._stopping.is_set():
             try:
                 with self.in_pass:
                     self._rota.beat_if_due()
-                    if time.monotonic() >= next_pass_at:
+                    if time.monotonic() >= next_pass_at or turn != self._rota.turn:
                         pause = self.one_pass()
-                        next_pass_at = time.monotonic() + pause
+                        next_pass_at, turn = time.monotonic() + pause, self._rota.turn
                 pause = min(next_pass_at - time.monotonic(), self._rota.seconds_to_beat())
             except Exception as error:
                 self._leases.forget()

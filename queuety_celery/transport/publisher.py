@@ -70,11 +70,21 @@ class Publisher:
 
     def publish(self, messages: Sequence[Message]) -> Receipt:
         receipt = Receipt()
+        if self._publish_rest(messages, receipt, in_pipelines=True) > 1 and receipt.refusal:
+            receipt.refusal = None  # a pipeline fails as a whole, and does not say which message is to blame
+            self._publish_rest(messages, receipt, in_pipelines=False)
+        return receipt
+
+    def _publish_rest(self, messages: Sequence[Message], receipt: Receipt, *, in_pipelines: bool) -> int:
+        """Returns how many messages its last write had."""
+        together: list[Message] = []
 
         def publish_rest(link: Link) -> None:
             while receipt.sent < len(messages):
                 started = time.monotonic()
-                together = _for_one_queue(messages, receipt.sent, link.pipeline_size)
+                together[:] = _for_one_queue(
+                    messages, receipt.sent, link.pipeline_size if in_pipelines else 1
+                )
                 try:
                     with link.pipeline(len(together)):
                         for message in together:
@@ -89,12 +99,12 @@ class Publisher:
 
         try:
             if messages:
-                self._using_link(publish_rest, self._host.queue(messages[0].queue))
+                self._using_link(publish_rest, self._host.queue(messages[receipt.sent].queue))
         except Refused as refused:
             receipt.refusal = str(refused)
         except BrokerDown:
             pass
-        return receipt
+        return len(together)
 
     def depth(self, queue_name: str) -> int:
         """Messages in the queue that no worker has taken yet."""

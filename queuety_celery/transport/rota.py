@@ -1,7 +1,7 @@
 """Relays take turns at polling, so that together they poll no more often than one does.
 
 Each has one poll interval in every round, by the database's clock. Nobody leads, so a relay that dies or
-loses its broker costs only its own turns, until the others notice.
+loses its broker costs only its own turns. The others share out a dead one's when its beats have stopped.
 """
 
 import time
@@ -20,6 +20,11 @@ class Rota:
         self._turn = micros(poll_seconds)
         self._place, self._count = 0, 1
         self._clock: Clock | None = None
+
+    @property
+    def turn(self) -> tuple[int, int]:
+        """This relay's place, and among how many."""
+        return self._place, self._count
 
     def seconds_to_beat(self) -> float:
         return 0 if self._clock is None else self._clock.asked_at + relays.BEAT_SECONDS - time.monotonic()

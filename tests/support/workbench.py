@@ -69,6 +69,16 @@ class Workbench:
         self.tasks += 1
         self._executor.execute(Delivery(job.run_id, job.id, f"task {self.tasks}", "workbench"))
 
+    def before_next_publish(self, monkeypatch, action):
+        send = self.engine.relay.send
+
+        def late(*arguments):
+            monkeypatch.undo()
+            action()
+            send(*arguments)
+
+        monkeypatch.setattr(self.engine.relay, "send", late)
+
     def drain(self, run=None):
         while any(run in (None, job.run_id) for job in self.released()):
             self.work(run)

@@ -5,9 +5,10 @@ batch as a new job, so that repeating it can never record an item twice.
 """
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from ...errors import DatabaseUnavailable
 from ...handlers.registry import Handler
@@ -32,6 +33,32 @@ _RECORD_AFTER_SECONDS = 0.1
 _LOOK_AFTER_SECONDS = 0.001
 
 
+def item_of(job: Job[BatchDetails], position: int, items: Mapping[int, str]) -> BatchItem:
+    ours = job.details
+    details = BranchDetails(
+        activation=ours.activation,
+        label=ours.label,
+        step=ours.step,
+        handler=ours.handler,
+        branch=position,
+        headers=ours.headers,
+        item=items[position],
+    )
+    # Events name an attempt by its claim, so each item gets a number of its own.
+    claim, number = (job.claim or 0) + position - ours.branch, job.task_number + position + 1
+    work = (f"{ours.activation}.{position}", job.queue, job.priority, number, details)
+    return BatchItem(job.run_id, *work, 0, 1, job.status, job.check_at, claim, job.worker, job.task_id)
+
+
+def fail_first_item(change: Change, job: Job[Any], failure: record.Failure) -> None:
+    """It overran its time-out. Such items are recorded one by one, so it is the only one that began."""
+    first = job.details.positions[:1]
+    item = item_of(job, first[0], branches.items(change.db, job.run_id, first))
+    fail = partial(record.failed_attempt, job=item, failure=failure, facts=record.facts_of(item))
+    change.finish(job)
+    batches.break_up(change, job, [fail], alone=False)
+
+
 class Batch:
     def __init__(self, engine: Engine, recorder: Recorder, task: TaskInHand) -> None:
         self._engine = engine
@@ -40,7 +67,7 @@ class Batch:
         self._job = cast(Job[BatchDetails], recorder.job)
         self._ended: list[Write] = []
         self._is_committed = False
-        self._looked_at = time.monotonic()
+        self._looked_at = 0.0
 
     def run(self, view: View, handler: Handler) -> Ending:
         if handler.limits:  # it was queued by a process that did not know of them
@@ -49,16 +76,20 @@ class Batch:
         assert fan is not None
         if positions[0] not in self._task.items:
             self._task.items = view.query(lambda db: branches.items(db, self._job.run_id, positions))
+        if not self._is_still_wanted():  # after the read, which may have met the items of a later step
+            return self._commit_all
+        # Time-outs and partial compensations need to know exactly which items have ended.
+        records_each = handler.transactional or handler.timeout or view.step.partial
         enough = len(positions) if fan.needed is None else fan.needed - fan.succeeded
         record_at = time.monotonic() + _RECORD_AFTER_SECONDS
         for position in positions[:enough]:
             result = self._attempt(view, handler, position)
-            if result.error or handler.transactional or time.monotonic() >= record_at or not self._goes_on():
+            if result.error or records_each or time.monotonic() >= record_at or not self._goes_on():
                 break
         return self._commit_all
 
     def _attempt(self, view: View, handler: Handler, position: int) -> TaskResult:
-        endings = _ItemEndings(self, self._item(position), self._recorder, view)
+        endings = _ItemEndings(self, item_of(self._job, position, self._task.items), self._recorder, view)
         try:
             arguments = WORK[JobKind.BRANCH].arguments(view, endings.job)
             return HandlerCall(self._engine, endings, self._task.surroundings).run(view, handler, arguments)()
@@ -67,25 +98,12 @@ class Batch:
         except Exception as error:  # never the handler's own
             return endings.after_engine_error(error)()
 
-    def _item(self, position: int) -> BatchItem:
-        job, ours = self._job, self._job.details
-        details = BranchDetails(
-            activation=ours.activation,
-            label=ours.label,
-            step=ours.step,
-            handler=ours.handler,
-            branch=position,
-            headers=ours.headers,
-            item=self._task.items[position],
-        )
-        # Events name an attempt by its claim, so each item gets a number of its own.
-        claim, number = (job.claim or 0) + position - ours.branch, job.task_number + position + 1
-        work = (f"{ours.activation}.{position}", job.queue, job.priority, number, details)
-        return BatchItem(job.run_id, *work, 0, 1, job.status, job.check_at, claim, job.worker, job.task_id)
-
     def _goes_on(self) -> bool:
-        if self._recorder.lease.lost or not self._task.surroundings.may_go_on():
-            return False
+        return (
+            not self._recorder.lease.lost and self._task.surroundings.may_go_on() and self._is_still_wanted()
+        )
+
+    def _is_still_wanted(self) -> bool:
         if time.monotonic() - self._looked_at < _LOOK_AFTER_SECONDS:
             return True
         found = None

@@ -48,6 +48,8 @@ class TaskInHand:
         """``hand_back`` undoes a claim that may or may not have been committed."""
         self.surroundings = delivery.surroundings
         self.next: Claimed | None = None
+        self.was_held_up = False
+        """Other work came between the claim of ``next`` and now, so its run may have changed."""
         self.items: dict[int, str] = {}
         """Of its batch, by position."""
         self._delivery = delivery
@@ -97,6 +99,11 @@ class TaskInHand:
         )
         tx = change.tx
         tx.claim_next = None
-        tx.after_commit.append(partial(setattr, self, "next", Claimed(claimed, change.run, change.clock)))
+
+        def take() -> None:
+            self.next = Claimed(claimed, change.run, change.clock)
+            self.was_held_up = bool(tx.outgoing or tx.has_near_timers or tx.afterwards)
+
+        tx.after_commit.append(take)
         tx.if_in_doubt.append(partial(self._hand_back, claimed))
         return claimed

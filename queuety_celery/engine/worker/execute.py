@@ -55,6 +55,8 @@ class Executor:
             while claimed := task.next:
                 job, task.next = claimed.job, None
                 delivery, tokens = replace(delivery, job_id=job.id), [job.claim or 0]
+                if task.was_held_up and not (claimed := self._read_again(job)):
+                    break
                 if job.kind is JobKind.STEP:
                     message, about = "Workflow %s, %s: runs inline in task %s.", log_context.about_job(job)
                     log.info(message, job.run_id, job.details.label, job.task_id, extra=about)
@@ -96,9 +98,17 @@ class Executor:
         recorder = Recorder(self._engine, self.keeper, self._backlog.get(), claimed, task)
         return Attempt(self._engine, recorder, claimed, task).run()
 
+    def _read_again(self, job: Job) -> Claimed | None:
+        try:
+            found = self._database.run_autocommit(lambda db: jobs.run_if_mine(db, job), patience=0)
+        except DatabaseUnavailable:
+            self._hand_back_later(job)
+            return None
+        return found and Claimed(job, *found)
+
     def _hand_back_later(self, job: Job) -> None:
         hand_back = partial(_hand_back, run_id=job.run_id, job_id=job.id, tokens=[job.claim or 0], pause=0)
-        error = DatabaseUnavailable("A commit went unanswered.")
+        error = DatabaseUnavailable("A claimed job could not start.")
         self._backlog.get().add(Waiting(partial(self._database.run_autocommit, hand_back, patience=0), error))
 
     def _leave_to_others(self, delivery: Delivery, tokens: list[int], error: Unreadable) -> TaskResult:

@@ -14,8 +14,9 @@ from ...store.tables.job_details import JobKind
 from ...store.tables.records import JobStatus
 from ..core import Engine
 from ..transaction.change import Transaction
-from . import record
+from . import batch, record
 from .faults import report_error
+from .work import WORK
 
 log = log_context.get_logger(__name__)
 
@@ -90,6 +91,9 @@ def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
         extra=log_context.about_job(job),
     )
     if job.kind is JobKind.BATCH:
+        if timeout and WORK[job.kind].is_current(change.run, job):
+            batch.fail_first_item(change, job.outside_chord(), failure)
+            return
         # Nobody knows which item is to blame, so none uses an attempt, and each gets a task of its own.
         failure = record.Failure(failure.problem, retry_in=None, uses_attempt=False)
     job = job.outside_chord()  # Celery may have reported it to its chord as failed

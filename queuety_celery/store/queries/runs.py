@@ -101,15 +101,17 @@ def insert_those_not_taken(db: Connection, rows: Sequence[dict[str, Any]]) -> li
     """As ``insert_unless_key_taken``, for some hundred runs of one workflow whose keys differ."""
     name, digests = rows[0]["name"], [row["key_digest"] for row in rows]
     _INSERT_IF_ABSENT.insert(db, rows)
-    query = using_index(select(_c.key_digest, _c.id, _c.revision), runs, "queuety_runs_key")
-    found = db.execute(query.where(_c.name == name, _c.key_digest.in_(digests)))
-    # A run is saved again before it is committed, so only these have revision 0.
-    by_digest = {digest: (run_id, revision == 0) for digest, run_id, revision in found}
-    return [
-        by_digest.get(digest)
-        or (db.execute(_BY_KEY, {"digest": digest, "workflow": name}).scalar_one(), False)
-        for digest in digests
-    ]
+    query = using_index(select(_c.key_digest, _c.id), runs, "queuety_runs_key").where(_c.name == name)
+    # A run is saved again before it is committed, so only the new ones have revision 0.
+    is_new = _c.revision == 0
+    ids = {row.key_digest: row.id for row in db.execute(query.where(_c.key_digest.in_(digests), is_new))}
+    new = set(ids.values())
+    if rest := [digest for digest in digests if digest not in ids]:
+        # As for _BY_KEY: a caller's snapshot may lack a run, or show a purged one in place of ours.
+        found = db.execute(query.where(_c.key_digest.in_(rest)).with_for_update(read=True)).all()
+        ids.update({row.key_digest: row.id for row in found})
+        new.update(db.scalars(select(_c.id).where(_c.id.in_([row.id for row in found]), is_new)))
+    return [(ids[digest], ids[digest] in new) for digest in digests]
 
 
 def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> Row:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from queuety_celery import DefinitionError, InvalidPayload, Limit
+from queuety_celery.transport.publisher import Publisher
 from tests.support.commits import commands_sent, lose_answer_to_next_commit
 
 
@@ -114,3 +115,31 @@ def test_bad_input_is_named_and_nothing_is_stored(bench, flow):
         with pytest.raises(DefinitionError, match=error):
             unfit.dispatch_many(payloads(2))
     assert stored(bench) == 0
+
+
+@pytest.mark.databases("mariadb", "mysql")
+def test_a_run_that_only_the_callers_snapshot_has_does_not_take_its_key(bench, flow):
+    (old,) = flow.dispatch_many(payloads(1), keys=["a"])
+    bench.drain()
+    with bench.site.engine.begin() as db:
+        db.exec_driver_sql("SELECT COUNT(*) FROM queuety_runs")
+        bench.queuety.delete_workflow(old)
+        ids = flow.dispatch_many(payloads(2), keys=["a", "b"], connection=db)
+    bench.drain()
+    assert [bench.status(run).state["seen"] for run in ids] == [0, 1]
+
+
+def test_a_message_that_cannot_be_published_does_not_hold_back_those_before_it(bench, flow, monkeypatch):
+    publish = Publisher._publish_one
+
+    def all_but_one(self, link, message):
+        if message.run_headers:
+            raise ValueError("only this one")
+        publish(self, link, message)
+
+    with bench.site.engine.begin() as db:
+        flow.dispatch_many(payloads(5), connection=db)
+        flow.dispatch({"n": 5}, connection=db, headers={"tenant": 1})
+    monkeypatch.setattr(Publisher, "_publish_one", all_but_one)
+    bench.engine.relay.send_due()
+    assert bench.site.queue_length() == 5

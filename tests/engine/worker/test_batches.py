@@ -1,10 +1,14 @@
 import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy
 
 from queuety_celery import DefinitionError, Limit, PermanentError, step_context
+from queuety_celery.engine.worker.recover import LeaseRecovery
+from queuety_celery.store.queries import branches
 from queuety_celery.store.tables import schema
 from tests.app import fanning
 from tests.support.commits import lose_answer_to_next_commit
@@ -247,3 +251,59 @@ def test_the_kit_runs_batches_and_bad_sizes_are_refused(desk):
         flow.for_each("items", double, batch_size=0)
     with pytest.raises(DefinitionError, match="each of its legs is a run"):
         flow.for_each("items", desk.flow("a"), batch_size=2)
+
+
+def test_a_batch_that_reads_its_items_late_is_never_given_those_of_the_next_step(bench, monkeypatch):
+    flow = bench.queuety.workflow("two")
+    flow = flow.for_each("debts", bench.item_handler("pay"), "paid", batch_size=2, mode="first_success")
+    flow.for_each("people", bench.item_handler("mail")).dispatch({"debts": TEN[:4], "people": list("abcd")})
+    read = branches.items
+
+    def read_late(*arguments):
+        monkeypatch.undo()
+        bench.work()  # the other batch
+        bench.work()  # the join
+        return read(*arguments)
+
+    monkeypatch.setattr(branches, "items", read_late)
+    bench.drain()
+
+    assert [call.item for call in bench.calls if call.name == "pay"] == [2]
+
+
+def test_no_item_starts_after_a_cancel_that_came_while_a_retry_was_published(bench, monkeypatch):
+    run = dispatch(bench, bench.item_handler("item", lambda item: 1 / item, backoff=[0]))
+    bench.before_next_publish(monkeypatch, lambda: bench.queuety.cancel_workflow(run))
+    bench.drain()
+    assert bench.items() == [0]
+
+
+def test_an_item_that_cannot_be_interrupted_times_out_alone(bench):
+    released = threading.Event()
+    slow = bench.item_handler(
+        "slow", lambda item: item == 2 and released.wait(60), timeout=0.1, max_attempts=1, backoff=[0]
+    )
+    run = dispatch(bench, slow, TEN[:4], mode="all_settled")
+
+    def is_taken_back():
+        LeaseRecovery(bench.engine, 0).run(bench.engine.view(run).now)
+        return bench.events(run, "attempt_failed")
+
+    with ThreadPoolExecutor() as threads:  # where no signal reaches a handler
+        threads.submit(bench.work)
+        wait_for(is_taken_back)
+        released.set()
+    bench.drain()
+
+    (failure,) = bench.status(run).state["out"]["failures"]
+    assert (failure["index"], failure["error_message"].partition(":")[0]) == (2, "StepTimeout")
+    assert bench.items() == TEN[:4]
+
+
+def test_a_partial_compensation_could_see_every_item_that_has_returned(bench):
+    recorded = []
+    pay = bench.item_handler("pay", lambda item: recorded.append(bench.status(run).progress["succeeded"]))
+    flow = bench.queuety.workflow("pay").for_each("items", pay, batch_size=10)
+    run = flow.compensate_with(bench.handler("refund"), partial=True).dispatch({"items": TEN})
+    bench.drain()
+    assert recorded == TEN

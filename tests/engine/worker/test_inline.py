@@ -180,3 +180,12 @@ def test_a_warm_shutdown_takes_effect_at_the_next_step(bench, pool):
 
     # The step has gone to the queue, from which Celery may still have taken it.
     assert (site.status(run).current_step > 0, "runs inline" in worker.log()) == (True, False)
+
+
+def test_no_step_starts_after_a_cancel_that_came_while_children_were_published(bench, monkeypatch):
+    child = bench.flow(bench.handler("child"))
+    flow = bench.flow(bench.handler("first")).inline(60).start_workflows("items", child, "ids")
+    run = flow.then(bench.handler("last")).dispatch({"items": [{}]})
+    bench.before_next_publish(monkeypatch, lambda: bench.queuety.cancel_workflow(run))
+    bench.drain(run)
+    assert [call.name for call in bench.calls] == ["first"]
