@@ -32,6 +32,14 @@ class Runtime:
         self.relay = Relay(app, self.database, self.settings)
         self.engine = Engine(self.database, Context(self.settings, registry, keys), self.relay)
         self.executor = Executor(self.engine)
+        self._app = app
+
+    def refuse_late_keys(self) -> None:
+        if not self.settings.encryption_keys and self._app.conf.get("queuety_encryption_keys"):
+            raise SetupError(
+                "queuety_encryption_keys was set after this process first used its workflows, so values "
+                "would be stored unencrypted. Set it before the first call."
+            )
 
 
 def _django_database() -> object:

@@ -9,9 +9,9 @@ from .. import steps
 from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
 from ..model import WaitMode, WaitModeName
-from ..values import checks
+from ..values import checks, records
 from ..values.checks import Seconds
-from .base import BuilderBase, Reminders, TargetRef, encoded
+from .base import BuilderBase, Payload, Reminders, TargetRef, encoded
 
 
 class SignalSteps(BuilderBase):
@@ -24,7 +24,7 @@ class SignalSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
-        match_payload: Mapping[str, Any] | None = None,
+        match_payload: Payload = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for a signal. Its data goes under ``result_key``, or else merges into the state."""
@@ -41,7 +41,7 @@ class SignalSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
-        match_payload: Mapping[str, Any] | None = None,
+        match_payload: Payload = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for all of the signals, or for any. ``result_key`` gets a dict by signal name."""
@@ -61,7 +61,7 @@ class SignalSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
-        match_payload: Mapping[str, Any] | None = None,
+        match_payload: Payload = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for ``approve_workflow``. ``reject_workflow`` fails the run."""
@@ -77,7 +77,7 @@ class SignalSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
-        match_payload: Mapping[str, Any] | None = None,
+        match_payload: Payload = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for ``submit_workflow_input``."""
@@ -94,7 +94,7 @@ class SignalSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
-        match_payload: Mapping[str, Any] | None = None,
+        match_payload: Payload = None,
         correlation_key: str | None = None,
     ) -> Self:
         """Wait for either answer, and store ``{outcome, signal, data}``."""
@@ -125,10 +125,11 @@ class SignalSteps(BuilderBase):
         timeout: Seconds | None,
         on_timeout: TargetRef | None,
         reminders: Reminders | None,
-        match_payload: Mapping[str, Any] | None,
+        match_payload: Payload,
         correlation_key: str | None,
         mode: WaitMode | WaitModeName = "all",
     ) -> dict[str, Any]:
+        match_payload = records.as_dict(match_payload, only_set=True)
         if not isinstance(match_payload, Mapping | None) or any(
             str(key).startswith("_") for key in match_payload or ()
         ):

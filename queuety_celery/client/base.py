@@ -45,6 +45,8 @@ class Client:
         return Inspector(self._engine, self.app.conf.task_default_queue, simulated=bool(self._test_engine))
 
     def _write(self, work: Callable[[Transaction], T], connection: Any, *, repeatable: bool = True) -> T:
+        if self._test_engine is None:
+            self._runtime().refuse_late_keys()
         if not hasattr(connection, "in_atomic_block"):
             return self._engine.write(work, connection=connection, repeatable=repeatable)
         if self._test_engine is not None:

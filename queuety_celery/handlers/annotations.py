@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from ..values import records
 
@@ -35,7 +35,9 @@ def _class_of(annotation: Any, function: Any) -> Any:
             annotation = eval(annotation, getattr(inner, "__globals__", None) or vars(module or object))
         except Exception:
             return None  # such as a name that is imported only for type checkers
-    return annotation if records.is_class(annotation) else None
+    if get_origin(annotation) is Annotated:
+        annotation = get_args(annotation)[0]
+    return annotation if records.classes_in(annotation) else None
 
 
 def convert(
@@ -50,5 +52,7 @@ def convert(
             what, kind = "item" if len(extra) > 1 else "data", of_second
             extra = (records.from_value(of_second, extra[0]), *extra[1:])
     except records.Mismatch as problem:
-        raise records.Mismatch(f"the {what} does not fit {kind.__name__}: {problem}") from problem.__cause__
+        raise records.Mismatch(
+            f"the {what} does not fit {records.name_of(kind)}: {problem}"
+        ) from problem.__cause__
     return typed, extra

@@ -17,7 +17,7 @@ from ..errors import DefinitionError, PermanentError, RetryAfter
 from ..handlers.calling import AttemptFailed
 from ..handlers.context import step_context
 from ..handlers.registry import Handler, Registry
-from ..values import checks
+from ..values import checks, records
 from . import task_routes
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -99,7 +99,7 @@ class TaskStep:
         value = self._run(self._arguments(state, dict(zip(("item", "index"), branch, strict=False))))
         if self._result_key is not None:
             return {self._result_key: value}
-        return value if branch or isinstance(value, Mapping) else None
+        return value if branch or isinstance(value, Mapping) or records.is_class(type(value)) else None
 
     def _arguments(self, state: Mapping[str, Any], branch: dict[str, Any]) -> dict[str, Any]:
         arguments = {}

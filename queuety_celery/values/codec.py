@@ -138,7 +138,7 @@ class Encoder:
         if (fields := records.as_dict(value)) is not value:
             outside, self.is_in_model = (
                 self.is_in_model,
-                self.is_in_model or isinstance(fields, records.FromModel),
+                self.is_in_model or hasattr(value, "model_dump"),
             )
             plain = self._plain(fields, depth)
             self.is_in_model = outside
@@ -167,7 +167,8 @@ class Encoder:
 
     def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
         plain = {}
-        for key, item in value.items():
+        for given, item in value.items():
+            key = records.as_json_key(given) if self.is_in_model and not isinstance(given, str) else given
             if not isinstance(key, str):
                 raise self._refuse(
                     f"has the key {key!r:.80}, and keys must be strings. Pass it through str()."

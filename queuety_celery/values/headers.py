@@ -15,13 +15,17 @@ def check(given: object) -> Mapping[str, Any]:
     if not isinstance(given, Mapping):
         raise checks.wrong("headers", "a dict", given, InvalidPayload)
     for name in given:
-        if len(codec.to_bytes(checks.name("A header's name", name, InvalidPayload))) > 128:
-            raise checks.wrong("A header's name", "at most 128 bytes long", name, InvalidPayload)
+        checks.name("A header's name", name, InvalidPayload)
     _require_json(codec.decode(encode(given)))
     return given
 
 
 def _require_json(value: Any) -> None:
+    for name in value if isinstance(value, dict) else ():
+        if len(codec.to_bytes(name)) > 128:
+            raise checks.wrong(
+                "A header's name, and any key in it,", "at most 128 bytes long", name, InvalidPayload
+            )
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             _require_json(member)

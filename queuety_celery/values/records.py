@@ -7,7 +7,8 @@ import dataclasses
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from ..errors import SetupError
 
@@ -25,16 +26,59 @@ def is_class(kind: object) -> bool:
     )
 
 
+def classes_in(annotation: Any) -> list[type]:
+    """It is one, or a union that has some."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    return [member for member in members if is_class(member)]
+
+
+def name_of(annotation: Any) -> str:
+    return " or ".join(one.__name__ for one in classes_in(annotation))
+
+
 def as_dict(value: Any, *, only_set: bool = False) -> Any:
     """Anything else is returned as it is. ``only_set`` leaves out a model's own fields that were not set."""
     if value is None or type(value) is dict or not is_class(type(value)):
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    only_set = only_set and not value.__pydantic_root_model__
     dumped = value.model_dump(
-        include=value.model_fields_set if only_set else None, by_alias=True, round_trip=True
+        include=value.model_fields_set if only_set else None, by_alias=False, round_trip=True
     )
-    return FromModel(dumped)
+    dumped = _under_keys_it_reads(value, dumped)
+    return FromModel(dumped) if isinstance(dumped, dict) else dumped
+
+
+def _under_keys_it_reads(value: Any, dumped: Any) -> Any:
+    """Pydantic can write a field under one alias and read it under another."""
+    if getattr(value, "__pydantic_root_model__", False):
+        return _under_keys_it_reads(value.root, dumped)
+    if isinstance(dumped, dict) and is_class(type(value)):
+        keys = _key_by_field(value.__class__)
+        return {
+            keys.get(name, name): _under_keys_it_reads(getattr(value, name, None), one)
+            for name, one in dumped.items()
+        }
+    if isinstance(dumped, dict) and isinstance(value, Mapping):
+        return {key: _under_keys_it_reads(value.get(key), one) for key, one in dumped.items()}
+    if isinstance(dumped, list | tuple) and isinstance(value, list | tuple) and len(value) == len(dumped):
+        return list(map(_under_keys_it_reads, value, dumped))
+    return dumped
+
+
+@lru_cache(maxsize=1024)
+def _key_by_field(kind: Any) -> dict[str, str]:
+    reads_aliases = getattr(kind, "model_config", {}).get("validate_by_alias", True)
+    aliased = ((name, alias) for name, aliases in _aliases_of(kind).items() for alias in reversed(aliases))
+    return {name: alias for name, alias in aliased if reads_aliases and isinstance(alias, str)}
+
+
+def _aliases_of(kind: Any) -> dict[str, list[Any]]:
+    fields = getattr(kind, "model_fields", None) or getattr(kind, "__pydantic_fields__", {})
+    return {
+        name: getattr(one.validation_alias, "choices", [one.validation_alias]) for name, one in fields.items()
+    }
 
 
 class FromModel(dict[str, Any]):
@@ -50,13 +94,18 @@ def as_json(value: Any) -> Any:
     return value.get_secret_value() if hasattr(value, "get_secret_value") else to_jsonable_python(value)
 
 
+def as_json_key(key: Any) -> str:
+    (text,) = as_json({key: None})
+    return str(text)
+
+
 @lru_cache(maxsize=1024)
-def _adapter(kind: type) -> Any:
+def _adapter(kind: Any) -> Any:
     try:
         from pydantic import TypeAdapter
     except ImportError:
         raise SetupError(
-            f"Checking a {kind.__name__} needs Pydantic 2: pip install 'queuety_celery[pydantic]'"
+            f"Checking a {name_of(kind)} needs Pydantic 2: pip install 'queuety_celery[pydantic]'"
         ) from None
     return TypeAdapter(kind)
 
@@ -64,23 +113,23 @@ def _adapter(kind: type) -> Any:
 @lru_cache(maxsize=1024)
 def _keys_of(kind: Any) -> frozenset[str]:
     keys = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    for name, field in (
-        getattr(kind, "model_fields", None) or getattr(kind, "__pydantic_fields__", {})
-    ).items():
-        aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
+    for name, aliases in _aliases_of(kind).items():
         keys |= {name, *(getattr(alias, "path", [alias])[0] for alias in aliases)}
     return frozenset(keys)
 
 
-def from_state(kind: type, state: Mapping[str, Any]) -> Any:
+def from_state(kind: Any, state: Mapping[str, Any]) -> Any:
     """Keys that the class lacks are neither read nor held against it."""
-    return from_value(kind, {key: state[key] for key in _keys_of(kind) if key in state})
+    classes = classes_in(kind)
+    if any(getattr(one, "__pydantic_root_model__", False) for one in classes):
+        return from_value(kind, dict(state))
+    return from_value(kind, {key: state[key] for one in classes for key in _keys_of(one) if key in state})
 
 
 def from_value(kind: Any, value: Any) -> Any:
     validate = _adapter(kind).validate_python
     try:
-        return validate(value)
+        return validate(value, strict=False)  # an enum or a tuple is not stored as one
     except Exception as error:  # a validator may raise anything
         if not isinstance(error, sys.modules["pydantic"].ValidationError):
             raise Mismatch(f"checking it raised {type(error).__name__}") from error

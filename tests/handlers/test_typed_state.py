@@ -4,11 +4,11 @@ import enum
 from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, HttpUrl, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl, RootModel, SecretStr
 
 from queuety_celery import END, DefinitionError, InvalidPayload
 
@@ -133,3 +133,48 @@ def test_enums_choose_a_branch_and_are_stored_as_their_values(desk):
 
     assert (status.status, status.state) == ("completed", {"nested": [1]})
     assert desk.queuety.workflow_artifact(status.workflow_id, "line").content == {"total": 0, "labels": []}
+
+
+class Countries(RootModel[list[str]]):
+    pass
+
+
+class Renamed(BaseModel):
+    read_as: int = Field(0, validation_alias="N")
+    written_as: int = Field(0, serialization_alias="W")
+
+
+class Awkward(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    speed: Speed
+    countries: Countries
+    by_number: dict[int, Renamed]
+    listed: list[Renamed]
+    own: int = Field(0, validation_alias="Own")
+
+
+def test_an_awkward_model_comes_back_as_it_was_given(desk):
+    renamed, seen = Renamed(N=5, written_as=6), []
+    countries = Countries(["DE", "FR"])
+    given = Awkward(speed=Speed.FAST, countries=countries, by_number={1: renamed}, listed=[renamed], Own=7)
+
+    def look(state: Annotated[Awkward | None, "a note"]):
+        seen.append(state)
+        return {"alone": countries}
+
+    assert run(desk, look, given).state["alone"] == ["DE", "FR"]
+    assert seen == [given]
+
+
+def test_a_task_may_return_a_model_and_a_wait_may_match_one(desk):
+    @desk.queuety.app.task(shared=False)
+    def task():
+        return Receipt(paid=True)
+
+    flow = desk.queuety.workflow("typed").then(desk.queuety.task_step(task))
+    waiting = desk.run(flow.wait_for_signal("paid", match_payload=Receipt(note="mine")), {})
+    for note in ("other", "mine"):
+        desk.queuety.signal(waiting.workflow_id, "paid", {"note": note})
+
+    assert desk.finish(waiting.workflow_id).state == {"paid": True, "note": "mine"}

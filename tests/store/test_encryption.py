@@ -1,13 +1,17 @@
 import json
+from functools import partial
 from hashlib import sha256
 
 import pytest
 from cryptography.fernet import Fernet
+from sqlalchemy import select
 
 from queuety_celery import Limit, SetupError
 from queuety_celery.admin import Admin
 from queuety_celery.engine.transaction import needs
+from queuety_celery.store.queries import rekeying
 from queuety_celery.store.tables import schema
+from queuety_celery.values.formats import MissingKey
 from tests.support import marked
 from tests.support.cli import cli
 from tests.support.marked import LONG, MARKER, PAYLOAD, tables_with
@@ -80,9 +84,9 @@ def test_plain_rows_stay_readable_and_rekey_takes_them_through_two_keys(bench, p
     )
 
     assert everything_read(process(OLD).queuety, runs) == before
-    rekeying = Admin(process(OLD).queuety).rekey()
-    next(progress for progress in rekeying if progress.rewritten)
-    rekeying.close()  # stopped half-way
+    passes = Admin(process(OLD).queuety).rekey()
+    next(progress for progress in passes if progress.rewritten)
+    passes.close()  # stopped half-way
     assert everything_read(process(OLD).queuety, runs) == before
     assert "Every stored value is under the first key" in cli(process(OLD).site, "rekey").stderr
     assert (tables_with(bench.site, MARKER, HASHES[0]), match_keys(bench)) == (set(), {None})
@@ -191,3 +195,30 @@ def test_a_bad_setting_is_named_without_showing_a_key(lab, keys):
     with pytest.raises(SetupError, match="queuety_encryption_keys") as raised:
         lab.site(settings={"queuety_encryption_keys": keys})
     assert [secret for secret in (OLD, "hunter2") if secret in str(raised.value)] == []
+
+
+def test_keys_that_are_set_after_the_first_call_stop_the_next_write(bench):
+    flow = bench.flow(bench.handler("step"))
+    flow.dispatch()
+    bench.site.app.conf.queuety_encryption_keys = [OLD]
+    with pytest.raises(SetupError, match="before the first call"):
+        flow.dispatch({"card": MARKER})
+
+
+def test_rekey_leaves_the_signals_of_a_run_that_is_looking_for_them(bench, process):
+    run = bench.queuety.workflow("wait").wait_for_signal("go").dispatch()
+    bench.queuety.signal(run, "other", {"n": 1})
+    keys = [tuple(row) for row in bench.rows(select(*schema.signals.primary_key))]
+    rewrite = partial(
+        process(OLD).engine.database.transact, partial(rekeying.rewrite, table=schema.signals, keys=keys)
+    )
+
+    assert (bench.engine.change(run, lambda _: rewrite()), rewrite()) == (0, 1)
+
+
+def test_a_jobs_values_that_cannot_be_read_are_not_written_over(process):
+    column = schema.outbox.c.details.type
+    with process(NEW).engine.database.using_keys():
+        stored = column.process_bind_param({"item": "1"}, None)
+    with process(OLD).engine.database.using_keys(), pytest.raises(MissingKey):
+        column.process_bind_param({**column.process_result_value(stored, None), "error": "lost"}, None)

@@ -109,6 +109,7 @@ def test_a_run_of_the_first_release_still_gets_its_publishers_headers(bench):
 @pytest.mark.parametrize(
     ("headers", "error"),
     [
+        ({"meta": {"k" * 300: 1}}, "at most 128 bytes"),
         ({"note": "x" * 8200}, "limit is 8 KiB. The largest is 'note'"),
         ({"id": "mine"}, "Celery's or ours"),
         ({"hostname": "mine"}, "Celery's or ours"),

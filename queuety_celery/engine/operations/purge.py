@@ -14,7 +14,7 @@ from ...store.db.database import read_clock
 from ...store.queries import debounces, held_signals, legs, purging, run_rows, runs
 from ...store.tables.records import Row
 from ...values import checks, clock
-from ...values.formats import Damaged
+from ...values.formats import Damaged, MissingKey
 from ..core import Engine
 from ..flow import waits
 from ..transaction.change import not_found
@@ -72,6 +72,10 @@ def _awaited_by(engine: Engine, run_id: int) -> set[int] | None:
         return waits.runs_referred_to(view) if any(view.definition.waits_for_runs()) else None
     except WorkflowNotFound:  # just purged, which says nothing of its definition
         return set()
+    except MissingKey as error:
+        raise MissingKey(
+            f"Nothing was deleted, since workflow {run_id} may need other runs. {error}"
+        ) from None
     except Damaged as error:
         raise QueuetyError(
             f"Nothing was purged: workflow {run_id} is damaged ({error}), so there is no telling "

@@ -156,6 +156,8 @@ class JobDocument(PlainDocument):
 
     def process_bind_param(self, value: Any, dialect: Any) -> bytes | None:
         if encryption.in_use.get() and (values := {key: value[key] for key in self.VALUES if key in value}):
+            if "encrypted" in value:  # it could not be read, and must not be written over
+                values = {**self.decrypt(value["encrypted"]), **values}
             encrypted = b64encode(encryption.encrypt(pack(codec.dump_json(values)))).decode()
             value = {**{key: value[key] for key in value if key not in values}, "encrypted": encrypted}
         return super().process_bind_param(value, dialect)

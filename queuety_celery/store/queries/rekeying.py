@@ -94,6 +94,9 @@ def rewrite(db: Connection, table: Table, keys: Sequence[Key]) -> int:
     """Returns how many of the rows it could lock."""
     if table is schema.blobs:
         return _rewrite_blobs(db, keys)
+    if table is schema.signals:  # a wait looks for them by match_key, in two statements under its run's lock
+        locked = runs.statuses(db, list({run_id for run_id, _ in keys}), lock=True, wait=False)
+        keys = [one for one in keys if one[0] in locked]
     key, columns = list(table.primary_key), _COLUMNS[table]
     listed = or_(false(), *(and_(*map(_equals, key, one)) for one in keys))
     query = using_index(select(*key, *columns), table, "PRIMARY").where(listed)
