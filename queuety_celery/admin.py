@@ -1,14 +1,15 @@
 """What the CLI, the dashboard and the metrics may do beyond the methods of ``Queuety``. Not for users."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Any
 
 from .builder import WorkflowBuilder
 from .client import Queuety
 from .definition import Definition
 from .engine.operations import control, rekey, signalling
-from .engine.transaction.actors import acting_as
+from .engine.transaction.actors import acting_as, of_this_process
 from .engine.transaction.change import Change
 from .errors import InvalidTransition
 from .inspection import redacted
@@ -19,7 +20,7 @@ from .transport import doctor
 from .transport.loop import RelayLoop
 from .values.redaction import Redactor
 
-__all__ = ["Admin", "LockedRun", "acting_as", "doctor"]
+__all__ = ["Admin", "LockedRun", "acting_as", "doctor", "of_this_process"]
 
 _OPERATIONS = {
     "retry_workflow": control.retry,
@@ -79,9 +80,9 @@ class Admin:
         runtime = self._queuety._runtime()
         return RelayLoop(runtime.engine, runtime.relay)
 
-    def purge_in_batches(self, older_than: timedelta | datetime) -> Iterator[int]:
-        """Yields how many runs each batch deleted."""
-        return self._queuety._purge_batches(older_than)
+    def purge_in_batches(self, older_than: timedelta | datetime, *, dry_run: bool = False) -> Iterator[int]:
+        """Yields how many runs each batch deleted, or would delete."""
+        return self._queuety._purge_batches(older_than, dry_run=dry_run)
 
     def apply_if(self, run_id: int, method: str, fits: Callable[[LockedRun], bool]) -> list[int]:
         """Do as that method of ``Queuety`` does, if the run still fits. Returns the runs that it reached."""
@@ -100,7 +101,14 @@ class Admin:
             return []
         return reached
 
-    def answer_gate(self, run_id: int, answer: str, visit_number: int | None) -> None:
+    def answer(self, run_id: int, answer: str, data: Any, signal: str | None, comment: str | None) -> None:
+        """As ``approve_workflow`` and its like. The comment goes into the timeline."""
+        new = replace(signalling.NewSignal.of(signal, data, None, answer), comment=comment)
+        self._queuety._answer(run_id, new, None)
+
+    def answer_gate(
+        self, run_id: int, answer: str, visit_number: int | None, comment: str | None = None
+    ) -> None:
         """Answers are stored, so a second click or an old page would otherwise answer the next gate."""
 
         def apply(change: Change) -> None:
@@ -109,7 +117,7 @@ class Admin:
                     f"Cannot {answer} workflow {run_id}: it is no longer waiting where that page showed it. "
                     "It may have been answered already. Look at the run again."
                 )
-            signalling.send(change, signalling.NewSignal(None, None, answer))
+            signalling.send(change, signalling.NewSignal(None, None, answer, comment=comment))
 
         self._queuety._change(run_id, apply)
 

@@ -60,7 +60,7 @@ class Definition:
             *(leg for legs in self.legs.values() for leg in legs.values()),
         ]
         has_new_option = plan.inline_seconds is not None or any(
-            (plan.on_failure, plan.on_complete, plan.signal_handlers, plan.limits)
+            (plan.on_failure, plan.on_complete, plan.signal_handlers, plan.limits, plan.search_paths)
         )
         self.format: int = max(
             *(step.format() for step in plan.steps),
@@ -104,7 +104,7 @@ class Definition:
                 yield child, waits or isinstance(step, RunWorkflow)
 
     def step_name(self, index: int) -> str | None:
-        return self.steps[index].name if index < len(self.steps) else None
+        return self.steps[index].name if 0 <= index < len(self.steps) else None
 
     def waits_for_runs(self, from_step: int = 0) -> Iterator[Step]:
         """Those from this step on, in the loops that lead back from there, and in the children of either."""
@@ -148,6 +148,7 @@ class Plan:
     limits: Sequence[Mapping[str, Any]] | None = None
     """The ``limit`` and its ``when_full``, for each ``with_limit``."""
     inline_seconds: float | None = None
+    search_paths: Sequence[Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ PriorityName = Literal["low", "normal", "high", "urgent"]
 ForEachModeName = Literal["all", "all_settled", "first_success", "quorum"]
 WaitModeName = Literal["all", "any", "quorum"]
 BackoffName = Literal["exponential", "linear", "fixed"]
+WaitType = Literal["signal", "workflow", "delay", "limit", "handler"]
 CompensationState = Literal["running", "completed", "failed"]
 
 ACTIVE: Final = (
@@ -207,7 +208,9 @@ class WorkflowEvent:
     traceback: str | None = None
     note: str | None = None
     actor: str | None = None
-    """Who did it, if it came through the command line or the dashboard."""
+    """Who did it, if it came through the command line or the dashboard, or mended the run."""
+    before: dict[str, Any] | None = None
+    """What ``update_state``, ``skip_step`` or ``upgrade_workflow`` replaced."""
 
 
 @dataclass(frozen=True)

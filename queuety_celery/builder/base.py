@@ -57,6 +57,7 @@ _METHODS = {
     "signal_handlers": "on_signal",
     "limits": "with_limit",
     "inline_seconds": "inline",
+    "search_paths": "search_by",
 }
 
 

@@ -14,6 +14,7 @@ from ..values.checks import Seconds
 from .base import BuilderBase
 
 WhenFull = Literal["wait", "skip", "replace"]
+_MOST_SEARCH_PATHS = 20
 
 
 class Options(BuilderBase):
@@ -106,6 +107,17 @@ class Options(BuilderBase):
     def inline(self, seconds: Seconds = 1) -> Self:
         """For this long, the worker that finishes a step runs the next in the same task. 0 turns it off."""
         return self._with(inline_seconds=checks.seconds("inline", seconds))
+
+    def search_by(self, *paths: str | tuple[str, ...]) -> Self:
+        """Index the text or the integer at each of these paths, for ``list_workflows(where=...)``."""
+        listed = [
+            *(self._plan.search_paths or ()),
+            *(checks.path("A path to search by", one) for one in paths),
+        ]
+        unique = [list(path) for path in dict.fromkeys(map(tuple, listed))]
+        if not paths or len(unique) > _MOST_SEARCH_PATHS:
+            raise checks.wrong("search_by's paths", f"1 to {_MOST_SEARCH_PATHS} state keys or tuples", paths)
+        return self._with(search_paths=unique)
 
     def max_attempts(self, n: int) -> Self:
         return self._with(max_attempts=checks.count("max_attempts", n))

@@ -2,7 +2,20 @@
 
 import click
 
-from . import actions, bulk, dashboard, limits, listing, metrics, privacy, purge, runs, service, watch
+from . import (
+    actions,
+    bulk,
+    dashboard,
+    limits,
+    listing,
+    mending,
+    metrics,
+    privacy,
+    purge,
+    runs,
+    service,
+    watch,
+)
 from .app import AppOption
 
 _COMMANDS = [
@@ -11,6 +24,7 @@ _COMMANDS = [
     *(watch.watch, limits.limits, limits.set_limit, privacy.delete, privacy.rekey),
     *actions.COMMANDS,
     *bulk.COMMANDS,
+    *mending.COMMANDS,
 ]
 for _command in _COMMANDS:
     if any(parameter.name == "run" for parameter in _command.params):

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
 from . import output, status
 from .app import as_operator, pass_queuety
@@ -64,15 +65,16 @@ def signal(queuety: Queuety, run: int, name: str, signal_id: str | None, data: A
     queuety.signal(run, name, data, signal_id=signal_id)
 
 
-def _answer(name: str, method: Callable[[Queuety, int, Any, str | None], None], text: str) -> click.Command:
+def _answer(name: str, text: str) -> click.Command:
     @click.command(name, help=text)
     @click.argument("run")
     @signal_option
+    @click.option("--comment", help="Why. It is shown in the timeline.")
     @pass_queuety
     @data_options
     @action
-    def answer(queuety: Queuety, run: int, signal: str | None, data: Any) -> None:
-        method(queuety, run, data, signal)
+    def answer(queuety: Queuety, run: int, signal: str | None, comment: str | None, data: Any) -> None:
+        Admin(queuety).answer(run, name, data, signal, comment)
 
     return answer
 
@@ -110,9 +112,9 @@ def replay(queuety: Queuety, file: str) -> int:
 COMMANDS = [
     run_template,
     signal,
-    _answer("approve", Queuety.approve_workflow, "Approve at the run's current or next gate."),
-    _answer("reject", Queuety.reject_workflow, "Reject at the run's current or next gate."),
-    _answer("input", Queuety.submit_workflow_input, "Give a run the input that it waits for."),
+    _answer("approve", "Approve at the run's current or next gate."),
+    _answer("reject", "Reject at the run's current or next gate."),
+    _answer("input", "Give a run the input that it waits for."),
     _plain("pause", Queuety.pause_workflow, "Let work in flight finish, and start no more."),
     _plain("resume", Queuety.resume_workflow, "Let a paused run go on."),
     _plain("fork", Queuety.fork_workflow, "Start an independent copy at the run's current step."),

@@ -1,9 +1,6 @@
 """Finding the user's ``Queuety``, and who is using it."""
 
 import functools
-import getpass
-import os
-import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,7 +10,7 @@ import click
 from celery import Celery
 from celery.app.utils import find_app
 
-from ..admin import acting_as
+from ..admin import acting_as, of_this_process
 from ..client import Queuety, attached_to
 from ..errors import describe
 from .exits import Failure, ending_plainly
@@ -69,11 +66,4 @@ def pass_queuety(command: Callable[..., None]) -> Callable[..., None]:
 
 def as_operator() -> AbstractContextManager[None]:
     """Changes made inside carry the operator's name in the timeline."""
-    return acting_as(printable(os.environ.get("QUEUETY_ACTOR") or f"{_user()}@{socket.gethostname()}"))
-
-
-def _user() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        return "unknown"
+    return acting_as(printable(of_this_process()))

@@ -58,6 +58,8 @@ class EventPrinter:
             yield Text(output.one_line(f"task {event.task_id} on {event.worker}"), "dim")
         if self._full and event.output not in (None, {}):
             yield Text(f"output {output.compact(event.output)}")
+        if self._full and event.before:
+            yield Text(f"before {output.compact(event.before)}")
         if self._full and event.traceback:
             yield Text(output.printable(event.traceback.rstrip()), "red")
         elif event.error:

@@ -1,54 +1,41 @@
 """Finding runs by a filter, and showing them as a table."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 import click
 from rich.console import Console, OverflowMethod
 from rich.text import Text
 
+from ..bulk import Filter
 from ..client import Queuety
-from ..model import COMPENSATION_STATES, CompensationState, StatusName, WorkflowStatus, WorkflowSummary
+from ..errors import QueuetyError
+from ..inspection.filters import parse_moment, parse_where
+from ..model import (
+    COMPENSATION_STATES,
+    WaitType,
+    WorkflowStatus,
+    WorkflowSummary,
+)
 from . import output
 from .app import pass_queuety
 from .arguments import json_option
 
-_PAGE = 1000
+_MOMENT = "As in 2030-01-31 or 2030-01-31T14:00, in UTC unless it has an offset."
 _WIDTH_WITH_ERRORS = 110
 
 
-@dataclass(frozen=True)
-class Filter:
-    status: WorkflowStatus | StatusName | None = None
-    name: str | None = None
-    key: str | None = None
-    compensation: CompensationState | None = None
-    error: str | None = None
+def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    def callback(ctx: click.Context, parameter: click.Parameter, given: Any) -> Any:
+        try:
+            return None if given in (None, ()) else parse(given)
+        except QueuetyError as error:
+            raise click.BadParameter(output.printable(str(error))) from None
 
-    def fits_error(self, error: str | None) -> bool:
-        return (self.error or "") in (error or "")
-
-    def runs(
-        self, queuety: Queuety, before: int | None = None, page: int = _PAGE
-    ) -> Iterator[WorkflowSummary]:
-        """Newest first."""
-        size = _PAGE if self.error else min(page, _PAGE)
-        while True:
-            found = queuety.list_workflows(
-                status=self.status,
-                name=self.name,
-                idempotency_key=self.key,
-                compensation=self.compensation,
-                limit=size,
-                before=before,
-            )
-            yield from (run for run in found if self.fits_error(run.error))
-            if len(found) < size:
-                return
-            before = found[-1].workflow_id
+    return callback
 
 
 def _not_empty(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -67,9 +54,22 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--key", callback=_not_empty, help="The exact idempotency key.")
     @click.option("--compensation", type=click.Choice(COMPENSATION_STATES), help="Its status.")
     @click.option("--error", callback=_not_empty, help="Text that the run's error contains.")
+    @click.option(
+        "--where",
+        multiple=True,
+        metavar="PATH=VALUE",
+        callback=_parsed_by(parse_where),
+        help="A field of search_by, as in customer=7 or address.city=Oslo. Repeatable.",
+    )
+    @click.option("--key-prefix", callback=_not_empty, help="The start of the idempotency key.")
+    @click.option("--created-after", metavar="TIME", callback=_parsed_by(parse_moment), help=_MOMENT)
+    @click.option("--created-before", metavar="TIME", callback=_parsed_by(parse_moment), help=_MOMENT)
+    @click.option("--wait-type", type=click.Choice(get_args(WaitType)), help="What the run waits for.")
     @functools.wraps(command)
     def with_filter(queuety: Queuety, **arguments: Any) -> None:
-        wanted = Filter(**{field.name: arguments.pop(field.name) for field in fields(Filter)})
+        wanted = Filter(
+            **{field.name: arguments.pop(field.name) for field in fields(Filter) if field.name in arguments}
+        )
         command(queuety, wanted=wanted, **arguments)
 
     return with_filter

@@ -25,17 +25,18 @@ def _age(ctx: click.Context, parameter: click.Parameter, text: str) -> timedelta
 
 @click.command()
 @click.option("--older-than", required=True, callback=_age, metavar="AGE", help="Such as 90d, 12h or 30min.")
+@click.option("--dry-run", is_flag=True, help="Count what would go, and delete nothing.")
 @yes_option
 @json_option
 @pass_queuety
-def purge(queuety: Queuety, older_than: timedelta, yes: bool, as_json: bool) -> None:
+def purge(queuety: Queuety, older_than: timedelta, dry_run: bool, yes: bool, as_json: bool) -> None:
     """Delete runs that finished longer ago than AGE."""
     admin = Admin(queuety)
     admin.check_schema()
     database = admin.database_name
     # Fixed now, so that what goes is what the question named, however long the answer takes.
     cutoff = datetime.now(timezone.utc) - older_than
-    if not yes:
+    if not (yes or dry_run):
         output.note(
             f"In {database}, purged runs cannot be retried or undone, and their keys can be used again."
         )
@@ -44,11 +45,11 @@ def purge(queuety: Queuety, older_than: timedelta, yes: bool, as_json: bool) -> 
     try:
         with output.progress_bar() as bar:
             task = bar.add_task("purge", total=None)
-            for count in admin.purge_in_batches(older_than if yes else cutoff):
+            for count in admin.purge_in_batches(older_than if yes else cutoff, dry_run=dry_run):
                 deleted += count
                 bar.advance(task, count)
     finally:
         if as_json:
-            output.print_json({"deleted": deleted})
+            output.print_json({"deleted": 0, "would_delete": deleted} if dry_run else {"deleted": deleted})
         else:
-            click.echo(f"Deleted {output.counted(deleted, 'run')}.")
+            click.echo(f"{'Would delete' if dry_run else 'Deleted'} {output.counted(deleted, 'run')}.")

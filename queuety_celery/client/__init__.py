@@ -25,6 +25,7 @@ from ..values.checks import Seconds
 from .aio import AsyncQueuety
 from .dispatcher import Dispatcher
 from .managing import Managing
+from .mending import Mending
 from .reading import Reading
 from .signalling import Signalling
 
@@ -52,7 +53,7 @@ def attached_to(app: Celery) -> "Queuety | None":
     return found
 
 
-class Queuety(Reading, Signalling, Managing):
+class Queuety(Reading, Signalling, Managing, Mending):
     """Durable workflows on ``app``, stored at ``url`` or ``queuety_url``. Opens no connection."""
 
     def __init__(self, app: Celery, url: str | URL | Engine | None = None) -> None:

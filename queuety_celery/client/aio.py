@@ -25,6 +25,7 @@ from ..values import checks
 from ..values.checks import Seconds
 from .base import Client, as_run_id
 from .managing import Managing
+from .mending import Mending
 from .reading import Reading
 from .signalling import Signalling
 
@@ -103,6 +104,9 @@ class AsyncQueuety:
     purge = _as_coroutine(Managing.purge)
     set_limit = _as_coroutine(Managing.set_limit)
     put_artifact = _as_coroutine(Managing.put_artifact)
+    update_state = _as_coroutine(Mending.update_state)
+    skip_step = _as_coroutine(Mending.skip_step)
+    upgrade_workflow = _as_coroutine(Mending.upgrade_workflow)
 
     async def dispatch(
         self,

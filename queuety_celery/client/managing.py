@@ -69,8 +69,8 @@ class Managing(Client):
         """Delete the runs that finished longer ago than this, or before this moment. Returns how many."""
         return sum(self._purge_batches(older_than))
 
-    def _purge_batches(self, older_than: Seconds | datetime) -> Iterator[int]:
-        return purge.batches(self._engine, purge.cutoff_for(self._engine, older_than))
+    def _purge_batches(self, older_than: Seconds | datetime, *, dry_run: bool = False) -> Iterator[int]:
+        return purge.batches(self._engine, purge.cutoff_for(self._engine, older_than), dry_run=dry_run)
 
     def set_limit(
         self, name: str, *, concurrency: int | None = None, rate: str | float | None = None

@@ -1,6 +1,7 @@
 """The calls that read runs."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from ..engine.flow import artifacts
@@ -9,13 +10,14 @@ from ..engine.operations import (
 )
 from ..errors import QueuetyError
 from ..inspection import reading, streams, updates
+from ..inspection.filters import Where
 from ..model import (
-    COMPENSATION_STATES,
     Artifact,
     CompensationState,
     Explanation,
     LimitStatus,
     StatusName,
+    WaitType,
     WorkflowEvent,
     WorkflowSignal,
     WorkflowState,
@@ -51,20 +53,28 @@ class Reading(Client):
         limit: int = 50,
         before: int | None = None,
         compensation: CompensationState | None = None,
+        where: Where | None = None,
+        key_prefix: str | None = None,
+        created_after: datetime | None = None,
+        created_before: datetime | None = None,
+        wait_type: WaitType | None = None,
     ) -> list[WorkflowSummary]:
-        """Newest first. For the next page, pass the last id as ``before``."""
-        if compensation not in (None, *COMPENSATION_STATES):
-            raise checks.wrong(
-                "compensation", "'running', 'completed' or 'failed'", compensation, QueuetyError
-            )
-        return reading.summaries(
-            self._engine,
+        """Newest first. For the next page, pass the last id as ``before``.
+
+        ``where`` has paths that the workflow gave to ``search_by``. All must match, and a list means any.
+        """
+        return self._inspector.runs(
+            checks.count("limit", limit, 0, QueuetyError),
+            before and checks.count("before", before, 0, QueuetyError),
+            status=status,
+            name=name,
+            idempotency_key=idempotency_key,
             compensation=compensation,
-            status=status and checks.choice("status", status, WorkflowStatus, QueuetyError).value,
-            name=name and checks.key("name", name, QueuetyError),
-            idempotency_key=idempotency_key and checks.key("idempotency_key", idempotency_key, QueuetyError),
-            limit=checks.count("limit", limit, 0, QueuetyError),
-            before=before and checks.count("before", before, 0, QueuetyError),
+            where=where,
+            key_prefix=key_prefix,
+            created_after=created_after,
+            created_before=created_before,
+            wait_type=wait_type,
         )
 
     def find_workflow(self, name: str, key: str) -> int | None:

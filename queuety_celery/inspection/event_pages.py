@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..engine.operations import history
 from ..engine.transaction.view import View
 from ..model import WorkflowEvent
 from ..steps.parallel import Parallel
@@ -14,7 +15,7 @@ from ..values.state import State
 from . import previews
 
 _OUTPUT_KEYS = 10
-_FACTS = {field.name for field in fields(WorkflowEvent)} - {"output"}
+_FACTS = {field.name for field in fields(WorkflowEvent)} - {"output", "before"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def _output(view: View, event: Event) -> Any:
     details = event.details
     if "branch_output" not in details:
         return details.get("output", {})
-    if isinstance(view.definition.steps[details["step_index"]], Parallel):
+    if (index := details.get("step_index")) is not None and isinstance(
+        view.definition.steps[index], Parallel
+    ):
         return codec.load_json(details["branch_output"])
     return {"": details["branch_output"]}
 
@@ -60,8 +63,7 @@ def output_as_json(view: View, number: int) -> str | None:
     details = view.query(lambda db: events.details(db, view.run.id, number))
     redactor = view.context.settings.redactor
     if "branch_output" in details:
-        step = view.definition.steps[details["step_index"]]
-        return codec.encode_trusted(redactor.value(step.shown_branch_output(details["branch_output"])))
+        return codec.encode_trusted(redactor.value(history.branch_output(view, details)))
     return (
         previews.as_one_object(State(details["output"], view.fetch), redactor)
         if "output" in details

@@ -18,6 +18,7 @@ _CHUNKS_PER_READ = 500
 _STEP_MARKS = {
     "step_completed": "completed",
     "step_timed_out": "completed",
+    "step_skipped": "completed",
     "step_failed": "failed",
     "compensation_completed": "undone",
     "compensation_failed": "failed",
@@ -49,11 +50,11 @@ def step_marks(view: View) -> dict[int, str]:
     marks: dict[int, str] = {}
     for event in view.query(lambda db: events.of_run(db, run.id, [*_STEP_MARKS, "rewound"])):
         index = event.details.get("step_index")
+        if index is None:
+            continue
         if event.kind == "rewound":
-            marks = {
-                step: mark for step, mark in marks.items() if not precedes(event.details["step_index"], step)
-            }
-        elif index is not None:
+            marks = {step: mark for step, mark in marks.items() if not precedes(index, step)}
+        else:
             marks[index] = _STEP_MARKS[event.kind]
     if run.live and not view.past_last_step:
         marks[run.step] = "running" if run.status is WorkflowStatus.RUNNING else "waiting"

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from ..engine.core import Engine
 from ..model import Explanation, LimitStatus, WorkflowSummary
 from ..store.db.database import read_clock
 from ..values.clock import to_datetime
 from ..values.formats import MissingKey
-from . import counts, following, health, limits, reading
+from . import counts, filters, following, health, limits, reading
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
 
@@ -28,9 +29,9 @@ class Inspector:
         except MissingKey as error:
             return Explanation("handler_missing", f"The run cannot be read here. {error}", ())
 
-    def runs(self, limit: int, before: int | None = None, **equal: str | int | None) -> list[WorkflowSummary]:
-        """Newest first, by status, compensation, name, idempotency_key or parent_id."""
-        return reading.summaries(self._engine, limit=limit, before=before, **equal)
+    def runs(self, limit: int, before: int | None = None, **wanted: Any) -> list[WorkflowSummary]:
+        """Newest first. It takes the arguments of ``filters.checked``."""
+        return reading.summaries(self._engine, filters.checked(**wanted), limit, before)
 
     def counts(
         self, *, name: str | None = None, idempotency_key: str | None = None, parent_id: int | None = None

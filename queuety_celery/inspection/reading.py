@@ -1,7 +1,9 @@
 """Reading runs for users."""
 
 import time
+from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection
@@ -14,16 +16,18 @@ from ..engine.transaction.change import not_found
 from ..engine.transaction.view import Context, View
 from ..engine.worker.record import missing_handler_error
 from ..errors import DatabaseUnavailable
-from ..model import LIVE, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
+from ..model import LIVE, WaitType, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
 from ..steps.outcomes import AwaitSignals
 from ..store.db.database import read_clock
-from ..store.queries import artifacts, jobs, runs, signals, tickets
-from ..store.tables.records import JobStatus, Ledger, Row, Run, Wait, member
+from ..store.queries import artifacts, jobs, runs, search, signals, tickets
+from ..store.tables.records import Job, JobStatus, Ledger, Row, Run, Wait, member
 from ..values import codec
 from ..values.clock import to_datetime
 from ..values.formats import Damaged
 
 log = log_context.get_logger(__name__)
+
+_CANDIDATES_AT_ONCE = 100
 
 
 def _moment(stored: int) -> datetime:
@@ -52,23 +56,57 @@ def _summary_fields(row: Row) -> dict[str, Any]:
     }
 
 
-def summaries(engine: Engine, **filters: Any) -> list[WorkflowSummary]:
-    """A damaged run is left out and the page is filled up, because a short page means the last."""
-    rows = engine.database.run(lambda db: runs.newest(db, **filters))
-    found = []
-    for row in rows:
-        try:
-            found.append(WorkflowSummary(**_summary_fields(row)))
-        except Damaged as error:
-            log.error(
-                "Workflow %s is damaged (%s), and is not listed.",
-                row.id,
-                error,
-                extra=log_context.about(row.id),
-            )
-    if len(found) < len(rows) == filters["limit"]:
-        found += summaries(engine, **{**filters, "limit": len(rows) - len(found), "before": rows[-1].id})
-    return found
+def summaries(
+    engine: Engine, filters: search.Filters, limit: int, before: int | None
+) -> list[WorkflowSummary]:
+    """A run that is left out is made up for, because a short page means the last."""
+    found: list[WorkflowSummary] = []
+    while len(found) < limit:
+        wanted = limit - len(found) if filters.wait_type is None else max(limit, _CANDIDATES_AT_ONCE)
+        rows = engine.database.run(partial(search.newest, filters=filters, limit=wanted, before=before))
+        fitting = (
+            engine.database.run(partial(_waiting_so, filters.wait_type, rows)) if filters.wait_type else rows
+        )
+        for row in fitting:
+            try:
+                found.append(WorkflowSummary(**_summary_fields(row)))
+            except Damaged as error:
+                message = "Workflow %s is damaged (%s), and is not listed."
+                log.error(message, row.id, error, extra=log_context.about(row.id))
+        if len(rows) < wanted:
+            break
+        before = rows[-1].id
+    return found[:limit]
+
+
+def _waiting_so(wait_type: WaitType, rows: Sequence[Row], db: Connection) -> list[Row]:
+    ledgers, now = runs.ledgers(db, [row.id for row in rows]), read_clock(db).reading
+
+    def fits(row: Row) -> bool:
+        if row.id not in ledgers:
+            return False
+        if own := _wait_type_of(ledgers[row.id], row.status in LIVE, now):
+            return own == wait_type
+        if wait_type in ("handler", "limit") and _missing_handlers(jobs.sample(db, row.id)):
+            return wait_type == "handler"
+        return wait_type == "limit" and bool(tickets.awaited_limits(db, row.id))
+
+    return list(filter(fits, rows))
+
+
+def _wait_type_of(ledger: Ledger, is_live: bool, now: int) -> WaitType | None:
+    """As far as the ledger tells. A run that waits for nothing of these may wait for a handler or a limit."""
+    visit = ledger.visit
+    if visit.fan or not is_live:
+        return None
+    if visit.entered and visit.wait:
+        return "signal" if visit.wait.for_signals else "workflow"
+    return "delay" if visit.due_at or (ledger.starts_at or 0) > now else None
+
+
+def _missing_handlers(sample: Sequence[tuple[Job, str | None]]) -> list[str]:
+    waiting = (job for job, _ in sample if job.status is not JobStatus.RUNNING and not job.details.lacks_key)
+    return [job.handler for job in waiting if job.details.missing_since and job.handler]
 
 
 def summary_of(view: View) -> WorkflowSummary:
@@ -115,22 +153,22 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
         None if (run.ledger.undo_error or "") in (run.error or "") else run.ledger.undo_error,
     ]
     if run.live or run.compensation == owed.RUNNING:
-        for job, progress in jobs.sample(db, run_id):
+        for job, progress in (sample := jobs.sample(db, run_id)):
             if progress is not None:
                 fields["progress"] = codec.decode(progress)
             if job.details.lacks_key and job.status is not JobStatus.RUNNING:
                 errors.append(f"MissingKey: {job.details.lacks_key}")
-            elif job.details.missing_since and job.handler and job.status is not JobStatus.RUNNING:
-                errors.append(missing_handler_error(job.handler))
-                fields.update(wait_type="handler", waiting_for=[job.handler])
+        for handler in _missing_handlers(sample):
+            errors.append(missing_handler_error(handler))
+            fields.update(wait_type="handler", waiting_for=[handler])
+    wait_type = _wait_type_of(run.ledger, run.live, view.now)
     if fan := run.visit.fan:
         fields["progress"] = {"total": fan.total, "succeeded": fan.succeeded, "failed": fan.failed}
-    elif run.live and run.visit.entered and run.visit.wait:
+    elif wait_type == "delay":
+        until = to_datetime(run.visit.due_at or run.ledger.starts_at or 0)
+        fields.update(wait_type="delay", wait_details={"until": until})
+    elif wait_type and run.visit.wait:
         fields.update(_wait_fields(view, run.visit.wait))
-    elif run.live and run.visit.due_at:
-        fields.update(wait_type="delay", wait_details={"until": to_datetime(run.visit.due_at)})
-    elif run.live and (run.ledger.starts_at or 0) > view.now:
-        fields.update(wait_type="delay", wait_details={"until": to_datetime(run.ledger.starts_at or 0)})
     if run.ledger.has_tickets and not fields["wait_type"] and (names := tickets.awaited_limits(db, run_id)):
         fields.update(wait_type="limit", waiting_for=names)
     return WorkflowState(**{**fields, "error": "\n".join(dict.fromkeys(filter(None, errors))) or None})

@@ -18,7 +18,11 @@ def status(redactor: Redactor, run: WorkflowState) -> WorkflowState:
 
 
 def event(redactor: Redactor, shown: WorkflowEvent) -> WorkflowEvent:
-    return replace(shown, output=redactor.value(shown.output)) if redactor else shown
+    return (
+        replace(shown, output=redactor.value(shown.output), before=redactor.value(shown.before))
+        if redactor
+        else shown
+    )
 
 
 def artifact(redactor: Redactor, found: Artifact) -> Artifact:

@@ -23,7 +23,7 @@ class Route:
     took: dict[int, timedelta] = field(default_factory=dict)
     """The time from entering each step to leaving it, the last time."""
     left: dict[int, str] = field(default_factory=dict)
-    """How each step ended the last time: completed, timed_out, failed or interrupted."""
+    """How each step ended the last time: completed, timed_out, failed, interrupted or skipped."""
     moves: set[tuple[int, int]] = field(default_factory=set)
     forked_at: int = 0
     entered_at: datetime | None = None
@@ -33,6 +33,8 @@ class Route:
         """Returns the step that the events left last."""
         previous, self.entered_at = None, None
         for event in events:
+            if event.step_index is None and event.kind.startswith("step_"):
+                continue  # an upgrade has removed its step
             index = event.step_index or 0
             if event.kind == "forked":
                 self.forked_at = index

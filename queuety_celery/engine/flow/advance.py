@@ -110,6 +110,12 @@ def _end(change: Change) -> None:
         owed.hook(change, "on_complete", handler, at_once=True)
 
 
+def leave_if_ready(change: Change) -> None:
+    """Also while the run is paused."""
+    if change.run.visit.leaving:
+        _leave(change, change.run.visit.leaving)
+
+
 def _leave(change: Change, where_to: dict[str, Any]) -> bool:
     ready = leaving.is_ready(change)
     if isinstance(ready, Fail):
@@ -318,6 +324,11 @@ def _count_repeats(change: Change, target: int, repeating: bool) -> None:
         repeats[str(here)] = count + 1
 
 
+def end_wait_status(change: Change) -> None:
+    if change.run.status in ACTIVE:
+        change.run.status = WorkflowStatus.RUNNING
+
+
 def move_to(change: Change, index: int) -> None:
     """A new activation: whatever still carries the old number is now harmless."""
     run = change.run
@@ -325,8 +336,7 @@ def move_to(change: Change, index: int) -> None:
         branches.delete(change.db, run.id, by_key=change.tx.borrowed)
     if run.visit.wait is not None:
         waits.leave(change, run.visit.wait)
-    if run.status in ACTIVE:
-        run.status = WorkflowStatus.RUNNING
+    end_wait_status(change)
     run.step = index
     run.ledger.activation += 1
     run.ledger.visit = Visit()

@@ -71,8 +71,8 @@ def _report_to(parent: Change, child: Change) -> None:
 
 
 def changes(parent: Change, child_id: int, final: State) -> State:
-    """What a child did not start with. Only after a signal can its start differ from the parent's state."""
-    if not parent.definition.signal_handlers:
+    """What a child did not start with. Only a signal or an operator changes its parent meanwhile."""
+    if not (parent.definition.signal_handlers or parent.run.ledger.is_mended):
         return final
     first = events.details(parent.db, child_id, 1)["state"]
     return final.without([key for key, entry in final.entries.items() if entry == first.get(key)])

@@ -10,9 +10,9 @@ from ..transaction.change import Change
 from . import failure, owed
 
 
-def start(change: Change) -> None:
+def start(change: Change, since: int | None = None) -> None:
     if seconds := change.definition.plan.deadline_seconds:
-        due_at = change.run.ledger.deadline_at = change.now + micros(seconds)
+        due_at = change.run.ledger.deadline_at = (since or change.now) + micros(seconds)
         details = DeadlineDetails(activation=change.activation, label=change.label("deadline"))
         job = change.new_job(f"deadline.{due_at}", details)
         change.hold(replace(job, due_at=due_at), JobStatus.PENDING, due_at)

@@ -74,11 +74,12 @@ def pruned(view: View, state: State, output: Entries) -> list[str]:
     return [key for key in state.entries if key not in kept]
 
 
-def check_state_size(view: View, output: Entries, *, by_signal: bool = False) -> Fail | None:
+def check_state_size(view: View, output: Entries, *, by: str | None = None) -> Fail | None:
+    """``by`` says where the output is from, unless that is the step."""
     if not output:
         return None
-    state, who = view.state.merged(output), "a signal" if by_signal else f"step {view.step.name!r}"
-    size = size_of(state.without([] if by_signal else pruned(view, state, output)).entries)
+    state, who = view.state.merged(output), by or f"step {view.step.name!r}"
+    size = size_of(state.without([] if by else pruned(view, state, output)).entries)
     if _is_over(size, limit := view.definition.plan.max_state_bytes):
         return Fail(
             f"BudgetExceeded: {who} would grow the state to {size:,} bytes, and max_state_bytes is {limit:,}."

@@ -1,4 +1,6 @@
-"""Leaving a step that will not complete, for an error route or where a signal's handler says."""
+"""Leaving a step that will not complete, for an error route, for a signal's handler or for an operator."""
+
+from typing import Any
 
 from ...model import ACTIVE, WorkflowStatus
 from ...steps.outcomes import Fail
@@ -8,8 +10,10 @@ from ...values.state import Entries
 from ..transaction.change import Change
 from . import compensate, legs, owed
 
+SKIPPED = "step_skipped"
 
-def begin(change: Change, kind: str, goto: str, output: Entries, **facts: str) -> None:
+
+def begin(change: Change, kind: str, goto: str | None, output: Entries, **facts: Any) -> None:
     """``kind`` and ``facts`` are for the event that is recorded when the run moves."""
     run, visit = change.run, change.run.visit
     visit.leaving = {"kind": kind, "goto": goto, "output": change.pack(output), "facts": facts}

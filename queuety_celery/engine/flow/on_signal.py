@@ -83,32 +83,39 @@ def vet(view: View, outcome: Advance) -> Advance | Fail:
             f"The steps are {', '.join(names):.1000}.",
             undo=False,
         )
-    return guardrails.check_state_size(view, outcome.output, by_signal=True) or outcome
+    return guardrails.check_state_size(view, outcome.output, by="a signal") or outcome
 
 
 def finish(change: Change, name: str, number: int, outcome: Advance, facts: dict[str, Any]) -> None:
     run, visit = change.run, change.run.visit
     _consume(change, number)
     output = change.pack(outcome.output)
-    run.entries = change.state.merged(output).entries
-    if change.definition.plan.prune_after:  # like the payload, it came from outside, and is never pruned
-        run.ledger.payload_keys = list(dict.fromkeys([*run.ledger.payload_keys, *output]))
+    merge_from_outside(change, output)
     change.record("signal_handled", output=output, note=name, **facts)
     if run.ledger.undoing:
         return
     # NEXT ends a wait. It never skips a step that the run is about to enter, or to retry.
     if outcome.goto is not None and (outcome.goto != NEXT or _is_waiting(visit)):
         leaving.begin(change, "step_interrupted", outcome.goto, {}, note=f"by the signal {name}")
-    elif output and visit.due_at:
-        _read_delay_again(change)
-    elif (
-        output
-        and run.live
-        and visit.entered
-        and visit.wait
-        and (problem := waits.refresh(change, visit.wait))
-    ):
+    elif output and (problem := read_wait_again(change)):
         failure.fail(change, problem)
+
+
+def merge_from_outside(change: Change, output: Entries) -> None:
+    run = change.run
+    run.entries = change.state.merged(output).entries
+    if change.definition.plan.prune_after:  # like the payload, it is never pruned
+        run.ledger.payload_keys = list(dict.fromkeys([*run.ledger.payload_keys, *output]))
+
+
+def read_wait_again(change: Change) -> Fail | None:
+    """The state has changed, and with it perhaps what the step waits for."""
+    visit = change.run.visit
+    if visit.due_at:
+        _read_delay_again(change)
+    elif change.run.live and visit.entered and visit.wait:
+        return waits.refresh(change, visit.wait)
+    return None
 
 
 def _consume(change: Change, number: int) -> None:

@@ -99,5 +99,7 @@ def for_current_step(change: Change, output: Entries | None = None) -> None:
     only_join_is_left = visit.fan is not None and visit.fan.has_settled() and not visit.failed
     if output is None and (only_join_is_left or (change.step.partial and visit.started)):
         output = change.step.output_so_far(change)
+        if visit.leaving and visit.leaving["kind"] == "step_skipped":
+            output = {**output, **visit.leaving["output"]}
     if output is not None:
         snapshot(change, change.state.merged(output).entries)

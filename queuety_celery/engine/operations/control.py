@@ -26,16 +26,22 @@ def resume(change: Change) -> None:
 
 
 def retry(change: Change) -> None:
+    require_status("retry", change.run.id, change.run.status)
+    require_retriable(change, "retry")
+    retrying.restart(change)
+
+
+def require_retriable(change: Change, verb: str) -> None:
+    """Of a run that has failed."""
     run = change.run
-    require_status("retry", run.id, run.status)
     if run.ledger.undoing:
         raise InvalidTransition(
-            f"Cannot retry workflow {run.id}: it is failed and {compensate.why_final(change)}. "
+            f"Cannot {verb} workflow {run.id}: it is failed and {compensate.why_final(change)}. "
             "Dispatch a new run."
         )
     if run.ledger.is_leg:
         raise InvalidTransition(
-            f"Cannot retry workflow {run.id}: it is a failed leg. "
+            f"Cannot {verb} workflow {run.id}: it is a failed leg. "
             f"Retry its parent {run.ledger.ancestors[-1]}, which retries its failed legs."
         )
     # The parent needs no lock: it leaves a child under the child's.
@@ -44,10 +50,9 @@ def retry(change: Change) -> None:
     ).items():
         if parent.visit.child_id != run.id:
             raise InvalidTransition(
-                f"Cannot retry workflow {run.id}: it is failed, and its parent {parent_id} has been rewound "
+                f"Cannot {verb} workflow {run.id}: it is failed, and its parent {parent_id} has been rewound "
                 "and no longer waits for it, so its work could happen twice. Cancel it instead."
             )
-    retrying.restart(change)
 
 
 def cancel(change: Change) -> None:

@@ -149,6 +149,7 @@ def replay(tx: Transaction, run: Mapping[str, Any]) -> int:
 def _load(tx: Transaction, run: Mapping[str, Any], ancestors: list[int], now: int) -> int:
     _require_needed_runs(tx, run["needs"])
     change = tx.lock(_insert(tx.db, run, ancestors, now))
+    change.lacks_search_rows = True
     change.record("replayed", note=f"from an export of workflow {run['workflow_id']}")
     for job in run["jobs"]:
         _queue_again(change, job)

@@ -12,6 +12,7 @@ _HOW_IT_ENDED = {
     "step_completed": "was answered",
     "step_timed_out": "timed out",
     "step_failed": "was rejected or timed out",
+    "step_skipped": "was skipped",
     "step_interrupted": "was left because of a signal",
 }
 

@@ -1,5 +1,6 @@
 """A run's past, read from its events."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from ...errors import InvalidTransition
 from ...model import WorkflowEvent
 from ...store.queries import events
 from ...store.tables.records import Event
+from ...values import codec
 from ...values.clock import to_datetime
 from ...values.state import Entries, State
 from ..flow import guardrails
@@ -14,7 +16,8 @@ from ..transaction.view import View
 
 _SHOWN = {shown.name for shown in fields(WorkflowEvent)}
 _STARTS = ("dispatched", "forked", "rewound")
-MILESTONES = (*_STARTS, "step_completed", "step_timed_out", "step_failed", "step_interrupted")
+_CHANGES = ("signal_handled", "state_updated")
+MILESTONES = (*_STARTS, "step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped")
 """The events that tell a run's way through its steps."""
 
 
@@ -34,21 +37,19 @@ class Checkpoint:
 def after_step(view: View, index: int) -> Checkpoint:
     """The run as it was when the step last completed. An event holds a whole state, or a step's changes."""
     found, now = None, Checkpoint({})
-    for event in view.query(
-        lambda db: events.of_run(db, view.run.id, [*MILESTONES, "debounced", "signal_handled"])
-    ):
+    for event in view.query(lambda db: events.of_run(db, view.run.id, [*MILESTONES, "debounced", *_CHANGES])):
         details = event.details
         if event.kind in (*_STARTS, "debounced"):
             now = Checkpoint(details["state"], details.get("transitions", 0), details.get("written", []))
             continue
         state = State(now.state, view.fetch).merged(details["output"]).without(details.get("pruned", ()))
-        if event.kind == "signal_handled":
+        if event.kind in _CHANGES:
             now = replace(now, state=state.entries)
             continue
         written = guardrails.recent_writes(view, now.written, details["output"])
         groups, goto = details.get("groups", {}), details.get("goto")
         now = Checkpoint(state.entries, now.transitions + 1, written, groups, goto, details["activation"])
-        if details["step_index"] == index and event.kind != "step_interrupted":
+        if details.get("step_index") == index and event.kind != "step_interrupted":
             found = now
     if found is None:
         raise InvalidTransition(
@@ -69,9 +70,13 @@ def timeline(view: View) -> list[WorkflowEvent]:
 
 def public_event(view: View, event: Event) -> WorkflowEvent:
     details = {key: value for key, value in event.details.items() if key in _SHOWN}
-    if "output" in details:
-        details["output"] = State(details["output"], view.fetch).to_dict()
+    for name in details.keys() & {"output", "before"}:
+        details[name] = State(details[name], view.fetch).to_dict()
     if "branch_output" in event.details:
-        step = view.definition.steps[event.details["step_index"]]
-        details["output"] = step.shown_branch_output(event.details["branch_output"])
+        details["output"] = branch_output(view, event.details)
     return WorkflowEvent(event.kind, to_datetime(event.created_at), **details)
+
+
+def branch_output(view: View, details: Mapping[str, Any]) -> Any:
+    index, output = details.get("step_index"), details["branch_output"]
+    return codec.decode(output) if index is None else view.definition.steps[index].shown_branch_output(output)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from datetime import datetime
 from functools import partial
 
@@ -35,14 +36,19 @@ def cutoff_for(engine: Engine, older_than: checks.Seconds | datetime) -> int:
     return clock.from_datetime(older_than)
 
 
-def batches(engine: Engine, cutoff: int) -> Iterator[int]:
+def batches(engine: Engine, cutoff: int, *, dry_run: bool = False) -> Iterator[int]:
     """Delete the runs that finished before ``cutoff``, yielding each batch's count."""
-    needed, after = _awaited_later(engine, cutoff), 0
+    needed, after, counted = _awaited_later(engine, cutoff), 0, set[int]()
     while rows := engine.database.run(partial(purging.page, after=after, cutoff=cutoff, most=_RUNS_PER_PAGE)):
         if all(row.created_at >= cutoff for row in rows):
             return  # ids rise with time
         for run_ids in _split([row for row in rows if row.over and row.id not in needed]):
-            yield len(engine.database.transact(partial(_delete, run_ids=run_ids, cutoff=cutoff)))
+            if not dry_run:
+                yield len(engine.database.transact(partial(_delete, run_ids=run_ids, cutoff=cutoff)))
+                continue
+            doomed = engine.database.run(partial(_doomed, run_ids=run_ids, cutoff=cutoff, as_if_gone=counted))
+            counted.update(doomed)
+            yield len(doomed)
         after = rows[-1].id
 
 
@@ -114,6 +120,15 @@ def _refusal(db: Connection, run_id: int, kept: int) -> InvalidTransition:
 
 
 def _delete(db: Connection, run_ids: list[int], cutoff: int) -> list[int]:
+    if doomed := _doomed(db, run_ids, cutoff):
+        run_rows.delete(db, doomed)
+        debounces.forget(db, doomed)
+    return doomed
+
+
+def _doomed(
+    db: Connection, run_ids: list[int], cutoff: int, as_if_gone: AbstractSet[int] = frozenset()
+) -> list[int]:
     rows = purging.lock_if_over(db, run_ids, cutoff)
     needed_by: dict[int, set[int]] = defaultdict(set)
     for target_id, watcher_id in purging.watchers(db, run_ids):
@@ -121,17 +136,14 @@ def _delete(db: Connection, run_ids: list[int], cutoff: int) -> list[int]:
     for row in rows:
         if row.parent_id is not None:
             needed_by[row.id].add(row.parent_id)
-    unsettled = purging.unsettled(db, set().union(*needed_by.values())) if needed_by else set()
+    unsettled = purging.unsettled(db, set().union(*needed_by.values()) - as_if_gone) if needed_by else set()
     doomed: list[int] = []
     busy = purging.with_jobs(db, run_ids) | purging.with_working_child(db, run_ids)
     busy |= purging.with_working_leg(db, run_ids)
-    owners = legs.owners(db, run_ids)
+    owners = {leg: owner for leg, owner in legs.owners(db, run_ids).items() if owner not in as_if_gone}
     for row in rows:  # parents come first, so their children can go with them
         stays_with_owner = row.id in owners and owners[row.id] not in doomed
         if row.id not in busy and not stays_with_owner and not needed_by[row.id] & unsettled:
             doomed.append(row.id)
             unsettled.discard(row.id)
-    if doomed:
-        run_rows.delete(db, doomed)
-        debounces.forget(db, doomed)
     return doomed

@@ -30,6 +30,7 @@ class NewSignal:
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     """Stands in for a missing id, so that repeating the transaction cannot store the signal twice."""
     gate: str | None = None
+    comment: str | None = None
 
     @classmethod
     def of(
@@ -89,7 +90,8 @@ def store(change: Change, new: NewSignal) -> bool:
             f"Cannot signal workflow {run.id}: it is failed and {compensate.why_final(change)}, so it will "
             "never wait again. Undo whatever this signal reports, or dispatch a new run."
         )
-    change.record("signal_received", note=f"{name} ({new.answer})" if new.answer else name)
+    note = f"{name} ({new.answer})" if new.answer else name
+    change.record("signal_received", note=f"{note}: {new.comment}" if new.comment else note)
     run.ledger.signals_waiting += name in change.definition.signal_handlers
     return True
 

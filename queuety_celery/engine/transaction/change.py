@@ -6,6 +6,7 @@ row of that run. Limits and their allowances come last. Deadlocks that remain ar
 
 import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -18,7 +19,7 @@ from ...definition import Definition
 from ...errors import DatabaseBusy, WorkflowNotFound
 from ...model import WorkflowStatus
 from ...store.db.prepared import Packet
-from ...store.queries import blobs, branches, events, jobs, runs, snapshots
+from ...store.queries import blobs, branches, events, jobs, runs, search, snapshots
 from ...store.tables.job_details import PAUSED_JOBS, FollowUpDetails, JobDetails, JobKind, Ticket, WakeDetails
 from ...store.tables.records import BatchItem, Event, Job, JobStatus, Run
 from ...values import codec, headers
@@ -162,7 +163,8 @@ class Change(View):
         self._saved_entries = run.entries
         self._saved_columns = runs.small_columns(run)
         self._saved_ledger: str | None = None
-        self._is_new = is_new
+        self._is_new = self.lacks_search_rows = is_new
+        self._search_terms: dict[int, bytes | None] = {}
         self._long_texts: dict[str, str] = {}
         # A handler that returns the whole state has not changed its long values.
         self._stored = set() if is_new else set(long_digests(run.entries))
@@ -235,7 +237,7 @@ class Change(View):
         here = {"step_index": self.run.step, "step_name": self.definition.step_name(self.run.step)}
         present = {key: value for key, value in {**here, **details}.items() if value is not None}
         if actor := actors.current.get():
-            present["actor"] = actor
+            present.setdefault("actor", actor)
         self._events.append(Event(ledger.events, kind, self.clock.now(), present))
 
     @property
@@ -354,6 +356,8 @@ class Change(View):
     def _write_run(self, packet: Packet) -> None:
         run, columns, ledger = self.run, runs.small_columns(self.run), self.run.ledger.dumps()
         values = {name: value for name, value in columns.items() if value != self._saved_columns[name]}
+        if self.definition.plan.search_paths:
+            self._find_search_terms(self.definition.plan.search_paths)
         if run.entries is not self._saved_entries:
             values["state"] = run.entries = self._saved_entries = self.pack(run.entries)
         if "step" in values:
@@ -363,6 +367,14 @@ class Change(View):
         elif values or ledger != self._saved_ledger:
             runs.save_if_unchanged(packet, run, {**values, "ledger": ledger}, Outdated)
         self._saved_columns, self._saved_ledger, self._locked = columns, ledger, True
+
+    def _find_search_terms(self, paths: Sequence[Sequence[str]]) -> None:
+        old, new = self._saved_entries, self.run.entries
+        for place, path in enumerate(paths):
+            if self.lacks_search_rows or old.get(path[0]) != new.get(path[0]):
+                self._search_terms[place] = None
+                with suppress(LookupError):
+                    self._search_terms[place] = search.term(path, self.state.at(path))
 
     def _write_rows(self, packet: Packet) -> None:
         run_id, finished, new_jobs = self.run.id, self._finished, self._new_jobs
@@ -381,6 +393,9 @@ class Change(View):
         if self._branch_outputs or self._branch_errors:
             branches.end(packet, run_id, self._branch_outputs, self._branch_errors)
             self._branch_outputs, self._branch_errors = {}, {}
+        if self._search_terms:
+            search.write(packet, run_id, self._search_terms, is_first=self.lacks_search_rows)
+            self._search_terms, self.lacks_search_rows = {}, False
         while self._snapshots:
             snapshots.insert(packet, run_id, *self._snapshots.pop())
         events.insert(packet, run_id, self._events)

@@ -1,4 +1,4 @@
 """Which revision of the tables this release needs, and where a database keeps its own."""
 
-REVISION = 3
+REVISION = 4
 VERSION_TABLE = "queuety_version"

@@ -1,6 +1,6 @@
 """What streaming steps have yielded, numbered from 0 within each activation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection, func, select
 
@@ -47,3 +47,11 @@ def read(
 def latest_activation(db: Connection, run_id: int, step: int) -> int:
     """Zero if the step has yielded nothing."""
     return db.scalar(select(func.max(_c.activation)).where(_c.run_id == run_id, _c.step == step)) or 0
+
+
+def renumber(db: Connection, run_id: int, places: Mapping[int, int]) -> None:
+    """A step that has no new place gets -1."""
+    of_run = _c.run_id == run_id
+    for step, activation in db.execute(select(_c.step, _c.activation).where(of_run).distinct()).all():
+        its = chunks.update().where(of_run, _c.step == step, _c.activation == activation)
+        db.execute(its.values(step=places.get(step, -1)))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from ..db.columns import in_batches
 from ..db.prepared import Packet, Prepared
@@ -11,6 +11,7 @@ from ..tables.records import Event, Row
 from ..tables.schema import events
 
 _c = events.c
+_REWRITE = Prepared(events.update().where(_c.run_id == bindparam("of_run"), _c.number == bindparam("at")))
 _INSERT = Prepared(events.insert())
 
 
@@ -23,6 +24,10 @@ def of_run(db: Connection, run_id: int, kinds: Collection[str] | None = None) ->
     if kinds is not None:
         query = query.where(_c.kind.in_(kinds))
     return [Event(*row) for row in db.execute(query.order_by(_c.number))]
+
+
+def rewrite(db: Connection, run_id: int, event: Event) -> None:
+    _REWRITE.write(db, {"of_run": run_id, "at": event.number, "details": event.details})
 
 
 def count(db: Connection, run_id: int) -> int:

@@ -233,6 +233,12 @@ def lock(db: Connection, run_id: int, job_id: str) -> Job | None:
     return None if row is None else to_job(row)
 
 
+def lock_all_and_get_running(db: Connection, run_id: int) -> list[Job]:
+    query = using_index(select(_c.id, _c.status), outbox, "PRIMARY").where(_c.run_id == run_id)
+    running = [row.id for row in db.execute(query.with_for_update()) if row.status == JobStatus.RUNNING]
+    return [job for job_id in running if (job := lock(db, run_id, job_id))]
+
+
 def _of_kinds(run_id: int, kinds: Collection[JobKind]) -> tuple[Any, ...]:
     return _c.run_id == run_id, _c.kind.in_([kind.value for kind in kinds])
 

@@ -22,9 +22,7 @@ _IDS_PER_READ = 500
 _c = runs.c
 RUN_WORDS = (Now(), _c.status, _c.compensation, _c.revision, _c.step, _c.definition_hash, _c.finished_at)
 RUN_TEXTS = (_c.error, _c.state, _c.ledger, _c.headers)
-_SUMMARY_COLUMNS = [
-    column for column in _c if column.name not in ("state", "ledger", "key_digest", "headers")
-]
+SUMMARY_COLUMNS = [column for column in _c if column.name not in ("state", "ledger", "key_digest", "headers")]
 _INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
 
@@ -37,7 +35,7 @@ _INSERT_IF_ABSENT = Prepared(insert_if_absent(runs))
 _INSERT_NOW = Prepared(runs.insert().values(created_at=Now()))
 _SAVE = Prepared(runs.update().where(_IS_THIS, _c.revision == bindparam("seen")))
 _STATUS = select(_c.status, _c.compensation).where(_IS_THIS)
-_WHOLE = select(*_SUMMARY_COLUMNS, _c.state, _c.ledger).where(_IS_THIS)
+_WHOLE = select(*SUMMARY_COLUMNS, _c.state, _c.ledger).where(_IS_THIS)
 # In a caller's REPEATABLE READ transaction, only a locking read sees the row behind a duplicate key.
 _BY_KEY = (
     select(_c.id)
@@ -139,6 +137,10 @@ def save_if_unchanged(packet: Packet, run: Run, values: dict[str, Any], changed:
     run.revision += 1
 
 
+def save_definition(db: Connection, run_id: int, **columns: Any) -> None:
+    db.execute(runs.update().where(_c.id == run_id).values(columns))
+
+
 def save_first_ledger(packet: Packet, run: Run, ledger: str) -> None:
     """For a run that this transaction has stored. Many share one statement."""
     packet.update_each(_c.ledger, _c.id, {run.id: ledger}, also="revision = 1")
@@ -184,13 +186,6 @@ def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] 
 
 def whole(db: Connection, run_id: int) -> Row:
     return db.execute(_WHOLE, {"run_id": run_id}).first()
-
-
-def newest(db: Connection, limit: int, before: int | None, **equal: Any) -> Sequence[Row]:
-    query = matching(select(*_SUMMARY_COLUMNS), equal)
-    if before is not None:
-        query = query.where(_c.id < before)
-    return db.execute(query.order_by(_c.id.desc()).limit(limit)).all()
 
 
 def matching(query: Any, equal: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, case, false, select
+from sqlalchemy import Connection, case, false, func, select
 from sqlalchemy.exc import IntegrityError
 
 from ..db.columns import using_index
@@ -66,3 +66,10 @@ def newest_unconsumed(db: Connection, run_id: int, most: int) -> Sequence[Row]:
 
 def consume(db: Connection, run_id: int, numbers: Collection[int]) -> None:
     db.execute(signals.update().where(_c.run_id == run_id, _c.number.in_(numbers)).values(consumed=True))
+
+
+def match_afresh(db: Connection, run_id: int, handled: Collection[str]) -> int:
+    """Match keys hold for one definition only. Returns how many waiting signals have one of these names."""
+    unconsumed = (_c.run_id == run_id, _c.consumed == false())
+    db.execute(signals.update().where(*unconsumed).values(match_key=None))
+    return db.execute(select(func.count()).where(*unconsumed, _c.name.in_(list(handled)))).scalar_one()

@@ -160,6 +160,8 @@ class Ledger:
     held_above: list[str] = field(default_factory=list)
     """The allowances of which the runs that wait for this one hold slots."""
     is_replaced: bool = False
+    is_mended: bool = False
+    """An operator has changed its state or its definition."""
     visit: Visit = field(default_factory=Visit)
 
     def uid_at(self, position: int) -> str:

@@ -64,6 +64,8 @@ runs = _table(
     Index("queuety_runs_name_status", "name", "status"),
     Index("queuety_runs_compensation", "compensation"),
     Index("queuety_runs_parent", "parent_id"),
+    Index("queuety_runs_key_start", "idempotency_key", mysql_length=100, mariadb_length=100),
+    Index("queuety_runs_created", "created_at"),
     sqlite_autoincrement=True,
 )
 
@@ -87,6 +89,15 @@ outbox = _table(
     Column("task_id", Text),
     Column("progress", Encoded),
     Index("queuety_outbox_check", "status", "check_at"),
+)
+
+# A row for each path of a run's search_by. The term is a hash of the path and its value, if it has one.
+search = _table(
+    "search",
+    _key("run_id"),
+    _key("place", Integer),
+    Column("term", short_bytes(16)),
+    Index("queuety_search_term", "term", "run_id"),
 )
 
 events = _table(

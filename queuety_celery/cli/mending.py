@@ -1,0 +1,53 @@
+"""Commands that mend one run."""
+
+from typing import Any
+
+import click
+
+from ..client import Queuety
+from .actions import action
+from .app import pass_queuety
+from .arguments import data_options
+from .runs import find_template
+
+reason_option = click.option("--reason", help="Why. It is shown in the timeline.")
+
+
+@click.command("update-state")
+@click.argument("run")
+@click.option("--remove", multiple=True, metavar="KEY", help="A key to take out of the state. Repeatable.")
+@reason_option
+@pass_queuety
+@data_options
+@action
+def update_state(queuety: Queuety, run: int, remove: tuple[str, ...], reason: str | None, data: Any) -> None:
+    """Merge the data into the state of a run that is at rest."""
+    if data is None and not remove:
+        raise click.UsageError("Give --data, --data-file or --remove.")
+    queuety.update_state(run, data, remove=remove, reason=reason)
+
+
+@click.command("skip-step")
+@click.argument("run")
+@reason_option
+@pass_queuety
+@data_options
+@action
+def skip_step(queuety: Queuety, run: int, reason: str | None, data: Any) -> None:
+    """Go on as if the current step had returned the data."""
+    queuety.skip_step(run, data, reason=reason)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("template", required=False)
+@reason_option
+@pass_queuety
+@action
+def upgrade(queuety: Queuety, run: int, template: str | None, reason: str | None) -> None:
+    """Move a run to a registered template, by default that of its own name."""
+    name = template or queuety.workflow_status(run).name
+    queuety.upgrade_workflow(run, find_template(queuety, name), reason=reason)
+
+
+COMMANDS = [update_state, skip_step, upgrade]

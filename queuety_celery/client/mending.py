@@ -1,0 +1,46 @@
+"""The calls that mend a run. Each adds an event with who did it, why, and what was there before."""
+
+from collections.abc import Iterable
+
+from ..builder import WorkflowBuilder
+from ..builder.base import Payload
+from ..engine.flow import launch
+from ..engine.operations import dispatching, mending, upgrading
+from ..errors import InvalidPayload
+from ..steps.outcomes import Advance
+from ..values import checks, records
+from ..values.state import public_entries
+from .base import Client
+
+
+class Mending(Client):
+    def update_state(
+        self, id: int, values: Payload, *, remove: Iterable[str] = (), reason: str | None = None
+    ) -> None:
+        """Merge ``values`` into the state of a run that is paused, failed, waiting or in a delay."""
+        if isinstance(remove, str) or not isinstance(remove, Iterable):
+            raise checks.wrong("remove", "a list of state keys", remove, InvalidPayload)
+        entries = public_entries(records.as_dict(values, only_set=True), "values")
+        keys, why = list(dict.fromkeys(remove)), _checked(reason)
+        if both := entries.keys() & set(keys):
+            raise InvalidPayload(f"The key {min(both)!r} is both set and removed. Leave it out of one.")
+        self._change(id, lambda change: mending.update_state(change, entries, keys, why))
+
+    def skip_step(self, id: int, output: Payload = None, *, reason: str | None = None) -> None:
+        """Go on as if the current step had returned ``output``."""
+        outcome, why = Advance.returning(output), _checked(reason)
+        self._change(id, lambda change: mending.skip_step(change, outcome, why))
+
+    def upgrade_workflow(self, id: int, workflow: WorkflowBuilder, *, reason: str | None = None) -> None:
+        """Move the run to another definition, at the step with the same name."""
+        if not isinstance(workflow, WorkflowBuilder):
+            raise checks.wrong("workflow", "a builder from queuety.workflow(name)", workflow)
+        definition, why = workflow._definition(), _checked(reason)
+        if definition.limits_runs:
+            dispatching.refuse_nested_limits(definition, self._registry)
+        routes = launch.routes_for(definition, self._registry)
+        self._change(id, lambda change: upgrading.upgrade(change, definition, routes, why))
+
+
+def _checked(reason: str | None) -> str | None:
+    return None if reason is None or reason == "" else checks.key("reason", reason, InvalidPayload)

@@ -1,0 +1,105 @@
+"""Users' filters for a list of runs, checked."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timezone
+from typing import Any, get_args
+
+from dateutil.parser import isoparse
+
+from ..errors import DefinitionError, QueuetyError
+from ..model import COMPENSATION_STATES, WaitType, WorkflowStatus
+from ..store.queries import search
+from ..values import checks, clock
+
+SearchValue = str | int
+Where = Mapping[Any, SearchValue | Sequence[SearchValue]]
+"""Its keys are paths."""
+
+_MOST_VALUES = 100
+
+
+def checked(
+    *,
+    status: str | None = None,
+    name: str | None = None,
+    idempotency_key: str | None = None,
+    compensation: str | None = None,
+    parent_id: int | None = None,
+    where: Where | None = None,
+    key_prefix: str | None = None,
+    created_after: datetime | None = None,
+    created_before: datetime | None = None,
+    wait_type: WaitType | None = None,
+) -> search.Filters:
+    if compensation not in (None, *COMPENSATION_STATES):
+        raise checks.wrong("compensation", "'running', 'completed' or 'failed'", compensation, QueuetyError)
+    if wait_type not in (None, *get_args(WaitType)):
+        raise checks.wrong(
+            "wait_type", f"one of {', '.join(map(repr, get_args(WaitType)))}", wait_type, QueuetyError
+        )
+    if not isinstance(where, Mapping | None):
+        raise checks.wrong("where", "a dict from paths to values", where, QueuetyError)
+    equal = {
+        "status": status and checks.choice("status", status, WorkflowStatus, QueuetyError).value,
+        "name": name and checks.key("name", name, QueuetyError),
+        "idempotency_key": idempotency_key and checks.key("idempotency_key", idempotency_key, QueuetyError),
+        "compensation": compensation,
+        "parent_id": parent_id,
+    }
+    return search.Filters(
+        equal,
+        [_terms(path, values) for path, values in (where or {}).items()],
+        None if key_prefix is None else checks.key("key_prefix", key_prefix, QueuetyError),
+        _moment("created_after", created_after),
+        _moment("created_before", created_before),
+        wait_type,
+    )
+
+
+def _terms(path: object, given: object) -> list[bytes]:
+    values = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    try:
+        keys = checks.path("A key of where", path)
+    except DefinitionError as error:
+        raise QueuetyError(str(error)) from None
+    terms = [search.term(keys, value) for value in values[: _MOST_VALUES + 1]]
+    if None in terms or len(terms) > _MOST_VALUES:
+        expected = f"text, an integer, or a list of up to {_MOST_VALUES} of those"
+        raise checks.wrong(f"where[{path!r}]", expected, given, QueuetyError)
+    return [term for term in terms if term]
+
+
+def _moment(option: str, given: object) -> int | None:
+    if given is None:
+        return None
+    if not isinstance(given, datetime) or given.utcoffset() is None:
+        raise checks.wrong(option, "a datetime with a time zone", given, QueuetyError)
+    return clock.from_datetime(given)
+
+
+def parse_where(pairs: Sequence[str]) -> dict[tuple[str, ...], list[SearchValue]]:
+    """As people type them: ``customer=7`` or ``address.city=Oslo``.
+
+    Typed digits stand for the integer and for the text, and a path that comes twice takes either value.
+    """
+    where: dict[tuple[str, ...], list[SearchValue]] = {}
+    for pair in pairs:
+        path, equals, text = (part.strip() for part in pair.partition("="))
+        if not (path and equals and text):
+            raise checks.wrong(
+                "A field to search by", "like customer=7 or address.city=Oslo", pair, QueuetyError
+            )
+        keys = tuple(key.replace("\\.", ".") for key in re.split(r"(?<!\\)\.", path))
+        number = [int(text)] if re.fullmatch(r"0|-?[1-9][0-9]{0,99}", text) else []
+        where.setdefault(keys, []).extend([text, *number])
+    return where
+
+
+def parse_moment(text: str) -> datetime:
+    """As people type it: a date, or a date and a time, in UTC unless it has an offset."""
+    try:
+        moment = isoparse(text.strip())
+    except (ValueError, OverflowError):
+        raise checks.wrong("A moment", "like 2030-01-31 or 2030-01-31T14:00", text, QueuetyError) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)

@@ -1,0 +1,214 @@
+"""Finding runs, newest first, by any mix of filters.
+
+One filter's index leads the search, and the others are checked on its rows. The planner cannot know
+which is the rarest, so each is counted up to a bound first.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from heapq import merge
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, LargeBinary, Table, bindparam, func, literal, select, type_coerce
+
+from ...model import LIVE, WaitType, WorkflowStatus
+from ...values import codec
+from ..db.columns import MYSQL, using_index
+from ..db.prepared import Packet, Prepared
+from ..tables.job_details import JobKind
+from ..tables.records import Row
+from ..tables.schema import outbox, runs, search, tickets
+from .runs import SUMMARY_COLUMNS, key_digest
+
+_RARE = 2000
+# A run gets its id just after its time is read, so the two orders can differ by the runs made in between.
+_MOST_OUT_OF_ORDER = 5000
+_run, _job = runs.c, outbox.c
+_INDEX_OF = {frozenset(index.columns.keys()): str(index.name) for index in runs.indexes}
+_IS_LIVE = _run.status.in_([status.value for status in LIVE])
+_INSERT = Prepared(search.insert())
+_UPDATE = Prepared(
+    search.update().where(search.c.run_id == bindparam("of_run"), search.c.place == bindparam("at"))
+)
+
+
+def term(path: Sequence[str], value: object) -> bytes | None:
+    """None for what cannot be searched by."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        return None
+    return sha256(codec.to_bytes(codec.encode_trusted([*path, value]))).digest()[:16]
+
+
+def write(packet: Packet, run_id: int, by_place: Mapping[int, bytes | None], *, is_first: bool) -> None:
+    """Every path gets its row at first, since looking for a missing row would lock a gap."""
+    for place, one in by_place.items():
+        if is_first:
+            packet.insert(_INSERT, [{"run_id": run_id, "place": place, "term": one}])
+        else:
+            packet.add(_UPDATE, {"of_run": run_id, "at": place, "term": one})
+
+
+def forget(db: Connection, run_id: int) -> None:
+    db.execute(search.delete().where(search.c.run_id == run_id))
+
+
+@dataclass(frozen=True)
+class Filters:
+    equal: Mapping[str, Any] = field(default_factory=dict)
+    """By the run's column. None is no filter."""
+    terms: Sequence[Sequence[bytes]] = ()
+    """The run must have one of each."""
+    key_prefix: str | None = None
+    created_after: int | None = None
+    created_before: int | None = None
+    wait_type: WaitType | None = None
+    """It finds some other runs too, which only their ledgers tell apart."""
+
+
+class _Way(NamedTuple):
+    """Rows of one index that name runs."""
+
+    table: Table
+    index_name: str
+    run_id: Any
+    where: Sequence[Any]
+    is_in_order: bool = True
+
+    def ids(self) -> Any:
+        return using_index(
+            select(self.run_id).select_from(self.table).where(*self.where), self.table, self.index_name
+        )
+
+
+def newest(db: Connection, filters: Filters, limit: int, before: int | None) -> list[Row]:
+    equal = {column: value for column, value in filters.equal.items() if value is not None}
+    if "idempotency_key" in equal:
+        equal["key_digest"] = key_digest(equal.pop("idempotency_key"))
+    filters = replace(filters, equal=equal)
+    choices = list(_choices(filters))
+    ways = _rarest(db, choices) if choices else [_Way(runs, "PRIMARY", _run.id, [])]
+    lowest, highest = _ids_in_period(db, filters)
+    highest = min(highest, before - 1) if before is not None else highest
+    conditions = list(_conditions(filters))
+    pages = [_rows(db, way, conditions, lowest, highest, limit) for way in ways]
+    found = groupby(merge(*pages, key=lambda row: -row.id), lambda row: row.id)
+    return [next(same) for _, same in islice(found, limit)]
+
+
+def _rows(
+    db: Connection, way: _Way, conditions: Sequence[Any], lowest: int, highest: int, size: int
+) -> Iterator[Row]:
+    """A run with several jobs comes several times, so one page may not be enough."""
+    while rows := db.execute(_page(way, conditions, lowest, highest).limit(size)).all():
+        yield from rows
+        if len(rows) < size:
+            return
+        highest = rows[-1].id - 1
+
+
+def _choices(filters: Filters) -> Iterator[list[_Way]]:
+    """Each has every run that fits among the rows of its ways."""
+    equal = filters.equal
+    for columns in (
+        ["key_digest"],
+        ["parent_id"],
+        ["compensation"],
+        ["name", "status"],
+        ["status"],
+        ["name"],
+    ):
+        if equal.keys() >= set(columns):
+            index = "queuety_runs_key" if columns == ["key_digest"] else _INDEX_OF[frozenset(columns)]
+            where = [_run[column] == equal[column] for column in columns]
+            yield [_Way(runs, index, _run.id, where)]
+            if columns[-1] in ("status", "key_digest"):
+                break
+    for terms in filters.terms:
+        yield [_Way(search, "queuety_search_term", search.c.run_id, [search.c.term == one]) for one in terms]
+    if filters.key_prefix is not None:
+        yield [
+            _Way(runs, "queuety_runs_key_start", _run.id, _starts_with(filters.key_prefix), is_in_order=False)
+        ]
+    if filters.wait_type is not None:
+        yield _waiting(filters.wait_type)
+
+
+def _rarest(db: Connection, choices: list[list[_Way]]) -> list[_Way]:
+    def cost(ways: list[_Way]) -> tuple[int, bool]:
+        counts = (select(func.count()).select_from(way.ids().limit(_RARE).subquery()) for way in ways)
+        return min(sum(db.execute(query).scalar_one() for query in counts), _RARE), not all(
+            way.is_in_order for way in ways
+        )
+
+    if len(choices) == 1 and all(way.is_in_order for way in choices[0]):
+        return choices[0]
+    (count, needs_sorting), ways = min(((cost(ways), ways) for ways in choices), key=lambda one: one[0])
+    # So many fit that the newest runs have enough of them, which is quicker than sorting them all.
+    return [_Way(runs, "PRIMARY", _run.id, [])] if count == _RARE and needs_sorting else ways
+
+
+def _page(way: _Way, conditions: Sequence[Any], lowest: int, highest: int) -> Any:
+    query = select(*SUMMARY_COLUMNS).select_from(way.table)
+    if way.table is not runs:
+        query = query.join(runs, _run.id == way.run_id)
+        for dialect in MYSQL:
+            query = query.prefix_with("STRAIGHT_JOIN", dialect=dialect)
+    query = query.where(*way.where, *conditions, way.run_id.between(lowest, highest))
+    return using_index(query, way.table, way.index_name).order_by(way.run_id.desc())
+
+
+def _conditions(filters: Filters) -> Iterator[Any]:
+    yield from (_run[column] == value for column, value in filters.equal.items())
+    for terms in filters.terms:
+        own = search.alias()
+        yield _any_row(own, own.c.term.in_(terms))
+    if filters.key_prefix is not None:
+        yield from _starts_with(filters.key_prefix)
+    if filters.created_after is not None:
+        yield _run.created_at > filters.created_after
+    if filters.created_before is not None:
+        yield _run.created_at < filters.created_before
+    if filters.wait_type is not None:
+        yield _IS_LIVE | (_run.compensation == "running")
+
+
+def _any_row(table: Any, *where: Any) -> Any:
+    """As a value, or the planner makes a join of it and chooses another index to lead."""
+    query = select(literal(1)).select_from(table).where(table.c.run_id == _run.id, *where)
+    return query.limit(1).correlate(runs).scalar_subquery() == 1
+
+
+def _starts_with(prefix: str) -> list[Any]:
+    key, start = type_coerce(_run.idempotency_key, LargeBinary), codec.to_bytes(prefix)
+    return [key >= start, key < start + b"\xff"]
+
+
+def _ids_in_period(db: Connection, filters: Filters) -> tuple[int, int]:
+    def edge(pick: Any, where: Any, order: Any) -> int | None:
+        nearest = using_index(select(_run.id), runs, "queuety_runs_created").where(where).order_by(order)
+        found: int | None = db.scalar(select(pick(nearest.limit(_MOST_OUT_OF_ORDER).subquery().c.id)))
+        return found
+
+    lowest, highest, time = 0, 2**63 - 1, _run.created_at
+    if filters.created_after is not None:
+        lowest = edge(func.min, time > filters.created_after, time) or highest
+    if filters.created_before is not None:
+        highest = edge(func.max, time < filters.created_before, time.desc()) or 0
+    return lowest, highest
+
+
+def _waiting(wait_type: WaitType) -> list[_Way]:
+    if wait_type == "limit":
+        return [_Way(tickets, "PRIMARY", tickets.c.run_id, [tickets.c.line.is_not(None)])]
+    if wait_type in ("delay", "handler"):
+        where = [_job.due_at > 0, _job.kind.in_([JobKind.STEP.value, JobKind.START.value])]
+        if wait_type == "handler":
+            details = type_coerce(_job.details, LargeBinary)
+            is_packed = func.substr(details, 1, 1, type_=LargeBinary) == b"x"
+            where = [_job.due_at > 0, (func.instr(details, b"missing_since") > 0) | is_packed]
+        return [_Way(outbox, "PRIMARY", _job.run_id, where)]
+    own = WorkflowStatus.WAITING_FOR_SIGNAL if wait_type == "signal" else WorkflowStatus.WAITING_FOR_WORKFLOWS
+    statuses = (own, WorkflowStatus.PAUSED)
+    return [_Way(runs, "queuety_runs_status", _run.id, [_run.status == one.value]) for one in statuses]
