@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
 from heapq import merge
 from itertools import islice
 from typing import Any
@@ -82,6 +81,9 @@ class Operation:
             and not (self.spares_undone and run.is_undone)
         )
 
+    def may_suit(self, run: WorkflowSummary) -> bool:
+        return run.status in self.statuses and self.compensation in (None, run.compensation)
+
     def candidates(self, queuety: Queuety, wanted: Filter) -> Iterator[WorkflowSummary]:
         """Newest first. A query for each status, so that none reads through the completed runs."""
         if self.compensation and wanted.compensation not in (None, self.compensation):
@@ -106,14 +108,21 @@ class Report:
     refused: list[dict[str, object]] = field(default_factory=list)
 
 
-def apply(queuety: Queuety, operation: Operation, wanted: Filter, report: Report) -> Iterator[int]:
+def apply(
+    queuety: Queuety, operation: Operation, wanted: Filter, report: Report, seen_at: datetime | None = None
+) -> Iterator[int]:
     """Goes through ``report.matched``, and yields each id once it is in the report.
 
     They must be oldest first: a parent takes its child along, while a child that went first would fail it.
+    A run that has ended since ``seen_at`` is skipped, so a form that is sent twice retries nothing twice.
     """
     # A child that went with its parent may have failed again by its own turn, and must not go twice.
     taken_along: set[int] = set()
-    admin, fits = Admin(queuety), partial(operation.fits, wanted)
+    admin = Admin(queuety)
+
+    def fits(run: LockedRun) -> bool:
+        return operation.fits(wanted, run) and not (seen_at and run.finished_at and run.finished_at > seen_at)
+
     for run_id in report.matched:
         try:
             is_due = run_id not in taken_along and wanted.still_finds(queuety, run_id)

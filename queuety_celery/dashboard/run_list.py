@@ -1,45 +1,85 @@
-"""The front page: runs that match the filters, and how many have each status."""
+"""The front page: runs that match the filters, why each is where it is, and how many have each status."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any, get_args
 
 from flask import request
 
+from ..admin import Admin
+from ..bulk import OPERATIONS, Filter
+from ..client import Queuety
+from ..errors import QueuetyError
+from ..inspection.counts import Count
+from ..inspection.filters import parse_moment, parse_where
 from ..inspection.inspector import Inspector
-from ..model import COMPENSATION_STATES, WorkflowStatus
+from ..model import COMPENSATION_STATES, LIVE, Explanation, WaitType, WorkflowStatus, WorkflowSummary
 from . import addresses
 
 PAGE = 50
+WAIT_TYPES = get_args(WaitType)
 _STATUSES = [status.value for status in WorkflowStatus]
+_MOST_FOUND_COUNTED = 1000
 
 
-@dataclass(frozen=True)
-class Filters:
-    status: str | None = None
-    compensation: str | None = None
-    name: str | None = None
-    idempotency_key: str | None = None
-    parent_id: int | None = None
+def filter_of_request() -> Filter:
+    def typed(name: str) -> str | None:
+        return request.args.get(name, "").strip() or None
 
-    @classmethod
-    def of_request(cls) -> "Filters":
-        return cls(
-            addresses.choice("status", _STATUSES),
-            addresses.choice("compensation", COMPENSATION_STATES),
-            request.args.get("name") or None,
-            request.args.get("key") or None,
-            addresses.number("parent"),
-        )
+    after, before = typed("created_after"), typed("created_before")
+    status: Any = addresses.choice("status", _STATUSES)
+    compensation: Any = addresses.choice("compensation", COMPENSATION_STATES)
+    wait_type: Any = addresses.choice("wait_type", WAIT_TYPES)
+    return Filter(
+        status=status,
+        compensation=compensation,
+        wait_type=wait_type,
+        name=request.args.get("name") or None,
+        key=request.args.get("key") or None,
+        key_prefix=request.args.get("key_prefix") or None,
+        error=typed("error"),
+        where=parse_where([line for line in request.args.get("where", "").splitlines() if line.strip()])
+        or None,
+        created_after=parse_moment(after) if after else None,
+        created_before=parse_moment(before) if before else None,
+        parent_id=addresses.number("parent"),
+    )
 
 
-def read(inspector: Inspector, filters: Filters) -> dict[str, Any]:
-    found = inspector.runs(PAGE + 1, addresses.number("before"), **asdict(filters))
+def read(queuety: Queuety) -> dict[str, Any]:
+    inspector, wanted = Admin(queuety).inspector, filter_of_request()
+    found = list(islice(wanted.runs(queuety, addresses.number("before"), PAGE + 1), PAGE + 1))
+    runs = found[:PAGE]
     return {
-        "filters": filters,
-        "runs": found[:PAGE],
+        "filters": wanted,
+        "wait_types": WAIT_TYPES,
+        "runs": runs,
+        "causes": _causes(inspector, runs),
         "has_older": len(found) > PAGE,
-        "counts": inspector.counts(
-            name=filters.name, idempotency_key=filters.idempotency_key, parent_id=filters.parent_id
-        ),
+        "counts": _counts(queuety, replace(wanted, status=None, compensation=None)),
+        "operations": [one for one in OPERATIONS if wanted != Filter() and any(map(one.may_suit, runs))],
         "now": inspector.now(),
     }
+
+
+def _causes(inspector: Inspector, runs: list[WorkflowSummary]) -> dict[int, Explanation]:
+    causes = {}
+    for run in runs:
+        if run.status in LIVE or run.compensation == "running":
+            with suppress(QueuetyError):  # it is gone or damaged, which its own page says
+                causes[run.workflow_id] = inspector.explain(run.workflow_id)
+    return causes
+
+
+def _counts(queuety: Queuety, scope: Filter) -> dict[str, Count]:
+    if scope == Filter(name=scope.name, key=scope.key, parent_id=scope.parent_id):
+        return Admin(queuety).inspector.counts(
+            name=scope.name, idempotency_key=scope.key, parent_id=scope.parent_id
+        )
+    tally: Counter[str] = Counter()
+    for run in islice(scope.runs(queuety), _MOST_FOUND_COUNTED):
+        tally.update(["all", run.status.value, f"compensation_{run.compensation}"])
+    is_sample = tally["all"] == _MOST_FOUND_COUNTED
+    return {group: Count(tally[group], is_sample) for group in ("all", *_STATUSES, "compensation_failed")}

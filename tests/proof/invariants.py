@@ -11,7 +11,7 @@ from queuety_celery.store.tables import schema
 from queuety_celery.values.state import State
 from tests.proof import limit_invariants, tree_invariants, workload
 
-STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted")
+STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped")
 SUCCESSES = (
     "step_completed",
     "step_finished_late",

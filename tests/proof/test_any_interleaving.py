@@ -58,7 +58,7 @@ class Deployment(RuleBasedStateMachine):
         super().__init__()
         self.world = World()
         self.queuety = self.world.queuety
-        self.expected, self.stragglers = {}, []
+        self.expected, self.flows, self.stragglers = {}, {}, []
 
     def runs(self, **filters):
         return [run.workflow_id for run in self.queuety.list_workflows(limit=1000, **filters)]
@@ -67,6 +67,7 @@ class Deployment(RuleBasedStateMachine):
     def dispatch(self, recipe, crash_at):
         key = f"order {len(self.expected)}"
         flow = workload.build(self.queuety, recipe).idempotency_key(key)
+        self.flows[key] = flow
         for crash in (crash_at, None):
             with self.world.process(crash):
                 self.expected[flow.dispatch(workload.PAYLOAD)] = fault_free_state(recipe.parts)
