@@ -1,6 +1,7 @@
 """What the CLI, the dashboard and the metrics may do beyond the methods of ``Queuety``. Not for users."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -9,18 +10,19 @@ from .builder import WorkflowBuilder
 from .client import Queuety
 from .definition import Definition
 from .engine.operations import control, rekey, signalling
+from .engine.operations.sightings import MovedOn, Sighting, require_unmoved
 from .engine.transaction.actors import acting_as, of_this_process
 from .engine.transaction.change import Change
 from .errors import InvalidTransition
 from .inspection import redacted
-from .inspection.explaining.actions import gate_takes
+from .inspection.explaining.actions import gate_takes, undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
 from .transport import doctor
 from .transport.loop import RelayLoop
 from .values.redaction import Redactor
 
-__all__ = ["Admin", "LockedRun", "acting_as", "doctor", "of_this_process"]
+__all__ = ["Admin", "LockedRun", "MovedOn", "Sighting", "acting_as", "doctor", "of_this_process"]
 
 _OPERATIONS = {
     "retry_workflow": control.retry,
@@ -100,6 +102,24 @@ class Admin:
         except _NoLongerFits:
             return []
         return reached
+
+    def unless_moved(self, seen: Sighting) -> Queuety:
+        """A ``Queuety`` whose calls on a run raise ``MovedOn``, under its lock, unless it is still as seen."""
+
+        def change_if_unmoved(id: int, operation: Callable[[Change], Any], *args: Any, **kwargs: Any) -> Any:
+            def apply(change: Change) -> Any:
+                require_unmoved(change, seen)
+                return operation(change)
+
+            return self._queuety._change(id, apply, *args, **kwargs)
+
+        guarded = copy(self._queuety)
+        guarded._change = change_if_unmoved  # type: ignore[method-assign]
+        return guarded
+
+    def undone_by_cancel(self, run_id: int) -> str:
+        """In a sentence or two, for whoever must confirm it."""
+        return undone_by_cancel(self._queuety._engine.view(run_id))
 
     def answer(self, run_id: int, answer: str, data: Any, signal: str | None, comment: str | None) -> None:
         """As ``approve_workflow`` and its like. The comment goes into the timeline."""

@@ -1,10 +1,14 @@
 """The buttons: which ones a run gets, and what they do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..admin import Admin
+from ..admin import Admin, Sighting
 from ..client import Queuety
+from ..errors import InvalidPayload
 from ..model import Explanation
+from ..values import checks
+from . import addresses, mending
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,33 @@ ACTIONS = {
         "Cancel",
         "Cancelled.",
         "cancel_workflow",
-        "This stops the run for good, and runs the compensations of its completed steps.",
+        "This stops the run for good.",
     ),
+    "update-state": Action("Change the state", "The state was changed.", "update_state"),
+    "skip-step": Action("Skip the step", "The step was skipped.", "skip_step"),
+    "upgrade": Action("Upgrade the definition", "Upgraded.", "upgrade_workflow"),
 }
 
 
 def offered(explanation: Explanation) -> dict[str, Action]:
-    return {name: action for name, action in ACTIONS.items() if action.method in explanation.actions}
+    return {
+        name: action
+        for name, action in ACTIONS.items()
+        if action.method in explanation.actions and name not in mending.FORMS
+    }
 
 
-def perform(queuety: Queuety, run_id: int, name: str, seen_visit: int | None) -> None:
-    action = ACTIONS[name]
+def perform(queuety: Queuety, run_id: int, name: str, form: Mapping[str, str]) -> None:
+    action, visit = ACTIONS[name], addresses.number("activation", form)
+    if (events := addresses.number("seen", form)) is not None:
+        is_about_step = action.answers_gate or name in mending.FORMS
+        seen = Sighting(events, visit if is_about_step else None, despite_signals=name == "pause")
+        queuety = Admin(queuety).unless_moved(seen)
     if action.answers_gate:
-        Admin(queuety).answer_gate(run_id, name, seen_visit)
+        comment = form.get("comment", "").strip()
+        checked = checks.key("comment", comment, InvalidPayload) if comment else None
+        Admin(queuety).answer_gate(run_id, name, visit, checked)
+    elif name in mending.FORMS:
+        mending.FORMS[name](queuety, run_id, form)
     else:
         getattr(queuety, action.method)(run_id)

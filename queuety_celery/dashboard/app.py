@@ -8,17 +8,18 @@ from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
-from ..admin import Admin, acting_as
+from ..admin import Admin, MovedOn, acting_as
 from ..client import Queuety
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
 from ..values import checks
-from . import actions, addresses, formats, run_list, run_page
+from . import actions, addresses, formats, mending, notices, outages, run_list, run_page
 from .guard import Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
 _REFRESH_SECONDS = 5
 _PROBLEMS = {
     WorkflowNotFound: (404, "No such run"),
+    MovedOn: (409, "The run has moved on"),
     InvalidTransition: (409, "Nothing was changed"),
     DatabaseUnavailable: (503, "The database is not answering"),
     SetupError: (503, "The database is not set up"),
@@ -41,9 +42,11 @@ def create_app(
     """
     if not isinstance(queuety, Queuety):
         raise checks.wrong("create_app's first argument", "your Queuety", type(queuety), SetupError)
-    guard = Guard(authenticate, credentials, allowed_hosts, read_only)
+    if callable(authenticate):
+        authenticate = outages.watch_login(authenticate)
+    admin, guard = Admin(queuety), Guard(authenticate, credentials, allowed_hosts, read_only)
     app = Flask(__package__)
-    app.config["MAX_CONTENT_LENGTH"] = 4096
+    app.config["MAX_CONTENT_LENGTH"] = 65536
     app.jinja_options = {
         "finalize": formats.visible,
         "undefined": StrictUndefined,
@@ -52,10 +55,14 @@ def create_app(
     }
     app.jinja_env.filters.update(formats.FILTERS)
     app.jinja_env.globals.update(here=addresses.here, read_only=read_only, flower_url=_flower(flower_url))
+    app.jinja_env.globals.update(all_actions=actions.ACTIONS, admin=admin, mending=mending)
     app.before_request(guard.admit)
     app.after_request(guard.protect)
+    app.after_request(addresses.keep_origin)
     _add_pages(app, queuety)
-    _add_whole_values(app, Admin(queuety))
+    _add_whole_values(app, admin)
+    for endpoint in app.view_functions.keys() - {"static"}:
+        app.view_functions[endpoint] = outages.watch_view(admin, app.view_functions[endpoint])
     app.register_error_handler(QueuetyError, _explain_error)
     app.register_error_handler(HTTPException, _explain_status)
     return app
@@ -95,14 +102,14 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
 
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:
-        done = actions.ACTIONS.get(request.args.get("done", ""))
+        done = actions.ACTIONS.get(notices.take(url_for("run", run_id=run_id)))
         return render_template("run.html", done=done, **run_page.read(admin.inspector, run_id))
 
     @app.post(f"{_RUN}/<any({', '.join(map(repr, actions.ACTIONS))}):name>")
     def act(run_id: int, name: str) -> ResponseReturnValue:
         with acting_as(f"{g.user} (dashboard)" if g.user else "dashboard"):
-            actions.perform(queuety, run_id, name, request.form.get("activation", type=int))
-        return redirect(url_for("run", run_id=run_id, done=name), 303)
+            actions.perform(queuety, run_id, name, request.form)
+        return notices.redirect_with(name, url_for("run", run_id=run_id))
 
 
 def _add_whole_values(app: Flask, admin: Admin) -> None:
@@ -132,8 +139,12 @@ def _add_whole_values(app: Flask, admin: Admin) -> None:
 
 
 def _problem(status: int, title: str, message: str | None) -> str:
-    run_id = (request.view_args or {}).get("run_id") if status in (403, 409, 503) and "user" in g else None
-    return render_template("problem.html", title=title, message=message, run_id=run_id)
+    target = (request.view_args or {}) if "user" in g else {}
+    is_action = request.method == "POST" and status != 404
+    run_id = target.get("run_id") if is_action or status in (403, 409, 503) else None
+    # A mistake in a form does not cost what was typed.
+    again = target.get("name") if status == 400 and target.get("name") in mending.FORMS else None
+    return render_template("problem.html", title=title, message=message, run_id=run_id, again=again)
 
 
 def _explain_error(error: QueuetyError) -> ResponseReturnValue:

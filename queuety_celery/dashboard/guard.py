@@ -16,6 +16,9 @@ from ..values import checks, codec
 
 Authenticate = Callable[[dict[str, Any]], str | None]
 
+FORM_PAGES = {"run"}
+"""The endpoints whose pages post a form, and so need the cookie."""
+
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
@@ -72,6 +75,8 @@ class Guard:
         self._read_only = read_only
 
     def admit(self) -> None:
+        if request.endpoint == "static":
+            return  # they hold nothing private, and a refusal's page needs them
         # Otherwise any web site could read the dashboard, by pointing a name of its own at this address.
         if _host_name(request.headers.get("Host", "")) not in self._hosts:
             abort(400, "The dashboard does not answer to this host name. Add it to the allowed hosts.")
@@ -105,10 +110,13 @@ class Guard:
 
     def protect(self, response: Response) -> Response:
         response.headers.update(_HEADERS)
+        if request.args.get("live") and response.mimetype == "text/html":
+            response.headers["Content-Security-Policy"] += "; script-src 'self'"
         if request.endpoint != "static":
             response.headers["Cache-Control"] = "no-store"
-        if request.endpoint == "run" and "csrf_token" in g and request.cookies.get(_COOKIE) != g.csrf_token:
-            path, secure = f"{request.script_root}/", request.is_secure
+        if request.endpoint in FORM_PAGES and "csrf_token" in g and request.cookies.get(_COOKIE) != g.csrf_token:
+            path = f"{request.script_root}/"
+            secure = request.is_secure or request.headers.get("X-Forwarded-Proto") == "https"
             response.set_cookie(
                 _COOKIE, g.csrf_token, path=path, secure=secure, httponly=True, samesite="Lax"
             )

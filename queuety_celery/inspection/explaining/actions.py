@@ -7,15 +7,37 @@ from ...engine.flow import owed
 from ...engine.transaction.view import View
 from ...model import ACTIVE, WorkflowStatus
 from ...steps import WaitForSignal
-from ...store.queries import runs
+from ...store.queries import browsing, runs
 from ...store.queries.legs import LegStatus
 from .runs import child_of, legs_of
+
+_MOST_NAMED = 5
 
 
 def gate_takes(answer: str, view: View) -> bool:
     if view.run.status is not WorkflowStatus.WAITING_FOR_SIGNAL:
         return False
     return isinstance(view.step, WaitForSignal) and view.step.signal_for(answer) is not None
+
+
+def undone_by_cancel(view: View) -> str:
+    run, sentences = view.run, []
+    tally = view.query(lambda db: browsing.tally_snapshots(db, run.id)) if run.ledger.has_snapshots else []
+    if names := list(dict.fromkeys(f"“{row.step_name}”" for row in tally if row.position >= 0)):
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        sentences.append(f"These steps will be undone: {', '.join(names[:_MOST_NAMED])}{more}.")
+    if not view.past_last_step and view.step.compensation is not None:
+        if view.step.partial:
+            sentences.append(f"Step “{view.step.name}” will be undone if it has begun.")
+        elif not run.visit.failed:
+            sentences.append(f"Step “{view.step.name}” will be undone if it is under way and succeeds.")
+    if run.ledger.has_legs or run.visit.child_id is not None:
+        sentences.append("Its child runs will be stopped, and their compensations will run.")
+    if view.definition.plan.on_cancel:
+        sentences.append("Its on_cancel hook will run.")
+    if run.live and any(step.compensation for step in view.definition.steps[run.step + 1 :]):
+        sentences.append("A later step that it reaches before you confirm is compensated too.")
+    return " ".join(sentences) or "So far it has no compensation to run."
 
 
 def _can_retry(view: View) -> bool:

@@ -1,0 +1,68 @@
+"""The forms that mend a run: which ones it gets, and what they do."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ..admin import Admin
+from ..client import Queuety
+from ..errors import DefinitionError, InvalidPayload
+from ..inspection.run_reader import RunReader
+from ..model import WorkflowStatus
+
+
+def offered(admin: Admin, run: RunReader) -> list[str]:
+    """Whether a handler is in flight is known only under the run's lock, so that is left to the refusal."""
+    if run.is_undone or not (run.is_live or run.status is WorkflowStatus.FAILED):
+        return []
+    fits = {
+        "update-state": run.status is not WorkflowStatus.RUNNING or run.is_in_delay,
+        "skip-step": run.step < len(run.definition.steps),
+        "upgrade": bool(admin.templates),
+    }
+    return [name for name, does in fits.items() if does]
+
+
+def update_state(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
+    values, remove = _object(form, "values"), [key for key in form.get("remove", "").splitlines() if key]
+    if not (values or remove):
+        raise InvalidPayload("Give values to set, or keys to remove.")
+    queuety.update_state(run_id, values, remove=remove, reason=_reason(form))
+
+
+def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
+    queuety.skip_step(run_id, _object(form, "output") or None, reason=_reason(form))
+
+
+def upgrade(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
+    name = form.get("template", "")
+    if (template := Admin(queuety).templates.get(name)) is None:
+        raise DefinitionError(f"No template is registered as {name!r:.80}. Choose one from the list.")
+    queuety.upgrade_workflow(run_id, template, reason=_reason(form))
+
+
+FORMS = {"update-state": update_state, "skip-step": skip_step, "upgrade": upgrade}
+
+
+def _reason(form: Mapping[str, str]) -> str:
+    if not (reason := form.get("reason", "").strip()):
+        raise InvalidPayload("Give a reason. It is shown in the timeline.")
+    return reason
+
+
+def _object(form: Mapping[str, str], field: str) -> dict[str, Any]:
+    try:
+        value = json.loads(form.get(field, "").strip() or "{}", object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidPayload(f"The {field} must be valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidPayload(f'The {field} must be a JSON object, such as {{"amount": 5}}.')
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r:.80} is given twice")
+    return dict(pairs)
