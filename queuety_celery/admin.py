@@ -104,7 +104,7 @@ class Admin:
         return reached
 
     def unless_moved(self, seen: Sighting) -> Queuety:
-        """A ``Queuety`` whose calls on a run raise ``MovedOn``, under its lock, unless it is still as seen."""
+        """A ``Queuety`` whose calls raise ``MovedOn``, under the run's lock, unless it is still as seen."""
 
         def change_if_unmoved(id: int, operation: Callable[[Change], Any], *args: Any, **kwargs: Any) -> Any:
             def apply(change: Change) -> Any:

@@ -140,6 +140,69 @@ def test_an_old_page_cannot_approve_the_next_gate(site, page):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gap", [0, 200, 350, 500])
+def test_a_double_click_approves_one_gate(site, page, gap):
+    flow = (
+        site.queuety.workflow("payout").wait_for_approval(name="manager").wait_for_approval(name="director")
+    )
+    run_id = flow.then(charge).dispatch()
+    page.goto(f"runs/{run_id}")
+    button = page.get_by_role("button", name="Approve")
+    button.click(trial=True)
+    box = button.bounding_box()
+    for _ in range(2):
+        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        page.wait_for_timeout(gap)
+    expect(page.locator("main")).to_contain_text("director")
+    site.wait_for_status(run_id, current_step_name="director")
+
+    page.goto(f"runs/{run_id}")
+    page.get_by_label("Comment to approve with").fill("second pair of eyes")
+    page.keyboard.press("Enter")
+    button.click(trial=True)
+    assert operators_events(site, run_id).count("signal_received") == 1
+    press(page, "Approve")
+    assert site.finish(run_id).status == "completed"
+    expect(page.locator("#timeline")).to_contain_text("second pair of eyes")
+
+
+@pytest.mark.slow
+def test_typed_text_outlasts_the_refresh_which_then_goes_on(site, page):
+    run_id = site.queuety.workflow("payout").wait_for_approval().dispatch()
+    clock = page.context.new_page()
+    page.goto(f"runs/{run_id}?live=1")
+    comment = page.get_by_label("Comment to approve with")
+    comment.fill("half a thought")
+    comment.blur()
+    clock.goto("?live=1")
+    with clock.expect_navigation():
+        pass
+    expect(comment).to_have_value("half a thought")
+    expect(page.get_by_text("Not refreshing while you fill in a form")).to_be_visible()
+
+    site.queuety.cancel_workflow(run_id)
+    comment.clear()
+    comment.blur()
+    expect(page.locator(".heading .badge")).to_have_text("cancelled", timeout=15_000)
+
+
+@pytest.mark.slow
+def test_a_mistake_in_a_form_keeps_what_was_typed(site, page):
+    run_id = site.queuety.workflow("payout").wait_for_approval().dispatch({"amount": 1})
+    page.goto(f"runs/{run_id}")
+    page.get_by_text("Change the state…").click()
+    typed = '{\n  "amount": 5,\n  "note": "</textarea>"'
+    page.get_by_label("Values to set").fill(typed)
+    page.get_by_role("textbox", name="Reason").fill("wrong amount")
+    press(page, f"Change the state of run {run_id}")
+    expect(page.get_by_role("alert")).to_contain_text("must be valid JSON")
+    expect(page.get_by_label("Values to set")).to_have_value(typed)
+    page.get_by_label("Values to set").fill(typed + "}")
+    press(page, f"Change the state of run {run_id}")
+    assert site.status(run_id).state == {"amount": 5, "note": "</textarea>"}
+
+
+@pytest.mark.slow
 def test_markup_stays_text_everywhere(site, page):
     def shows(*texts):
         assert page.locator("main img, script").count() == 0

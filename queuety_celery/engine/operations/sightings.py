@@ -6,6 +6,7 @@ from ...errors import InvalidTransition
 from ...store.queries import browsing
 from ...store.tables.records import Event
 from ...values.clock import to_datetime
+from ..flow.leaving import SKIPPED
 from ..transaction.change import Change
 
 _MOST_READ = 50
@@ -44,11 +45,16 @@ def require_unmoved(change: Change, seen: Sighting) -> None:
     since = browsing.page_of_events(change.db, run.id, _MOST_READ, only=_MOVES, after=seen.events)
     if seen.despite_signals:
         since = [event for event in since if event.kind != "signal_received" or "actor" in event.details]
+    told = [_told(event) for event in since]
+    # A skip becomes an event only once the step's work has been undone.
+    leaving = run.visit.leaving if run.live and seen.visit is not None else None
+    if leaving and leaving["kind"] == SKIPPED:
+        told.append(f"Its step is being skipped by {leaving['facts']['actor']}.")
     has_left = seen.visit not in (None, change.activation)
-    if not (since or has_left):
+    if not (told or has_left):
         return
-    sentences = [_told(event) for event in since[:_MOST_NAMED]] or ["It went on by itself."]
-    if len(since) > _MOST_NAMED:
+    sentences = told[:_MOST_NAMED] or ["It went on by itself."]
+    if len(told) > _MOST_NAMED:
         sentences.append("Its timeline has more.")
     if has_left:
         sentences.append("It is no longer waiting where that page showed it.")
