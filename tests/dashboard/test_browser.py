@@ -142,11 +142,12 @@ def test_an_old_page_cannot_approve_the_next_gate(site, page):
 @pytest.mark.slow
 @pytest.mark.parametrize("gap", [0, 200, 350, 500])
 def test_a_double_click_approves_one_gate(site, page, gap):
-    flow = (
-        site.queuety.workflow("payout").wait_for_approval(name="manager").wait_for_approval(name="director")
-    )
+    flow = site.queuety.workflow("payout")
+    for name in ("clerk", "manager", "director"):
+        flow = flow.wait_for_approval(name=name)
     run_id = flow.then(charge).dispatch()
     page.goto(f"runs/{run_id}")
+    press(page, "Approve")  # with a notice on this page and the next, the button stays in one place
     button = page.get_by_role("button", name="Approve")
     button.click(trial=True)
     box = button.bounding_box()
@@ -160,7 +161,7 @@ def test_a_double_click_approves_one_gate(site, page, gap):
     page.get_by_label("Comment to approve with").fill("second pair of eyes")
     page.keyboard.press("Enter")
     button.click(trial=True)
-    assert operators_events(site, run_id).count("signal_received") == 1
+    assert operators_events(site, run_id).count("signal_received") == 2
     press(page, "Approve")
     assert site.finish(run_id).status == "completed"
     expect(page.locator("#timeline")).to_contain_text("second pair of eyes")
