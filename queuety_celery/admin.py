@@ -20,6 +20,7 @@ from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
 from .transport import doctor
 from .transport.loop import RelayLoop
+from .values.clock import to_datetime
 from .values.redaction import Redactor
 
 __all__ = ["Admin", "LockedRun", "MovedOn", "Sighting", "acting_as", "doctor", "of_this_process"]
@@ -39,6 +40,7 @@ class LockedRun:
     compensation: str | None
     error: str | None
     is_undone: bool
+    finished_at: datetime | None
 
 
 class Admin:
@@ -92,7 +94,8 @@ class Admin:
 
         def apply(change: Change) -> None:
             run = change.run
-            if not fits(LockedRun(run.status, run.compensation, run.error, run.ledger.undoing)):
+            finished_at = to_datetime(run.finished_at) if run.finished_at else None
+            if not fits(LockedRun(run.status, run.compensation, run.error, run.ledger.undoing, finished_at)):
                 raise _NoLongerFits
             _OPERATIONS[method](change)
             reached[:] = change.tx.changes

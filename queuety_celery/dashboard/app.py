@@ -1,6 +1,8 @@
 """The application: its options, its routes and its error pages."""
 
 from collections.abc import Collection
+from contextvars import copy_context
+from functools import partial
 from urllib.parse import urlsplit
 
 from flask import Flask, Response, abort, g, redirect, render_template, request, url_for
@@ -12,7 +14,7 @@ from ..admin import Admin, MovedOn, acting_as
 from ..client import Queuety
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
 from ..values import checks
-from . import actions, addresses, formats, mending, notices, outages, run_list, run_page
+from . import actions, addresses, bulk_page, formats, mending, notices, outages, run_list, run_page
 from .guard import Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
@@ -60,6 +62,7 @@ def create_app(
     app.after_request(guard.protect)
     app.after_request(addresses.keep_origin)
     _add_pages(app, queuety)
+    _add_bulk_pages(app, queuety)
     _add_whole_values(app, admin)
     for endpoint in app.view_functions.keys() - {"static"}:
         app.view_functions[endpoint] = outages.watch_view(admin, app.view_functions[endpoint])
@@ -94,7 +97,7 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
     def runs() -> ResponseReturnValue:
         if (run_id := addresses.number("id")) is not None:
             return redirect(url_for("run", run_id=run_id))
-        return render_template("runs.html", **run_list.read(admin.inspector, run_list.Filters.of_request()))
+        return render_template("runs.html", **run_list.read(queuety))
 
     @app.get("/limits")
     def limits() -> ResponseReturnValue:
@@ -107,9 +110,31 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
 
     @app.post(f"{_RUN}/<any({', '.join(map(repr, actions.ACTIONS))}):name>")
     def act(run_id: int, name: str) -> ResponseReturnValue:
-        with acting_as(f"{g.user} (dashboard)" if g.user else "dashboard"):
+        with acting_as(_actor()):
             actions.perform(queuety, run_id, name, request.form)
         return notices.redirect_with(name, url_for("run", run_id=run_id))
+
+
+def _actor() -> str:
+    return f"{g.user} (dashboard)" if g.user else "dashboard"
+
+
+def _add_bulk_pages(app: Flask, queuety: Queuety) -> None:
+    address = f"/bulk/<any({', '.join(map(repr, bulk_page.OPERATIONS))}):name>"
+
+    @app.get(address)
+    def bulk_preview(name: str) -> ResponseReturnValue:
+        return render_template("bulk_preview.html", **bulk_page.preview(queuety, name))
+
+    @app.post(address)
+    def bulk_progress(name: str) -> Response:
+        values = {"progress": bulk_page.Progress(queuety, name, _actor())}
+        app.update_template_context(values)
+        # Not stream_template: the server's thread sends the page, and this view runs in another.
+        parts, context = app.jinja_env.get_template("bulk_progress.html").generate(values), copy_context()
+        return Response(
+            iter(partial(context.run, next, parts, None), None), headers={"X-Accel-Buffering": "no"}
+        )
 
 
 def _add_whole_values(app: Flask, admin: Admin) -> None:

@@ -16,7 +16,7 @@ from ..values import checks, codec
 
 Authenticate = Callable[[dict[str, Any]], str | None]
 
-FORM_PAGES = {"run"}
+FORM_PAGES = {"run", "bulk_preview"}
 """The endpoints whose pages post a form, and so need the cookie."""
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")

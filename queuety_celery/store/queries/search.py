@@ -82,16 +82,23 @@ class _Way(NamedTuple):
         )
 
 
+_BY_ID = _Way(runs, "PRIMARY", _run.id, [])
+
+
 def newest(db: Connection, filters: Filters, limit: int, before: int | None) -> list[Row]:
     equal = {column: value for column, value in filters.equal.items() if value is not None}
     if "idempotency_key" in equal:
         equal["key_digest"] = key_digest(equal.pop("idempotency_key"))
     filters = replace(filters, equal=equal)
     choices = list(_choices(filters))
-    ways = _rarest(db, choices) if choices else [_Way(runs, "PRIMARY", _run.id, [])]
+    ways, is_long_to_sort = _rarest(db, choices) if choices else ([_BY_ID], False)
     lowest, highest = _ids_in_period(db, filters)
     highest = min(highest, before - 1) if before is not None else highest
     conditions = list(_conditions(filters))
+    if is_long_to_sort:  # so many fit that the newest runs may have enough of them
+        recent = max(lowest, min(highest, db.scalar(select(func.max(_run.id))) or 0) - _RARE)
+        if len(rows := db.execute(_page(_BY_ID, conditions, recent, highest).limit(limit)).all()) == limit:
+            return list(rows)
     pages = [_rows(db, way, conditions, lowest, highest, limit) for way in ways]
     found = groupby(merge(*pages, key=lambda row: -row.id), lambda row: row.id)
     return [next(same) for _, same in islice(found, limit)]
@@ -126,7 +133,9 @@ def _choices(filters: Filters) -> Iterator[list[_Way]]:
             if columns[-1] in ("status", "key_digest"):
                 break
     for terms in filters.terms:
-        yield [_Way(search, "queuety_search_term", search.c.run_id, [search.c.term == one]) for one in terms]
+        yield [
+            _Way(search, "queuety_search_term", search.c.run_id, [search.c.term.in_(terms)], len(terms) < 2)
+        ]
     if filters.key_prefix is not None:
         yield [
             _Way(runs, "queuety_runs_key_start", _run.id, _starts_with(filters.key_prefix), is_in_order=False)
@@ -135,7 +144,9 @@ def _choices(filters: Filters) -> Iterator[list[_Way]]:
         yield _waiting(filters.wait_type)
 
 
-def _rarest(db: Connection, choices: list[list[_Way]]) -> list[_Way]:
+def _rarest(db: Connection, choices: list[list[_Way]]) -> tuple[list[_Way], bool]:
+    """Also whether its rows are many, and not in the order of the runs."""
+
     def cost(ways: list[_Way]) -> tuple[int, bool]:
         counts = (select(func.count()).select_from(way.ids().limit(_RARE).subquery()) for way in ways)
         return min(sum(db.execute(query).scalar_one() for query in counts), _RARE), not all(
@@ -143,10 +154,9 @@ def _rarest(db: Connection, choices: list[list[_Way]]) -> list[_Way]:
         )
 
     if len(choices) == 1 and all(way.is_in_order for way in choices[0]):
-        return choices[0]
+        return choices[0], False
     (count, needs_sorting), ways = min(((cost(ways), ways) for ways in choices), key=lambda one: one[0])
-    # So many fit that the newest runs have enough of them, which is quicker than sorting them all.
-    return [_Way(runs, "PRIMARY", _run.id, [])] if count == _RARE and needs_sorting else ways
+    return ways, count == _RARE and needs_sorting
 
 
 def _page(way: _Way, conditions: Sequence[Any], lowest: int, highest: int) -> Any:
