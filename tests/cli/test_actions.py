@@ -162,7 +162,7 @@ def test_one_refusal_is_reported_and_does_not_stop_the_rest(site, name):
 
 
 def test_cancel_by_filter_reaches_every_page_and_status_and_takes_parents_first(private_site, monkeypatch):
-    monkeypatch.setattr("queuety_celery.cli.listing._PAGE", 2)
+    monkeypatch.setattr("queuety_celery.bulk._PAGE", 2)
     site, flow = private_site, private_site.queuety.workflow("all")
     runs = [flow.wait_for_approval().dispatch() for _ in range(5)]
     site.queuety.pause_workflow(runs[2])
