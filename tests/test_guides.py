@@ -23,9 +23,15 @@ PAGES = sorted(path.relative_to(DOCS).with_suffix("").as_posix() for path in DOC
 NOT_GUIDES = {
     *("brokers", "cli", "code-map", "guarantees", "how-it-works", "performance", "settings"),
     *("quickstart", "runbook", "runbook-deployments"),
+    *("api", "changelog", "glossary", "index", "upgrading"),
 }
-# Their examples need a web server, a process or a project of their own.
-NOT_RUN_IN_PROCESS = {"dashboard", "django", "monitoring"}
+# Their examples need a web server, a worker or a project of their own.
+NOT_RUN_IN_PROCESS = {
+    "dashboard",
+    "django",
+    "monitoring",
+    *(page for page in PAGES if page.startswith("recipe-")),
+}
 
 BLOCK = re.compile(r"^( *)\.\. code-block:: (python|pycon)\n(?:\1 +:.*\n)*((?:\n|\1 +.*\n)+)", re.MULTILINE)
 SUBHEADING = re.compile(r"^-{4,}$", re.MULTILINE)
@@ -54,7 +60,10 @@ def run_block(monkeypatch, tmp_path):
     """Every ``Queuety`` that an example makes gets a test kit, and ``shop`` is the quickstart's module."""
     monkeypatch.chdir(tmp_path)
     # An example must never reach a server that happens to listen on the developer's machine.
-    addresses = {r"mysql\+pymysql://[^\"]+": f"sqlite:///{tmp_path / 'shop.db'}", r"redis://[^\"]+": "memory://"}
+    addresses = {
+        r"mysql\+pymysql://[^\"]+": f"sqlite:///{tmp_path / 'shop.db'}",
+        r"redis://[^\"]+": "memory://",
+    }
 
     def run(page, block, namespace):
         code, path = block.code, str(DOCS / f"{page}.rst")
@@ -66,7 +75,8 @@ def run_block(monkeypatch, tmp_path):
             session = doctest.DocTestParser().get_doctest(code, {}, page, path, block.line)
             session.globs, report = namespace, []
             result = doctest.DocTestRunner(verbose=False).run(session, out=report.append, clear_globs=False)
-            assert result.attempted and not result.failed, "".join(report)
+            assert result.attempted
+            assert not result.failed, "".join(report)
 
     with ExitStack() as stack:
         plain_init = Queuety.__init__
@@ -78,7 +88,9 @@ def run_block(monkeypatch, tmp_path):
         monkeypatch.setattr(Queuety, "__init__", init_with_kit)
         # Celery makes each new app the current one, and gives it every task that was defined before.
         monkeypatch.setattr("celery._state._tls.current_app", None)
-        monkeypatch.setattr("celery._state._on_app_finalizers", set(sys.modules["celery._state"]._on_app_finalizers))
+        monkeypatch.setattr(
+            "celery._state._on_app_finalizers", set(sys.modules["celery._state"]._on_app_finalizers)
+        )
         shop = ModuleType("shop")
         shop.print = lambda *text: None  # its handlers print to the worker's log, not to the reader's shell
         monkeypatch.setitem(sys.modules, "shop", shop)
@@ -94,7 +106,9 @@ def test_a_guide_opens_with_an_example(page):
     assert len(SUBHEADING.findall(text_of(page)[: first.start()])) <= 1, "It must be in the first section."
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page not in NOT_RUN_IN_PROCESS])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks_of(page) and page not in NOT_RUN_IN_PROCESS]
+)
 def test_the_examples_of_a_page_run_in_order(page, run_block, queuety_kit, monkeypatch, tmp_path):
     example = ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", example)
@@ -123,7 +137,9 @@ def test_the_files_of_the_django_guide_pass_its_own_test(tmp_path):
         (project / re.match(r"\s*# (\S+\.py)\n", block.code)[1]).write_text(block.code, encoding="utf-8")
     (project / "shop" / "urls.py").write_text("urlpatterns = []\n")
     with (project / "shop" / "settings.py").open("a") as settings:
-        settings.write('DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "shop.db"}}\n')
+        settings.write(
+            'DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "shop.db"}}\n'
+        )
 
     result = subprocess.run(
         [sys.executable, "manage.py", "test"],
