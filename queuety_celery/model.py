@@ -22,6 +22,8 @@ class _Choice(str, Enum):
 
 
 class WorkflowStatus(_Choice):
+    """Where a run is in its life. A run in a delay, a back-off or a limit's line is ``running``."""
+
     RUNNING = "running"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -32,6 +34,8 @@ class WorkflowStatus(_Choice):
 
 
 class Priority(_Choice):
+    """How soon a task is taken, compared with the others in its queue."""
+
     LOW = "low"
     NORMAL = "normal"
     HIGH = "high"
@@ -39,6 +43,8 @@ class Priority(_Choice):
 
 
 class ForEachMode(_Choice):
+    """How many of a ``for_each``'s branches must succeed."""
+
     ALL = "all"
     ALL_SETTLED = "all_settled"
     FIRST_SUCCESS = "first_success"
@@ -46,6 +52,8 @@ class ForEachMode(_Choice):
 
 
 class WaitMode(_Choice):
+    """How many of the awaited signals or runs end a wait."""
+
     ALL = "all"
     ANY = "any"
     QUORUM = "quorum"
@@ -171,6 +179,8 @@ class LimitStatus:
 
 @dataclass(frozen=True)
 class Artifact:
+    """A named output that is stored with a run, as ``workflow_artifact`` gives it."""
+
     key: str
     kind: str
     content: Any

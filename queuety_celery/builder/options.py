@@ -56,21 +56,27 @@ class Options(BuilderBase):
         return self._with(deadline_seconds=checks.seconds("must_complete_within", length, positive=True))
 
     def on_deadline(self, handler: HandlerRef) -> Self:
+        """Run ``handler(state)`` when ``must_complete_within`` runs out."""
         return self._with(on_deadline=self._registry.name_of(handler))
 
     def max_transitions(self, n: int) -> Self:
+        """Fail the run if it would complete more than ``n`` steps, repeated ones included."""
         return self._with(max_transitions=checks.count("max_transitions", n))
 
     def max_for_each_items(self, n: int) -> Self:
+        """Fail the run if a ``for_each`` has more than ``n`` items."""
         return self._with(max_for_each_items=checks.count("max_for_each_items", n))
 
     def max_state_bytes(self, n: int) -> Self:
+        """Fail the run if its encoded state would grow past ``n`` bytes."""
         return self._with(max_state_bytes=checks.count("max_state_bytes", n))
 
     def max_cost_units(self, n: int) -> Self:
+        """Fail the run if its handlers' ``cost_units`` would add up to more than ``n``."""
         return self._with(max_cost_units=checks.count("max_cost_units", n))
 
     def max_started_workflows(self, n: int) -> Self:
+        """Fail the run if it would start more than ``n`` other runs."""
         return self._with(max_started_workflows=checks.count("max_started_workflows", n))
 
     def prune_state_after(self, steps: int = 2) -> Self:
@@ -99,9 +105,11 @@ class Options(BuilderBase):
     # Options
 
     def on_queue(self, queue: str) -> Self:
+        """Send the run's tasks to this Celery queue, unless a handler names its own."""
         return self._with(queue=checks.name("queue", queue))
 
     def with_priority(self, priority: Priority | PriorityName) -> Self:
+        """Give the run's tasks this priority, unless a handler has its own."""
         return self._with(priority=checks.choice("priority", priority, Priority).value)
 
     def inline(self, seconds: Seconds = 1) -> Self:
@@ -120,7 +128,9 @@ class Options(BuilderBase):
         return self._with(search_paths=unique)
 
     def max_attempts(self, n: int) -> Self:
+        """Give each handler ``n`` attempts, unless it sets its own ``max_attempts``."""
         return self._with(max_attempts=checks.count("max_attempts", n))
 
     def version(self, label: str) -> Self:
+        """Label the definition. Its runs show the label as ``definition_version``."""
         return self._with(version=checks.name("version", label))

@@ -19,6 +19,7 @@ Error = type[BaseException] | str
 
 class Routes(BuilderBase):
     def goto(self, target: TargetRef, name: str | None = None) -> Self:
+        """Go to a step's name, ``NEXT``, ``END`` or ``CANCEL``, or through a handler or a builder."""
         return self._add(steps.Goto, name, target=self._target("goto's target", target))
 
     def choose(

@@ -108,6 +108,7 @@ class WorkflowSteps(BuilderBase):
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
     ) -> Self:
+        """``wait_for_workflows`` with the defaults that fit ``start_agents``."""
         return self.wait_for_workflows(
             workflows,
             mode,
@@ -147,6 +148,7 @@ class WorkflowSteps(BuilderBase):
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
     ) -> Self:
+        """``wait_for_workflow_group`` with the defaults that fit ``start_agents``."""
         return self.wait_for_workflow_group(
             group_key,
             mode,

@@ -142,10 +142,12 @@ class AsyncQueuety:
         connection: Any = None,
         headers: Headers = None,
     ) -> int:
+        """Dispatch the template with this name."""
         flow = self._template(name, idempotency_key)
         return await self.dispatch(flow, payload, connection=connection, headers=headers)
 
     async def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
+        """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""
         limit = None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
         started, mark = time.monotonic(), None
         with self._watching(id) as watcher:
@@ -159,6 +161,7 @@ class AsyncQueuety:
             return state
 
     async def follow_workflow(self, id: int, after: str | None = None) -> AsyncIterator[WorkflowUpdate]:
+        """The run's events and chunks as they come, for ``async for``. ``after`` is a cursor."""
         cursor, mark = updates.Cursor.parse(after), None
         with self._watching(id) as watcher:
             engine = watcher.engine
@@ -180,6 +183,7 @@ class AsyncQueuety:
                 page = await watcher.read_once(id, cursor, partial(read, cursor, False))
 
     async def stream_chunks(self, id: int, step_name: str, after: int = 0) -> AsyncIterator[str]:
+        """A streaming step's chunks as they are stored, for ``async for``. ``after`` is how many to skip."""
         start, mark = checks.count("after", after, 0, QueuetyError), None
         with self._watching(id) as watcher:
             view = await watcher.read(partial(watcher.engine.view, id))

@@ -29,6 +29,7 @@ class Managing(Client):
         self._change(id, control.pause, connection)
 
     def resume_workflow(self, id: int, *, connection: Any = None) -> None:
+        """Let a paused run go on."""
         self._change(id, control.resume, connection)
 
     def retry_workflow(self, id: int, *, connection: Any = None) -> None:
@@ -88,5 +89,6 @@ class Managing(Client):
         *,
         connection: Any = None,
     ) -> None:
+        """Store a named output with the run, outside its state. It replaces one with the same key."""
         new = artifacts.NewArtifact.of(key, content, kind, metadata)
         self._change(id, new.store, connection, repeatable=True)

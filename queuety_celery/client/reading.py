@@ -33,6 +33,7 @@ from .base import Client, as_run_id, as_run_key
 
 class Reading(Client):
     def workflow_status(self, id: int) -> WorkflowState:
+        """The run as it is now, with its state. Raises ``WorkflowNotFound``."""
         return reading.of_run(self._engine, as_run_id(id))
 
     def explain_workflow(self, id: int) -> Explanation:
@@ -110,8 +111,10 @@ class Reading(Client):
         return self._inspector.limits()
 
     def workflow_artifact(self, id: int, key: str) -> Artifact | None:
+        """The run's artifact with this key, or None."""
         found = artifacts.read(self._engine.view(as_run_id(id)), checks.key("key", key, QueuetyError))
         return found[0] if found else None
 
     def workflow_artifacts(self, id: int) -> list[Artifact]:
+        """All of the run's artifacts, with their contents."""
         return artifacts.read(self._engine.view(as_run_id(id)))

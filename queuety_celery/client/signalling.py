@@ -80,6 +80,7 @@ class Signalling(Client):
         signal_id: str | None = None,
         connection: Any = None,
     ) -> None:
+        """Answer a ``wait_for_input`` with ``data``."""
         self._answer(id, NewSignal.of(signal_name, data, signal_id, "input", gate), connection)
 
     def _answer(self, id: int, new: NewSignal, connection: Any) -> None:

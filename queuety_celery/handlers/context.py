@@ -15,16 +15,20 @@ class StepContext(Protocol):
     """What a handler or a middleware can know of the work in hand."""
 
     @property
-    def workflow_id(self) -> int: ...
+    def workflow_id(self) -> int:
+        """The id of the run."""
 
     @property
-    def step_name(self) -> str: ...
+    def step_name(self) -> str:
+        """The step that this work belongs to."""
 
     @property
-    def workflow_name(self) -> str: ...
+    def workflow_name(self) -> str:
+        """The name that was given to ``Queuety.workflow``."""
 
     @property
-    def definition_version(self) -> str | None: ...
+    def definition_version(self) -> str | None:
+        """The label that was given to the builder's ``version``."""
 
     @property
     def task_name(self) -> str:
