@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-slow test-upgrade test-all-databases test-oldest lint proof chaos soak bench demo demo-agent clean
+.PHONY: test test-slow test-upgrade test-all-databases test-oldest lint docs proof chaos soak bench demo demo-agent clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) -m 'not slow'
@@ -34,6 +34,10 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The manual, at build/docs/index.html. It reads every page afresh, so that no broken link is missed.
+docs: .venv-docs/installed
+	.venv-docs/bin/python -m sphinx -W -E -q docs build/docs
 
 # The long form of the generated tests. Another seed: make proof SEED=7
 SEED ?= 1
@@ -81,6 +85,11 @@ clean:
 .venv-demo/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python -m pip install --quiet --editable .
+	touch $@
+
+.venv-docs/installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --editable '.[docs]'
 	touch $@
 
 .venv-oldest/installed: setup.cfg pyproject.toml
