@@ -2,6 +2,8 @@
 
 import click
 
+from queuety_celery_plugin import exit_on_interrupt, raise_on_interrupt
+
 from . import (
     actions,
     bulk,
@@ -38,5 +40,7 @@ for _command in _COMMANDS:
 @click.pass_context
 def main(ctx: click.Context, app: str | None) -> None:
     """Run and manage durable workflows."""
+    exit_on_interrupt()
+    ctx.call_on_close(raise_on_interrupt)
     if app or ctx.obj is None:
         ctx.obj = AppOption(app)

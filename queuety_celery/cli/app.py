@@ -10,6 +10,8 @@ import click
 from celery import Celery
 from celery.app.utils import find_app
 
+from queuety_celery_plugin import raise_on_interrupt
+
 from ..admin import acting_as, of_this_process
 from ..client import Queuety, attached_to
 from ..errors import describe
@@ -59,7 +61,9 @@ def pass_queuety(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_queuety(**arguments: Any) -> None:
         with ending_plainly():
-            command(_find_queuety(click.get_current_context().obj.app), **arguments)
+            queuety = _find_queuety(click.get_current_context().obj.app)
+            raise_on_interrupt()
+            command(queuety, **arguments)
 
     return with_queuety
 
