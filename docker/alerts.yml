@@ -1,4 +1,5 @@
 # Example Prometheus alert rules. Each alert has a section of the same name in docs/runbook.rst.
+# tests/test_alerts.py has Prometheus evaluate each, both firing and quiet.
 # They expect the scrape job to be named "queuety", and the default lease and republish interval.
 groups:
   - name: queuety
@@ -38,6 +39,14 @@ groups:
         annotations:
           summary: "A published job has waited {{ $value | humanizeDuration }} for a worker."
 
+      # A job is not counted while a worker looks at it, and one such scrape must not restart the five minutes.
+      - alert: QueuetyHandlerMissing
+        expr: max_over_time(queuety_missing_handler_jobs[2m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} jobs wait for a worker that has {{ $labels.handler }}, and fail after an hour."
+
       - alert: QueuetyRunsStalled
         expr: queuety_unfinished_runs{cause="no_consumer"} > 0 or queuety_unfinished_runs{cause="handler_missing"} > 0
         for: 5m
@@ -58,6 +67,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} jobs lost their worker and have not been taken back."
+
+      # The condition is on the age, and the value is the run's id.
+      - alert: QueuetyHandlerHung
+        expr: queuety_longest_attempt_run_id and queuety_longest_attempt_seconds > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.handler }} has been running for over 30 minutes in run {{ printf "%.0f" $value }}.'
+
+      - alert: QueuetyLimitClosed
+        expr: queuety_limit_waiting > 0 and queuety_limit_concurrency == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The limit {{ $labels.limit }} is set to 0, and {{ $value }} jobs or runs wait for it."
+
+      - alert: QueuetyLimitBacklog
+        expr: queuety_limit_longest_wait_seconds > 900 unless queuety_limit_concurrency == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job or run has waited {{ $value | humanizeDuration }} for the limit {{ $labels.limit }}."
 
       - alert: QueuetyCompensationFailed
         expr: queuety_failed_compensations > 0

@@ -5,46 +5,21 @@ import sys
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
 
-from queuety_celery import SetupError
+from queuety_celery import Limit, SetupError
 from queuety_celery.inspection import health
 from queuety_celery.metrics import QueuetyCollector
 from queuety_celery.transport.loop import RelayLoop
 from tests.app import basic, order
+from tests.support.scraping import LEASES, OLDEST, TIMERS, Scraper, parsed
 from tests.support.server import HOST
 from tests.support.site import PROJECT_ROOT, QUEUETY
 from tests.support.waiting import wait_for
 
 ODD_NAME = 'Ünï "quoted" \\n {a="b"}, <b> 💸 # 1'
 UP = "queuety_database_up"
-OLDEST = "queuety_outbox_oldest_due_age_seconds"
 HEARTBEAT = "queuety_relay_heartbeat_age_seconds"
-TIMERS, LEASES = "queuety_overdue_timers", "queuety_expired_leases"
 RULES = (PROJECT_ROOT / "docker" / "alerts.yml").read_text(encoding="utf-8")
-
-
-def parsed(text):
-    """Each sample's value, by its metric's name and its labels' values."""
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
-
-
-class Scraper:
-    def __init__(self, queuety, **options):
-        self._registry = CollectorRegistry(auto_describe=True)
-        self._registry.register(QueuetyCollector(queuety, **options))
-
-    def all(self):
-        return parsed(generate_latest(self._registry).decode())
-
-    def __call__(self, *key):
-        return self.all().get(key)
-
-    def lateness(self):
-        found = self.all()
-        return [found[OLDEST, "unpublished"], found[OLDEST, "unclaimed"], found[TIMERS,], found[LEASES,]]
 
 
 def relay_pass(site):
@@ -221,12 +196,21 @@ def test_the_command_explains_a_taken_port_and_a_missing_extra(site):
 
 
 @pytest.mark.databases("sqlite")
-def test_the_alert_rules_use_every_metric_and_only_series_that_exist(site):
-    site.finish(site.queuety.workflow("any").then(basic.do_nothing).dispatch())
-    samples = [sample for gauge in QueuetyCollector(site.queuety).collect() for sample in gauge.samples]
+def test_the_alert_rules_use_every_metric_and_only_series_that_exist(bench):
+    samples = []
+
+    def scrape(state):
+        samples.extend(
+            sample for gauge in QueuetyCollector(bench.queuety).collect() for sample in gauge.samples
+        )
+
+    bench.work(bench.flow("missing").dispatch())
+    bench.work(bench.flow(bench.handler("scrape", Limit("any", concurrency=1), does=scrape)).dispatch())
     selectors = re.findall(r'(queuety_\w+)(?:\{(\w+)="(\w+)"\})?', RULES)
 
-    assert {name for name, _, _ in selectors} == {sample.name for sample in samples}
+    assert {name for name, _, _ in selectors} == {sample.name for sample in samples} - {
+        "queuety_limit_running"
+    }
     for name, label, value in selectors:
         assert any(sample.name == name and sample.labels.get(label, "") == value for sample in samples)
 

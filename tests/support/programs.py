@@ -9,6 +9,7 @@ from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 MYSQL_PREFIX = CACHE / "queuety_celery" / "mysql-8.4"
+PROMTOOL = CACHE / "queuety_celery" / "promtool"
 
 
 class MissingServer(Exception):
@@ -39,6 +40,10 @@ def find_mysqld():
         "MySQL is not installed: set QUEUETY_TEST_MYSQLD to its mysqld, or run "
         f"micromamba create -y -p {MYSQL_PREFIX} -c conda-forge mysql-server=8.4"
     )
+
+
+def find_promtool():
+    return shutil.which(PROMTOOL) or find_program("promtool", "prometheus")
 
 
 def require_mysqlclient():

@@ -11,9 +11,10 @@ from ...values.clock import SECOND
 from ..db.database import read_clock
 from ..tables.job_details import STEP_JOBS
 from ..tables.records import JobStatus
-from ..tables.schema import outbox, runs
-from . import relays
+from ..tables.schema import allowances, outbox, runs, tickets
+from . import handler_jobs, relays
 from .jobs import has_status
+from .tickets import TicketStatus
 
 _job, _run = outbox.c, runs.c
 
@@ -31,6 +32,13 @@ _COMPENSATING = select(func.count()).where(_run.compensation == "running")
 _FAILED_COMPENSATIONS = (
     select(_run.name, func.count()).where(_run.compensation == "failed").group_by(_run.name)
 )
+# The first ticket of a line is its oldest, and is queued at the allowance that holds it back.
+_WAITING_SINCE = (
+    select(allowances.c.limit_name, func.min(tickets.c.since))
+    .join_from(allowances, tickets, tickets.c.allowance == allowances.c.id)
+    .where(allowances.c.queued > 0, tickets.c.status == TicketStatus.QUEUED.value)
+    .group_by(allowances.c.limit_name)
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,11 @@ class Health:
     overdue_timers: int
     expired_leases: int
     heartbeat_seconds: float | None
+    limit_wait_seconds: dict[str, float]
+    """The longest, for each limit that holds something back."""
+    missing_handlers: Counter[str]
+    running: list[handler_jobs.Attempt]
+    read_at: int
 
 
 def read(db: Connection, republish: int) -> Health:
@@ -70,6 +83,10 @@ def read(db: Connection, republish: int) -> Health:
         overdue_timers=late_timers(JobStatus.PENDING) + late_timers(JobStatus.SENT),
         expired_leases=db.execute(_EXPIRED_LEASES, {"until": now}).scalar_one(),
         heartbeat_seconds=relays.seconds_since_last_beat(db),
+        limit_wait_seconds={name: max(now - since, 0) / SECOND for name, since in db.execute(_WAITING_SINCE)},
+        missing_handlers=handler_jobs.missing(db, now, republish, _AWAITED),
+        running=handler_jobs.running(db, now),
+        read_at=now,
     )
 
 
