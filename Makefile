@@ -65,7 +65,7 @@ demo-agent: .venv-demo/installed
 	cd examples && ../.venv-demo/bin/python -m fastapi_agent
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare bulk fitting scale fan_out legs limits waits dashboard scrape purge
+BENCHMARKS ?= compare bulk fitting scale search fan_out legs limits waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
