@@ -40,6 +40,7 @@ def main():
             "a common value and a status": {"where": {"country": 3}, "status": "running"},
             "the start of 100 keys": {"key_prefix": "order-3456"},
             "the start of 11,111 old keys": {"key_prefix": "order-34"},
+            "the start of 111,111 old keys": {"key_prefix": "order-3"},
             "the start of every key": {"key_prefix": "order-"},
             "an hour long ago": {"created_after": moment, "created_before": moment + timedelta(hours=1)},
             "in a delay": {"wait_type": "delay"},
