@@ -1,11 +1,15 @@
 """Laying out a run's steps for the SVG: a column of boxes, with jumps as arrows beside it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise, zip_longest
 
 from ..definition import Definition
+from ..inspection.fan_outs import FanOut
+from ..inspection.jobs import JobSummary
 from ..inspection.route import Route
-from ..inspection.run_reader import BranchCounts, RunReader
+from ..inspection.run_reader import Compensation, RunReader
 from ..model import WorkflowStatus
 from ..steps.base import Step
 from ..steps.choose import Choose
@@ -13,17 +17,37 @@ from ..steps.delay import Delay
 from ..steps.for_each import ForEach
 from ..steps.parallel import Parallel
 from ..steps.signals import WaitForSignal
-from .formats import duration, span, words
+from ..steps.waiting import Waiting
+from .formats import duration, span, words, wrap
 
 MOST_STEPS = 60
 _MOST_PARTS = 6
-_BOX_WIDTH, _BOX_HEIGHT, _END_HEIGHT, _PART_HEIGHT, _BAR_HEIGHT, _GAP, _LANE = 290, 50, 26, 24, 14, 20, 22
+_BOX_WIDTH, _END_HEIGHT, _PART_HEIGHT, _BAR_HEIGHT, _GAP, _LANE = 290, 26, 24, 14, 20, 22
 _MOST_LANES = 4
+_LINE = 15
+# A step that completed several times takes the first of these that any of its passes has.
+_UNDO_STATES = {"failed": "undo_failed", "running": "undoing", "done": "undone"}
+# How a step ends that neither times out nor fails.
+_ORDINARY = {"completed", "skipped", "interrupted"}
 _KINDS = {"then": "", "workflows": "wait for runs", "run_workflow": "child", "start_workflows": "start"}
 _STATES = {
     WorkflowStatus.WAITING_FOR_SIGNAL: "waiting",
     WorkflowStatus.WAITING_FOR_WORKFLOWS: "waiting",
 }
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    state: str = ""
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return wrap(self.name, 26 if self.state else 38)
+
+    @property
+    def height(self) -> int:
+        return _PART_HEIGHT + (len(self.lines) - 1) * _LINE
 
 
 @dataclass
@@ -32,17 +56,33 @@ class Box:
     state: str
     about: str = ""
     figure: str = ""
-    parts: list[tuple[str, str]] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     """A parallel step's branches with how they ended, or a child's steps."""
-    fan: BranchCounts | None = None
+    fan: FanOut | None = None
     is_end: bool = False
     top: int = 0
+
+    @cached_property
+    def name_lines(self) -> list[str]:
+        return wrap(self.name, 22)
+
+    @cached_property
+    def about_lines(self) -> list[str]:
+        return wrap(self.about, 40 - len(self.figure))
+
+    @property
+    def about_top(self) -> int:
+        return 24 + len(self.name_lines) * _LINE
+
+    def part_top(self, place: int) -> int:
+        above = sum(part.height for part in self.parts[:place])
+        return self.about_top + len(self.about_lines) * _LINE - 7 + above
 
     @property
     def height(self) -> int:
         if self.is_end:
             return _END_HEIGHT
-        return _BOX_HEIGHT + len(self.parts) * _PART_HEIGHT + (_BAR_HEIGHT if self.fan else 0)
+        return self.part_top(len(self.parts)) + 3 + (_BAR_HEIGHT if self.fan and self.fan.total else 0)
 
 
 @dataclass(frozen=True)
@@ -61,16 +101,32 @@ class Drawing:
     height: int
     shown: range
     box_width: int = _BOX_WIDTH
+    line_height: int = _LINE
 
 
-def draw(run: RunReader, route: Route, undoing: dict[str, str], *, whole: bool) -> Drawing:
-    """``undoing`` has the state of each step that compensation has reached."""
-    steps = run.definition.steps
+def compensations(run: RunReader, jobs: Sequence[JobSummary]) -> list[Compensation]:
+    return run.compensations({job.step for job in jobs if job.role in ("compensation", "hook")})
+
+
+def _undoing(undos: Sequence[Compensation]) -> dict[str, str]:
+    """The state of each step that compensation has reached."""
+    return {
+        undo.step_name: state
+        for status, state in reversed(_UNDO_STATES.items())
+        for undo in undos
+        if undo.status == status
+    }
+
+
+def draw(
+    run: RunReader, route: Route, undos: Sequence[Compensation], fans: Mapping[int, FanOut], *, whole: bool
+) -> Drawing:
+    steps, undoing = run.definition.steps, _undoing(undos)
     order = [*run.definition.layout.order, len(steps)]
     start = max(min(order.index(run.step) - MOST_STEPS // 2, len(steps) - MOST_STEPS), 0)
     shown = range(len(steps)) if whole else range(start, min(start + MOST_STEPS, len(steps)))
     boxes = {
-        index: _box(run, route, index, undoing.get(steps[index].name))
+        index: _box(run, route, index, undoing.get(steps[index].name), fans.get(index))
         for index in order[shown.start : shown.stop]
     }
     if shown.stop == len(steps):
@@ -81,7 +137,10 @@ def draw(run: RunReader, route: Route, undoing: dict[str, str], *, whole: bool) 
         box.top, top = top, top + box.height + _GAP
     middle = _BOX_WIDTH // 2
     arrows = [
-        Arrow(f"M{middle} {boxes[index].top + boxes[index].height}v{_GAP - 2}", (index, below) in route.moves)
+        Arrow(
+            f"M{middle} {boxes[index].top + boxes[index].height}v{_GAP - 2}",
+            _went(route, index, below, _ORDINARY),
+        )
         for index, below in pairwise(boxes)
         if steps[index].falls_through and run.definition.step_after(index, None) == below
     ]
@@ -94,16 +153,11 @@ def _jumps(run: RunReader, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
     """Those that the steps declare, and those that a handler chose with ``_next_step``."""
     definition = run.definition
     below = dict(pairwise([*definition.layout.order, len(definition.steps)]))
-    labels = {move: "jump" for move in route.moves if move[1] != definition.step_after(move[0], None)}
-    for source, step in enumerate(definition.steps):
-        if step.falls_through and (following := definition.step_after(source, None)) != below[source]:
-            labels[source, following] = "next"  # past its own detours, or out of one
-        labels |= {
-            (source, target): why
-            for target, why in definition.layout.jumps(source).items()
-            if target is not None
-        }
-    drawn = [move for move in sorted(labels) if move[0] in boxes and move[1] in boxes]
+    reasons: dict[tuple[int, int], dict[str, bool]] = {}
+    for source in boxes.keys() - {len(definition.steps)}:
+        for target, why, taken in _exits(run, route, source, below[source]):
+            reasons.setdefault((source, target), {})[why] = taken
+    drawn = [move for move in sorted(reasons) if move[1] in boxes]
     arrows = []
     for number, (source, target) in enumerate(sorted(drawn, key=lambda move: abs(move[0] - move[1]))):
         lane = _BOX_WIDTH + _LANE * (number % _MOST_LANES + 1)
@@ -113,28 +167,65 @@ def _jumps(run: RunReader, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
             f"M{_BOX_WIDTH} {start}H{lane - 8}q8 0 8 {turn}V{end - turn}q0 {turn} -8 {turn}H{_BOX_WIDTH + 2}"
         )
         label_at = (lane + 4, (start + end) // 2)
-        arrows.append(Arrow(path, (source, target) in route.moves, labels[source, target], label_at))
+        whys = reasons[source, target]
+        true = [why for why, taken in whys.items() if taken]
+        arrows.append(Arrow(path, bool(true), ", ".join(true or whys), label_at))
     return arrows
 
 
-def _box(run: RunReader, route: Route, index: int, undoing: str | None) -> Box:
-    step = run.definition.steps[index]
-    box = Box(
-        step.name,
-        undoing or _state(run, route, index),
-        _about(run.definition, step),
-        parts=_parts(run, index),
-    )
-    if index == run.step and run.branches:
-        box.fan = run.branches
-        box.figure = f"{box.fan.succeeded:,} of {box.fan.total:,}"
+def _went(route: Route, source: int, target: int, endings: set[str]) -> bool:
+    return bool(route.moves.get((source, target), set()) & endings)
+
+
+def _exits(run: RunReader, route: Route, source: int, below: int) -> list[tuple[int, str, bool]]:
+    """Where the step leads other than straight down, why, and whether the run went there for that reason."""
+    definition, step = run.definition, run.definition.steps[source]
+    declared = step.targets()
+    endings = [_ORDINARY] * (len(declared) - len(step.error_routes)) + [{"failed"}] * len(step.error_routes)
+    if isinstance(step, Waiting) and step.on_timeout:
+        endings[0] = {"timed_out"}
+    ways = [
+        (definition.step_after(source, str(target)), why, how)
+        for (why, target), how in zip(declared, endings, strict=True)
+        if not definition.layout.cancels(str(target))
+    ]
+    following = definition.step_after(source, None) if step.falls_through else None
+    if following is not None and following != below:
+        ways.append((following, "next", _ORDINARY))  # past its own detours, or out of one
+    is_behind = definition.layout.precedes(source, run.step) or (run.is_over and run.is_undone)
+    exits = [
+        (target, why, taken)
+        for target, why, how in ways
+        if (taken := _went(route, source, target, how)) or not (is_behind and how == {"timed_out"})
+    ]
+    for (start, target), made in route.moves.items():
+        if start == source:
+            known = [how for place, _, how in ways if place == target]
+            if made.difference(*known, _ORDINARY if target == following else ()):
+                exits.append((target, "jump", True))
+    return exits
+
+
+def _box(run: RunReader, route: Route, index: int, undoing: str | None, fan: FanOut | None) -> Box:
+    step, state = run.definition.steps[index], undoing or _state(run, route, index)
+    box = Box(step.name, state, _about(run.definition, step), parts=_parts(run, index, state))
+    if fan and fan.total is not None and (run.branches if index == run.step else state != "ran_earlier"):
+        box.fan, box.figure = fan, f"{fan.succeeded:,} of {fan.total:,}"
+        if fan.failed and state == "completed":
+            box.state = "with_failures"
+        if route.passes[index] > 1:
+            box.about += f" · {_passes(route, index)}"
     elif index == run.step and route.entered_at:
         box.figure = span((run.finished_at or run.now) - route.entered_at)
     elif route.passes[index] > 1:
-        box.figure = f"{route.passes[index]:,}{'' if route.is_whole else '+'} passes"
+        box.figure = _passes(route, index)
     elif index in route.took:
         box.figure = span(route.took[index])
     return box
+
+
+def _passes(route: Route, index: int) -> str:
+    return f"{route.passes[index]:,}{'' if route.is_whole else '+'} passes"
 
 
 def _state(run: RunReader, route: Route, index: int) -> str:
@@ -173,20 +264,37 @@ def _about(definition: Definition, step: Step) -> str:
     return f"{about} · undo: {_short(step.compensation)}" if step.compensation else about
 
 
-def _parts(run: RunReader, index: int) -> list[tuple[str, str]]:
+def _parts(run: RunReader, index: int, state: str) -> list[Part]:
     step = run.definition.steps[index]
     legs = run.definition.legs.get(step.name, {})
-    branches = enumerate(step.branches) if isinstance(step, Parallel) else ()
-    names = [
-        _short(one) if isinstance(one, str) else f"leg · {legs[place].plan.name}" for place, one in branches
-    ]
-    outcomes = [""] * len(names)
-    if names and run.branches and index == run.step:
-        outcomes = run.branch_outcomes(_MOST_PARTS)
-    # The run may have left the step since it was read, and its branch rows are then gone.
-    parts = list(zip_longest(names, outcomes[: len(names)], fillvalue=""))
-    if child := run.definition.children.get(step.name) or (None if names else legs.get(0)):
-        parts = [(f"{inner.name} · {_about(child, inner)}", "") for inner in child.steps]
-    if len(parts) > _MOST_PARTS:
-        return [*parts[: _MOST_PARTS - 1], (f"and {len(parts) - _MOST_PARTS + 1:,} more", "")]
-    return parts
+    if isinstance(step, Parallel):
+        names = [
+            _short(one) if isinstance(one, str) else f"leg · {legs[place].plan.name}"
+            for place, one in enumerate(step.branches)
+        ]
+        outcomes = ["completed"] * len(names) if state == "completed" else []
+        if run.branches and index == run.step:
+            # The run may have left the step since it was read, and its branch rows are then gone.
+            outcomes = run.branch_outcomes(_MOST_PARTS)[: len(names)]
+            outcomes = [one if run.is_live or one != "pending" else "unfinished" for one in outcomes]
+        return _some([Part(*part) for part in zip_longest(names, outcomes, fillvalue="")])
+    if index == run.step and (child := run.child()):
+        route, undoing = child.route(), _undoing(compensations(child, child.jobs(1)))
+        order, steps = child.definition.layout.order, child.definition.steps
+        parts = [
+            Part(steps[one].name, undoing.get(steps[one].name) or _state(child, route, one)) for one in order
+        ]
+        return _some(parts, [*order, len(steps)].index(child.step))
+    # With no one run of it to read, nothing is said about how its steps went.
+    inner = run.definition.children.get(step.name) or legs.get(0)
+    return _some([Part(f"{one.name} · {_about(inner, one)}") for one in inner.steps]) if inner else []
+
+
+def _some(parts: list[Part], around: int = 0) -> list[Part]:
+    if len(parts) <= _MOST_PARTS:
+        return parts
+    start = max(min(around - 2, len(parts) - _MOST_PARTS + 1), 0)
+    stop = start + _MOST_PARTS - 1
+    earlier = [Part(f"{start:,} earlier")] if start else []
+    later = [Part(f"and {len(parts) - stop:,} more")] if stop < len(parts) else []
+    return [*earlier, *parts[start:stop], *later]

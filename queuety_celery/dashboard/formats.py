@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
+from unicodedata import east_asian_width
 
 from ..inspection.previews import preview
 from ..inspection.wording import path_words, shorten
@@ -47,6 +48,26 @@ def size(length: int) -> str:
 
 def words(name: object) -> str:
     return str(name).replace("_", " ")
+
+
+def wrap(text: str, width: int) -> list[str]:
+    """For SVG, which wraps nothing. ``width`` counts ordinary letters, and a wide one counts for more."""
+    lines, line = [], ""
+    for character in visible(text):
+        if line and _width(line + character) > width:
+            cut = max(map(line.rfind, " _-./")) + 1
+            cut = cut if cut > len(line) // 2 else len(line)
+            lines.append(line[:cut])
+            line = line[cut:]
+        line += character
+    return [*lines, line]
+
+
+def _width(text: str) -> float:
+    return sum(
+        2 if east_asian_width(one) in "WF" else 1.7 if one in "MWmw@%" else 1.25 if one.isupper() else 1
+        for one in text
+    )
 
 
 FILTERS: dict[str, Callable[..., str]] = {

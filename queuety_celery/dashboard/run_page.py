@@ -2,14 +2,20 @@
 
 from typing import Any
 
+from flask import request
+
+from ..inspection import fan_outs
 from ..inspection.inspector import Inspector
+from ..inspection.run_reader import RunReader
 from . import actions, addresses, drawing, timeline
 
 STATE_KEYS = 50
 _JOBS = 8
 _CHILDREN = 10
-# A step that completed several times takes the first of these that any of its passes has.
-_STEP_STATES = {"failed": "undo_failed", "running": "undoing", "done": "undone"}
+_PAYLOAD_KEYS = 20
+_ARTIFACTS = 20
+_STREAMS = 5
+_SIGNALS = 10
 # Any other cause needs somebody's attention.
 _TONES = {
     "completed": "good",
@@ -23,25 +29,24 @@ def read(inspector: Inspector, run_id: int) -> dict[str, Any]:
     run = inspector.run(run_id)
     diagnosis = run.diagnose()
     jobs = run.jobs(_JOBS, time_limits=True)
-    undos = run.compensations({job.step for job in jobs if job.role in ("compensation", "hook")})
-    undoing = {
-        undo.step_name: state
-        for status, state in reversed(_STEP_STATES.items())
-        for undo in undos
-        if undo.status == status
-    }
+    undos = drawing.compensations(run, jobs)
     whole = addresses.choice("steps", ["all"]) is not None
     first_key = addresses.number("keys") or 0
     page = timeline.read(run)
+    route = run.route(page.step_history)
+    fans = run.fan_outs(route, _place("fan", "failures"))
+    tone = _TONES.get(diagnosis.explanation.cause, "bad")
     children = inspector.runs(_CHILDREN, parent_id=run_id)
     return {
         "run": run,
         "summary": run.summary(),
         "now": run.now,
         "diagnosis": diagnosis,
-        "tone": _TONES.get(diagnosis.explanation.cause, "bad"),
+        "tone": "waiting" if tone == "good" and any(fan.failed for fan in fans.values()) else tone,
         "actions": actions.offered(diagnosis.explanation),
-        "drawing": drawing.draw(run, run.route(page.step_history), undoing, whole=whole),
+        "drawing": drawing.draw(run, route, undos, fans, whole=whole),
+        "fan_outs": list(fans.values()),
+        "failures_per_page": fan_outs.PAGE,
         "jobs": jobs,
         "undos": undos,
         "timeline": page,
@@ -50,4 +55,26 @@ def read(inspector: Inspector, run_id: int) -> dict[str, Any]:
         "keys_per_page": STATE_KEYS,
         "children": children,
         "child_counts": children and inspector.counts(parent_id=run_id),
+        **_attachments(run),
     }
+
+
+def _attachments(run: RunReader) -> dict[str, Any]:
+    first_artifact = addresses.number("artifacts") or 0
+    artifacts = run.artifacts(first_artifact, _ARTIFACTS + 1, request.args.get("artifact"))
+    signals = run.unused_signals(_SIGNALS + 1, addresses.number("signals"))
+    return {
+        "payload": run.payload(_PAYLOAD_KEYS),
+        "artifacts": artifacts[:_ARTIFACTS],
+        "first_artifact": first_artifact,
+        "has_more_artifacts": len(artifacts) > _ARTIFACTS,
+        "streams": run.streams(_STREAMS, _place("stream", "chunks")),
+        "signals": signals[:_SIGNALS],
+        "has_older_signals": len(signals) > _SIGNALS,
+    }
+
+
+def _place(which: str, where: str) -> dict[int, int]:
+    """One of several lists that the request pages through, and how far."""
+    chosen = addresses.number(which)
+    return {} if chosen is None else {chosen: addresses.number(where) or 0}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..inspection.event_pages import PagedEvent
+from ..inspection.route import Numbered
 from ..inspection.run_reader import RunReader
 from ..model import WorkflowEvent
 from . import addresses
@@ -36,10 +37,10 @@ class Timeline:
     has_later: bool
 
     @property
-    def step_history(self) -> list[WorkflowEvent] | None:
+    def step_history(self) -> list[Numbered] | None:
         """The page's events, if no event about a whole step is missing from them."""
         is_partial = self.has_earlier or self.has_later or self.selection == "problems"
-        return None if is_partial else [line.event for line in self.lines]
+        return None if is_partial else [(line.number, line.event) for line in self.lines]
 
     def is_problem(self, event: WorkflowEvent) -> bool:
         return event.kind in PROBLEMS

@@ -25,6 +25,11 @@ class PagedEvent:
     """Without its output."""
     output: list[previews.Preview]
     has_output: bool
+    before: list[previews.Preview] | None
+    """The first of the values that an operator replaced. None for any other event."""
+    replaced_count: int
+    removed: list[str]
+    """The first of the keys that an operator removed, or that were pruned."""
 
 
 def without_output(event: Event) -> WorkflowEvent:
@@ -35,16 +40,20 @@ def without_output(event: Event) -> WorkflowEvent:
 def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
     page = view.query(lambda db: browsing.page_of_events(db, view.run.id, limit, **selection))
     outputs = [previews.some(_output(view, event), 0, _OUTPUT_KEYS) for event in page]
-    begun = previews.beginnings(view, outputs)
+    befores = [previews.some(event.details.get("before", {}), 0, _OUTPUT_KEYS) for event in page]
+    begun, redactor = previews.beginnings(view, outputs + befores), view.context.settings.redactor
     return [
         # A large branch's event comes without details.
         PagedEvent(
             event.number,
             without_output(event),
-            previews.shown(output, begun, view.context.settings.redactor),
+            previews.shown(output, begun, redactor),
             bool(output) or not event.details,
+            previews.shown(before, begun, redactor) if "before" in event.details else None,
+            len(event.details.get("before", ())),
+            event.details.get("pruned", [])[:_OUTPUT_KEYS],
         )
-        for event, output in zip(page, outputs, strict=True)
+        for event, output, before in zip(page, outputs, befores, strict=True)
     ]
 
 
@@ -64,8 +73,5 @@ def output_as_json(view: View, number: int) -> str | None:
     redactor = view.context.settings.redactor
     if "branch_output" in details:
         return codec.encode_trusted(redactor.value(history.branch_output(view, details)))
-    return (
-        previews.as_one_object(State(details["output"], view.fetch), redactor)
-        if "output" in details
-        else None
-    )
+    entries = details.get("output", details.get("state"))  # an event that starts a run holds its payload
+    return None if entries is None else previews.as_one_object(State(entries, view.fetch), redactor)

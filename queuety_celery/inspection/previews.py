@@ -13,7 +13,7 @@ from ..values.redaction import HIDDEN, Redactor
 from ..values.state import Entries, State, long_digests
 from .wording import shorten
 
-_WHOLE_BYTES = 2000
+WHOLE_BYTES = 2000
 _PREVIEW_CHARACTERS = 300
 _ONE_LINE = 80
 
@@ -34,7 +34,7 @@ def readable(value: Any) -> str:
 
 def brief(encoded: str) -> str:
     """For text that is already in memory, and may be long."""
-    if len(encoded) > _WHOLE_BYTES:
+    if len(encoded) > WHOLE_BYTES:
         return shorten(encoded, _PREVIEW_CHARACTERS)
     return readable(codec.decode(encoded))
 
@@ -51,8 +51,8 @@ def beginnings(view: View, groups: Iterable[Entries]) -> dict[str, bytes]:
     digests = {digest for entries in groups for digest in long_digests(entries)}
     if view.context.keys or view.context.settings.redactor:  # neither works on a part of a value
         redact = view.context.settings.redactor.encoded
-        return {digest: codec.to_bytes(redact(view.fetch(digest)))[:_WHOLE_BYTES] for digest in digests}
-    return view.query(lambda db: browsing.blob_beginnings(db, view.run.id, digests, _WHOLE_BYTES))
+        return {digest: codec.to_bytes(redact(view.fetch(digest)))[:WHOLE_BYTES] for digest in digests}
+    return view.query(lambda db: browsing.blob_beginnings(db, view.run.id, digests, WHOLE_BYTES))
 
 
 def shown(entries: Entries, begun: Mapping[str, bytes], redactor: Redactor) -> list[Preview]:
@@ -66,7 +66,7 @@ def shown(entries: Entries, begun: Mapping[str, bytes], redactor: Redactor) -> l
             continue
         digest, size = str(entry[0]), int(entry[1])
         data = begun.get(digest, b"")
-        if len(data) == size or 0 < len(data) < _WHOLE_BYTES:
+        if len(data) == size or 0 < len(data) < WHOLE_BYTES:
             found.append(Preview(key, brief(codec.from_bytes(data))))
         else:
             found.append(

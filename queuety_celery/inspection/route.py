@@ -14,6 +14,8 @@ from .event_pages import without_output
 
 _EVENTS_AT_EACH_END = 300
 
+Numbered = tuple[int, WorkflowEvent]
+
 
 @dataclass
 class Route:
@@ -24,33 +26,39 @@ class Route:
     """The time from entering each step to leaving it, the last time."""
     left: dict[int, str] = field(default_factory=dict)
     """How each step ended the last time: completed, timed_out, failed, interrupted or skipped."""
-    moves: set[tuple[int, int]] = field(default_factory=set)
+    moves: dict[tuple[int, int], set[str]] = field(default_factory=dict)
+    """From one step to another, with each way in which the first ended."""
+    last_visit: dict[int, range] = field(default_factory=dict)
+    """The numbers of each step's events, the last time. The last of them says how it ended."""
     forked_at: int = 0
     entered_at: datetime | None = None
     """When the current step began."""
 
-    def follow(self, events: Sequence[WorkflowEvent]) -> int | None:
+    def follow(self, events: Sequence[Numbered]) -> int | None:
         """Returns the step that the events left last."""
-        previous, self.entered_at = None, None
-        for event in events:
-            if event.step_index is None and event.kind.startswith("step_"):
-                continue  # an upgrade has removed its step
-            index = event.step_index or 0
+        previous, since, self.entered_at = None, None, None
+        for number, event in events:
             if event.kind == "forked":
-                self.forked_at = index
-            if event.kind.startswith("step_"):
+                self.forked_at = event.step_index or 0
+            # An event has no index if an upgrade has removed its step.
+            index = event.step_index if event.kind.startswith("step_") else None
+            if index is not None:
+                if previous is not None:
+                    self.add_move(previous, index)
+                if since is not None:
+                    self.last_visit[index] = range(since + 1, number + 1)
                 self.passes[index] += 1
                 self.left[index] = event.kind.removeprefix("step_")
                 if self.entered_at is not None:
                     self.took[index] = event.created_at - self.entered_at
-                if previous is not None:
-                    self.moves.add((previous, index))
-            previous = index if event.kind.startswith("step_") else None
-            self.entered_at = event.created_at
+            previous, since, self.entered_at = index, number, event.created_at
         return previous
 
+    def add_move(self, source: int, target: int) -> None:
+        self.moves.setdefault((source, target), set()).add(self.left[source])
 
-def read(view: View, history: Sequence[WorkflowEvent] | None) -> Route:
+
+def read(view: View, history: Sequence[Numbered] | None) -> Route:
     """``history`` that is at hand saves a second pass over a large fan-out's events."""
 
     def events(after: int | None) -> list[Event]:
@@ -69,10 +77,14 @@ def read(view: View, history: Sequence[WorkflowEvent] | None) -> Route:
         if route.is_whole:
             found = earlier + found
         else:
-            route.follow([without_output(event) for event in earlier])
-    milestones = [event for event in history or map(without_output, found) if event.kind in MILESTONES]
+            route.follow(_numbered(earlier))
+    milestones = [one for one in history or _numbered(found) if one[1].kind in MILESTONES]
     last = route.follow(milestones)
     # A step that chose CANCEL leaves the run where it was.
     if last is not None and not (last == view.run.step and view.run.visit.closed):
-        route.moves.add((last, view.run.step))
+        route.add_move(last, view.run.step)
     return route
+
+
+def _numbered(events: Sequence[Event]) -> list[Numbered]:
+    return [(event.number, without_output(event)) for event in events]

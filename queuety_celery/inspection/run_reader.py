@@ -10,8 +10,10 @@ from ..model import Explanation, WorkflowEvent, WorkflowSummary
 from ..store.queries import browsing
 from ..values.clock import to_datetime
 from ..values.state import long_digests
-from . import event_pages, explaining, following, jobs, previews, reading, route
+from . import attachments, event_pages, explaining, fan_outs, following, jobs, previews, reading, route
 from .explaining.deployment import Deployment
+from .explaining.runs import child_of
+from .route import Numbered, Route
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,28 @@ class RunReader:
     def news(self, follower: following.Follower) -> Iterator[WorkflowEvent | following.Chunk]:
         return follower.news(self._view)
 
-    def route(self, history: Sequence[WorkflowEvent] | None = None) -> route.Route:
+    def route(self, history: Sequence[Numbered] | None = None) -> Route:
         return route.read(self._view, history)
+
+    def child(self) -> "RunReader | None":
+        """That of the current step."""
+        view = child_of(self._view)
+        return RunReader(view, self._deployment) if view else None
+
+    def fan_outs(self, taken: Route, asked: dict[int, int]) -> dict[int, fan_outs.FanOut]:
+        return fan_outs.read(self._view, taken, asked)
+
+    def payload(self, most_keys: int) -> attachments.Payload | None:
+        return attachments.payload(self._view, most_keys)
+
+    def artifacts(self, start: int, most: int, whole: str | None) -> list[attachments.ArtifactPreview]:
+        return attachments.artifact_previews(self._view, start, most, whole)
+
+    def streams(self, most: int, before: dict[int, int]) -> list[attachments.Stream]:
+        return attachments.streams(self._view, most, before)
+
+    def unused_signals(self, most: int, before: int | None) -> list[attachments.UnusedSignal]:
+        return attachments.unused_signals(self._view, most, before)
 
     def events(
         self,

@@ -1,0 +1,163 @@
+"""How a run's fan-outs went: their counts, and the items that failed.
+
+The branch rows tell while the run is at the step. They are then deleted, and the step's output tells.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from ..engine.operations.history import MILESTONES
+from ..engine.transaction.view import View
+from ..steps.for_each import ForEach
+from ..store.queries import attachments, browsing, events
+from ..store.tables.records import Fan
+from ..values import codec
+from ..values.redaction import HIDDEN
+from ..values.state import Entry
+from . import previews
+from .route import Route
+from .wording import shorten
+
+PAGE = 20
+_ATTEMPTS_READ = 300
+_BYTES_READ_UNASKED = 1_000_000
+_LONGEST_ERROR = 1000
+_COUNTS = re.compile(r'\{"mode":"\w+","quorum":\w+,"total":(\d+),"succeeded":(\d+),"failed":(\d+),"winner":')
+
+
+@dataclass(frozen=True)
+class FailedItem:
+    position: int
+    item: str | None
+    """For a parallel step, the branch's handler or workflow. None if it is too long to read."""
+    error: str
+
+
+@dataclass(frozen=True)
+class FanOut:
+    step: int
+    step_name: str
+    total: int | None
+    """None if the step left no tally: it was cut short, or its reducer replaced that."""
+    succeeded: int
+    failed: int = 0
+    failures: Sequence[FailedItem] = ()
+    """A page of them. None are read from a long result unless they are asked for."""
+    first_failure: int = 0
+    faltering: Sequence[FailedItem] = ()
+    """Items that have not ended, and whose last attempt failed. Only the latest attempts are read."""
+    has_more_faltering: bool = False
+    failed_attempts: int = 0
+    """Counted only if there is no tally."""
+
+    @property
+    def unfinished(self) -> int:
+        return 0 if self.total is None else self.total - self.succeeded - self.failed
+
+
+def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
+    """The last pass of each, by step, the newest first. ``asked`` has the first failure to give of a step."""
+    run, found = view.run, {}
+    if run.visit.fan:
+        found[run.step] = _current(view, run.visit.fan, asked.get(run.step, 0))
+    budget = _BYTES_READ_UNASKED
+    for index, numbers in sorted(route.last_visit.items(), key=lambda visit: -visit[1].stop):
+        step = view.definition.steps[index]
+        if index in found or not isinstance(step, ForEach):
+            continue
+        details = view.query(partial(events.details, run_id=run.id, number=numbers[-1]))
+        entry = details.get("output", {}).get(_result_key(step))
+        if entry is None or not (counts := _COUNTS.match(_beginning(view, entry))):
+            found[index] = _from_events(view, index, numbers)
+            continue
+        total, succeeded, failed = map(int, counts.groups())
+        size, start = len(entry) if isinstance(entry, str) else int(entry[1]), asked.get(index, 0)
+        failures = []
+        if failed and (index in asked or size <= budget):
+            budget -= size
+            failures = [
+                _failed_item(
+                    view, index, one["index"], codec.encode_trusted(one["item"]), one["error_message"]
+                )
+                for one in _failures(view, entry)[start : start + PAGE]
+            ]
+        found[index] = FanOut(index, step.name, total, succeeded, failed, failures, start)
+    return found
+
+
+def _result_key(step: ForEach) -> str:
+    return step.result_key or f"{step.name}_results"
+
+
+def _beginning(view: View, entry: Entry) -> str:
+    if isinstance(entry, str) or view.context.keys:  # a part of an encrypted value cannot be read
+        return view.state.text(entry)
+    begun = view.query(lambda db: browsing.blob_beginnings(db, view.run.id, [entry[0]], 200))
+    return begun.get(entry[0], b"").decode(errors="replace")
+
+
+def _failures(view: View, entry: Entry) -> list[dict[str, Any]]:
+    """A reducer may have returned a tally of its own making."""
+    listed = codec.decode(view.state.text(entry)).get("failures")
+    return [
+        one
+        for one in (listed if isinstance(listed, list) else ())
+        if isinstance(one, dict) and one.keys() >= {"index", "item", "error_message"}
+    ]
+
+
+def _from_events(view: View, index: int, numbers: range) -> FanOut:
+    kinds = view.query(lambda db: attachments.tally_events(db, view.run.id, numbers))
+    return FanOut(
+        index,
+        view.definition.steps[index].name,
+        None,
+        kinds.get("branch_completed", 0),
+        failed_attempts=kinds.get("attempt_failed", 0) + kinds.get("leg_failed", 0),
+    )
+
+
+def _current(view: View, fan: Fan, start: int) -> FanOut:
+    run = view.run
+    rows = view.query(lambda db: attachments.failed_branches(db, run.id, start, PAGE)) if fan.failed else ()
+    errors, has_more = _last_errors(view) if fan.succeeded + fan.failed < fan.total else ({}, False)
+    still_open = view.query(lambda db: attachments.open_branches(db, run.id, errors)) if errors else ()
+    return FanOut(
+        run.step,
+        view.step.name,
+        fan.total,
+        fan.succeeded,
+        fan.failed,
+        [_failed_item(view, run.step, *row) for row in rows],
+        start,
+        [_failed_item(view, run.step, position, item, errors[position]) for position, item in still_open],
+        has_more,
+    )
+
+
+def _last_errors(view: View) -> tuple[dict[int, str], bool]:
+    """By branch, and whether this visit has failed attempts that were not read."""
+    kinds = ["attempt_failed", *MILESTONES]
+    found = view.query(lambda db: browsing.page_of_events(db, view.run.id, _ATTEMPTS_READ, only=kinds))
+    attempts = list(takewhile(lambda event: event.kind not in MILESTONES, reversed(found)))
+    errors = {
+        one.details["branch"]: one.details["error"] for one in attempts[::-1] if "branch" in one.details
+    }
+    return errors, len(attempts) == _ATTEMPTS_READ
+
+
+def _failed_item(view: View, index: int, position: int, item: str | None, error: str) -> FailedItem:
+    step, redactor = view.definition.steps[index], view.context.settings.redactor
+    shown: str | None
+    if not isinstance(step, ForEach):
+        leg, fan = view.definition.legs.get(step.name, {}).get(position), view.run.visit.fan
+        shown = leg.plan.name if leg else fan.handlers[position] if fan else None
+    elif any(map(redactor.hides, [step.items_key, step.item_key, _result_key(step)])):
+        shown = HIDDEN
+    else:
+        shown = item and previews.brief(redactor.encoded(item))
+    return FailedItem(position, shown, shorten(str(error), _LONGEST_ERROR))
