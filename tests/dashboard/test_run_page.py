@@ -5,6 +5,7 @@ import re
 
 import pytest
 from celery import Celery
+from cryptography.fernet import Fernet
 
 from queuety_celery import END, PermanentError, Queuety, step_context
 from queuety_celery.dashboard import create_app
@@ -26,7 +27,7 @@ def page_of(kit, run_id, query=""):
 
 
 def card(response, name):
-    (found,) = re.findall(rf'<section class="card" id="{name}[-\d]*">(.*?)</section>', response.text, re.DOTALL)
+    (found,) = re.findall(rf'(?s)<section class="card" id="{name}[-\d]*">(.*?)</section>', response.text)
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", found)).split())
 
 
@@ -118,6 +119,16 @@ def test_a_long_result_is_counted_without_being_read(desk, monkeypatch):
     assert names_each_failure(card(page_of(desk, run, link(page, "Show the failures")), "fan"), [3])
 
 
+def test_an_encrypted_result_is_counted_and_listed():
+    app = Celery("sealed", set_as_current=False)
+    app.conf.queuety_encryption_keys = [Fernet.generate_key().decode()]
+    with WorkflowKit(Queuety(app)) as kit:
+        flow = paying(kit, [3]).for_each("orders", "pay", mode="all_settled")
+        said = card(page_of(kit, kit.run(flow, {"orders": ORDERS["orders"][:100]}).workflow_id), "fan")
+    assert "99 succeeded 1 failed" in said
+    assert names_each_failure(said, [3])
+
+
 def test_a_reducer_that_replaces_the_tally_hides_no_failure(desk):
     reducer = desk.step("sum", {"paid": 4})
     flow = paying(desk, [3]).for_each("orders", "pay", mode="all_settled", result_key="paid", reducer=reducer)
@@ -193,6 +204,21 @@ def test_the_payload_stays_as_it_was_given(desk):
     fork = card(page_of(desk, desk.queuety.fork_workflow(run)), "payload")
     assert fork.startswith("State at the fork")
     assert 'last "a"' in fork
+
+
+def test_a_debounced_run_shows_its_last_payload(desk):
+    flow = desk.flow("a").debounce("who", seconds=5)
+    run, _ = (flow.dispatch({"who": 1, "n": number}) for number in (1, 2))
+    desk.finish(run)
+    assert card(page_of(desk, run), "payload").endswith("who 1 n 2")
+
+
+def test_failed_legs_are_named(desk):
+    leg = desk.queuety.workflow("leg").then(desk.step("book", lambda state: {"n": 1 / state["item"]}))
+    flow = desk.queuety.workflow("flow").for_each("items", leg, mode="all_settled")
+    page = page_of(desk, desk.settled(flow, {"items": [2, 0]}))
+    assert "1 succeeded 1 failed branch 1 0 ZeroDivisionError" in card(page, "fan")
+    assert inner_states(page) == [""]
 
 
 def test_redaction_covers_every_part():
