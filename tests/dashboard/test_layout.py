@@ -69,7 +69,7 @@ def test_nothing_overflows_and_long_names_are_whole(pages, address):
     with chromium() as browser:
         page = browser.new_page(base_url=address)
         for path in pages:
-            page.goto(path)
+            assert page.goto(path).status == (404 if path == "/runs/999" else 200)
             for width in (390, 768, 1280):
                 page.set_viewport_size({"width": width, "height": 844})
                 assert page.evaluate(OVERFLOWING) == [], (path, width)
