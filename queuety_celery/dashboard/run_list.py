@@ -1,7 +1,6 @@
 """The front page: runs that match the filters, why each is where it is, and how many have each status."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, get_args
@@ -11,11 +10,9 @@ from flask import request
 from ..admin import Admin
 from ..bulk import OPERATIONS, Filter
 from ..client import Queuety
-from ..errors import QueuetyError
 from ..inspection.counts import Count
 from ..inspection.filters import parse_moment, parse_where
-from ..inspection.inspector import Inspector
-from ..model import COMPENSATION_STATES, LIVE, Explanation, WaitType, WorkflowStatus, WorkflowSummary
+from ..model import COMPENSATION_STATES, LIVE, WaitType, WorkflowStatus
 from . import addresses
 
 PAGE = 50
@@ -56,21 +53,14 @@ def read(queuety: Queuety) -> dict[str, Any]:
         "filters": wanted,
         "wait_types": WAIT_TYPES,
         "runs": runs,
-        "causes": _causes(inspector, runs),
+        "causes": inspector.explain_all(
+            run.workflow_id for run in runs if run.status in LIVE or run.compensation == "running"
+        ),
         "has_older": len(found) > PAGE,
         "counts": _counts(queuety, replace(wanted, status=None, compensation=None)),
         "operations": [one for one in OPERATIONS if wanted != Filter() and any(map(one.may_suit, runs))],
         "now": inspector.now(),
     }
-
-
-def _causes(inspector: Inspector, runs: list[WorkflowSummary]) -> dict[int, Explanation]:
-    causes = {}
-    for run in runs:
-        if run.status in LIVE or run.compensation == "running":
-            with suppress(QueuetyError):  # it is gone or damaged, which its own page says
-                causes[run.workflow_id] = inspector.explain(run.workflow_id)
-    return causes
 
 
 def _counts(queuety: Queuety, scope: Filter) -> dict[str, Count]:

@@ -1,14 +1,16 @@
 """The way into this layer. Everything that it returns is plain values, or a ``RunReader`` that gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from ..engine.core import Engine
+from ..errors import WorkflowNotFound
 from ..model import Explanation, LimitStatus, WorkflowSummary
 from ..store.db.database import read_clock
 from ..values.clock import to_datetime
-from ..values.formats import MissingKey
+from ..values.formats import Damaged, MissingKey, Unreadable
 from . import counts, filters, following, health, limits, reading
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
@@ -28,6 +30,14 @@ class Inspector:
             return self.run(run_id).explain()
         except MissingKey as error:
             return Explanation("handler_missing", f"The run cannot be read here. {error}", ())
+
+    def explain_all(self, run_ids: Iterable[int]) -> dict[int, Explanation]:
+        """It leaves out a run that is gone or cannot be read."""
+        deployment, found = self._deployment(), {}
+        for run_id in run_ids:
+            with suppress(WorkflowNotFound, Unreadable, Damaged):
+                found[run_id] = RunReader(self._engine.view(run_id), deployment).explain()
+        return found
 
     def runs(self, limit: int, before: int | None = None, **wanted: Any) -> list[WorkflowSummary]:
         """Newest first. It takes the arguments of ``filters.checked``."""

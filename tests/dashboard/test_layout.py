@@ -51,7 +51,8 @@ def pages(desk):
     desk.fail("ship", PermanentError("e" * 300))
     failed = desk.settled(order)
     desk.settled(desk.flow("limited").with_limit(Limit(NAME, concurrency=3, per="customer")), {"customer": 1})
-    return ["/", "/limits", "/runs/999", *(f"/runs/{run}" for run in (parent, parent + 1, failed))]
+    runs = [f"/runs/{run}" for run in (parent, parent + 1, failed)]
+    return ["/", "/limits", "/runs/999", *runs, "/?status=failed", "/bulk/cancel?status=failed"]
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ from ...errors import InvalidPayload, InvalidTransition
 from ...model import WorkflowStatus
 from ...steps.outcomes import Advance, Fail
 from ...store.queries import jobs
-from ...store.tables.job_details import JobKind
+from ...store.tables.job_details import PAUSED_JOBS, JobKind
+from ...store.tables.records import Job, JobStatus
 from ...values.state import Entries
 from ..flow import advance, compensate, guardrails, leaving, on_signal, retrying
-from ..transaction import actors
+from ..transaction import actors, needs
 from ..transaction.change import Change
 from . import control
 
@@ -47,9 +48,36 @@ def update_state(change: Change, values: Entries, remove: Collection[str], reaso
         raise InvalidPayload(problem.error.partition(": ")[2])
     on_signal.merge_from_outside(change, output)
     change.record("state_updated", output=output, pruned=removed or None, before=before, **facts)
-    if problem := on_signal.read_wait_again(change):
+    if problem := _misfit_for_delay(change) or on_signal.read_wait_again(change):
         raise InvalidPayload(f"The run's wait could not go on with that state. {problem.error}")
+    if run.ledger.has_tickets:
+        _ask_for_slots_again(change)
     advance.proceed(change)
+
+
+def _ask_for_slots_again(change: Change) -> None:
+    """A ticket names the allowances that the old state led to."""
+
+    def is_stale(job: Job) -> bool:
+        if job.details.ticket is None:
+            return False
+        wanted = needs.of_job(change, job)
+        return isinstance(wanted, Fail) or job.details.ticket.allowances != {
+            need.limit.name: need.allowance for need in wanted
+        }
+
+    db, run_id = change.db, change.run.id
+    found = (jobs.lock(db, run_id, job_id) for job_id in sorted(jobs.ids(db, run_id, PAUSED_JOBS)))
+    queued = [job for job in found if job and job.status is not JobStatus.RUNNING]
+    if any(map(is_stale, queued)):
+        change.drop_jobs(PAUSED_JOBS)
+        for job in queued:
+            change.enqueue(job, job.due_at)
+
+
+def _misfit_for_delay(change: Change) -> Fail | None:
+    outcome = change.step.enter(change) if change.run.live and change.run.visit.due_at else None
+    return outcome if isinstance(outcome, Fail) else None
 
 
 def skip_step(change: Change, outcome: Advance, reason: str | None) -> None:
@@ -64,6 +92,8 @@ def skip_step(change: Change, outcome: Advance, reason: str | None) -> None:
     before, error = {key: run.entries[key] for key in outcome.output if key in run.entries}, run.error
     if not run.live:
         control.require_retriable(change, verb)
+        if not run.visit.failed:  # skipping would pass a step that nobody has looked at, perhaps a gate
+            raise refusal(change, verb, f", but not by step {change.step.name!r}. Retry it first")
         retrying.revive(change)
     change.drop_jobs([JobKind.SIGNAL])  # it has not started, and is queued again at the next step
     run.visit.started = True

@@ -28,6 +28,9 @@ def rewind(change: Change, to_step: int | str) -> None:
         raise _refusal(change, "it has moved on since your transaction took its snapshot. Begin another")
     _require_waiting_parent(change)
     checkpoint = history.after_step(change, index)
+    if checkpoint.goto is not None and not change.definition.layout.knows(index, checkpoint.goto):
+        gone = checkpoint.goto.strip()
+        raise _refusal(change, f"that step went on to {gone!r}, which an upgrade has removed. Choose another")
     _leave_step(change)
     if not run.live:
         retrying.revive(change)

@@ -74,6 +74,8 @@ class Batch:
             return partial(self._commit_all, alone=True)
         positions, fan = self._job.details.positions, view.run.visit.fan
         assert fan is not None
+        if not self._task.surroundings.may_go_on():
+            positions = positions[:1]  # so that the others are not read for nothing
         if positions[0] not in self._task.items:
             self._task.items = view.query(lambda db: branches.items(db, self._job.run_id, positions))
         if not self._is_still_wanted():  # after the read, which may have met the items of a later step

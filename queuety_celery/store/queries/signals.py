@@ -73,3 +73,7 @@ def match_afresh(db: Connection, run_id: int, handled: Collection[str]) -> int:
     unconsumed = (_c.run_id == run_id, _c.consumed == false())
     db.execute(signals.update().where(*unconsumed).values(match_key=None))
     return db.execute(select(func.count()).where(*unconsumed, _c.name.in_(list(handled)))).scalar_one()
+
+
+def any_consumed(db: Connection, run_id: int, numbers: Collection[int]) -> bool:
+    return any(db.scalars(select(_c.consumed).where(_c.run_id == run_id, _c.number.in_(list(numbers)))))

@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from queuety_celery import END, InvalidPayload, InvalidTransition, PermanentError
+from queuety_celery import END, InvalidPayload, InvalidTransition, Limit, PermanentError
 from tests.support.cli import cli
 
 
@@ -58,6 +58,28 @@ def test_a_wait_and_a_delay_read_the_new_state(desk):
     desk.queuety.update_state(run, {"at": far - timedelta(days=31)})
     desk.drain()
     assert desk.status(run).status == "completed"
+
+
+def test_a_moment_that_a_delay_cannot_read_is_refused(desk):
+    flow = desk.flow("a", undoable=True).delay(until_key="at").compensate_on_failure()
+    run = desk.settled(flow, {"at": "2999-01-01T00:00Z"})
+    with pytest.raises(InvalidPayload, match="could not go on"):
+        desk.queuety.update_state(run, {"at": "tomorrow"})
+    desk.drain()
+    assert (desk.status(run).wait_type, desk.names(run)) == ("delay", ["a"])
+
+
+def test_a_run_that_waits_for_a_limit_goes_by_its_new_state(desk):
+    flow = desk.flow().with_limit(Limit("one", concurrency=1, per="account")).wait_for_signal("go")
+    first, second, mended = (desk.settled(flow, {"account": account}) for account in (1, 2, 1))
+    desk.queuety.pause_workflow(mended)
+    desk.queuety.update_state(mended, {"account": 2})
+    desk.queuety.resume_workflow(mended)
+    for holder, waits_for in [(first, "limit"), (second, "signal")]:
+        desk.queuety.signal(holder, "go")
+        desk.drain()
+        assert desk.status(mended).wait_type == waits_for
+    assert desk.status(desk.settled(flow, {"account": 1})).wait_type == "signal"
 
 
 MENDS = {
@@ -213,3 +235,11 @@ def test_the_command_line_mends_a_run_and_says_who(bench):
     timeline = cli(site, "timeline", run).stdout
     assert [text for text in ("tidy", "looks fine", "upgraded") if text not in timeline] == []
     cli(site, "skip-step", run, expect=4)
+
+
+def test_a_gate_is_not_skipped_in_place_of_the_signal_handler_that_failed(desk):
+    run = desk.settled(desk.flow().wait_for_approval().on_signal("moved", desk.step("move", needs_address)))
+    desk.queuety.signal(run, "moved")
+    desk.drain()
+    with pytest.raises(InvalidTransition, match="failed, but not by step"):
+        desk.queuety.skip_step(run)

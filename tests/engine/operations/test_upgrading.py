@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from queuety_celery import DefinitionError, Limit, PermanentError, step_context
+from queuety_celery import DefinitionError, InvalidTransition, Limit, PermanentError, step_context
 
 
 def broken(state, *branch):
@@ -131,3 +131,93 @@ def test_a_definition_that_does_not_fit_is_refused(desk):
     desk.queuety.upgrade_workflow(unnamed, flow().then("a").then("b"))
     desk.drain()
     assert (desk.names(named), desk.names(unnamed)) == (["a"], ["a", "b"])
+
+
+def test_branches_that_have_begun_keep_their_order(desk):
+    charge, ship = desk.step("charge"), desk.step("ship_2")
+    named = desk.run(desk.flow().parallel([charge, desk.step("ship", broken)], name="both")).workflow_id
+    with pytest.raises(DefinitionError, match="their order"):
+        desk.queuety.upgrade_workflow(named, desk.flow().parallel([ship, charge], name="both"))
+    desk.queuety.upgrade_workflow(named, desk.flow().parallel([charge, ship], name="both"))
+    desk.queuety.retry_workflow(named)
+    assert (desk.finish(named).status, desk.names(named)) == ("completed", ["charge", "ship", "ship_2"])
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_queued_items_use_the_new_handler(desk, is_paused, batch_size):
+    def each(name):
+        return desk.flow().for_each("items", desk.step(name), name="each", batch_size=batch_size)
+
+    run = each("old").dispatch({"items": [1, 2, 3]})
+    if is_paused:
+        desk.queuety.pause_workflow(run)
+        desk.drain()
+    desk.queuety.upgrade_workflow(run, each("new"))
+    if is_paused:
+        desk.queuety.resume_workflow(run)
+    assert (desk.finish(run).status, desk.names(run)) == ("completed", ["new"] * 3)
+
+
+def test_a_handler_in_place_of_a_moved_delay_runs_once(desk):
+    def once(state):
+        assert len(desk.calls) == 1
+
+    run = desk.settled(desk.flow().delay(until_key="at", name="s"), {"at": "2999-01-01T00:00Z"})
+    desk.queuety.pause_workflow(run)
+    desk.queuety.update_state(run, {"at": "2998-01-01T00:00Z"})
+    desk.queuety.upgrade_workflow(run, desk.flow().then(desk.step("pay", once), "s"))
+    desk.queuety.resume_workflow(run)
+    assert (desk.finish(run).status, desk.names(run)) == ("completed", ["pay"])
+
+
+def test_what_the_current_step_owes_cannot_be_dropped(desk):
+    def paying(partial):
+        flow = desk.flow().then(desk.step("pay", broken), "pay")
+        return flow.compensate_with(desk.step("refund"), partial=partial)
+
+    def parent(compensate):
+        child = desk.queuety.workflow("child").wait_for_signal("go")
+        return desk.flow().run_workflow("child", child, compensate=compensate)
+
+    for flow, old, problem in [(paying, True, "partial=True"), (parent, False, "compensate=")]:
+        run = desk.settled(flow(old))
+        with pytest.raises(DefinitionError, match=problem):
+            desk.queuety.upgrade_workflow(run, flow(not old))
+
+
+def test_an_answer_to_a_paused_gate_is_not_lost(desk):
+    run = desk.settled(desk.flow().wait_for_approval(name="gate"))
+    desk.queuety.pause_workflow(run)
+    desk.queuety.approve_workflow(run, gate=desk.status(run).wait_details["gate_id"])
+    with pytest.raises(InvalidTransition, match="has an answer"):
+        desk.queuety.upgrade_workflow(run, desk.flow().wait_for_approval(name="gate", timeout=60))
+    desk.queuety.resume_workflow(run)
+    assert desk.finish(run).status == "completed"
+
+
+def test_a_rewind_does_not_fall_through_where_its_step_jumped(desk):
+    def flow(name):
+        checked = desk.flow().then(desk.step("check", {"_next_step": "reject"}), "check")
+        return desk.flow("pay", name, after=checked).wait_for_signal("go", name="wait")
+
+    run = desk.settled(flow("reject"))
+    desk.queuety.upgrade_workflow(run, flow("decline"))
+    with pytest.raises(InvalidTransition, match="'reject', which an upgrade has removed"):
+        desk.queuety.rewind_workflow(run, "check")
+
+
+def test_a_deadline_that_has_passed_is_refused(desk):
+    flow = desk.flow().wait_for_signal("go")
+    run = desk.settled(flow.must_complete_within(timedelta(days=5)))
+    desk.skip(timedelta(days=2))
+    with pytest.raises(DefinitionError, match="past its new deadline"):
+        desk.queuety.upgrade_workflow(run, flow.must_complete_within(timedelta(days=1)))
+    assert desk.status(run).status == "waiting_for_signal"
+
+
+def test_the_same_limit_with_a_path_fits(desk):
+    flow = desk.flow().with_limit(Limit("one", concurrency=1, per=("a", "b"))).wait_for_signal("go")
+    run = desk.settled(flow, {"a": {"b": 1}})
+    desk.queuety.upgrade_workflow(run, flow.version("2"))
+    assert desk.status(run).definition_version == "2"
