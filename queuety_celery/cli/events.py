@@ -23,7 +23,9 @@ def print_event_row(event: WorkflowEvent, *, full: bool = False) -> None:
     when = event.created_at.isoformat(timespec="milliseconds")
     facts = (event.attempt, event.duration, event.task_id, event.worker, event.actor)
     extras = [None if event.output is None else output.compact(event.output), event.traceback] if full else []
-    output.print_row([when, event.kind, _step(event), *facts, event.error or event.note, *extras])
+    # A skip has the error that it passed over, but its reason is the news.
+    detail = event.note or event.error if event.kind == "step_skipped" else event.error or event.note
+    output.print_row([when, event.kind, _step(event), *facts, detail, *extras])
 
 
 class EventPrinter:

@@ -49,7 +49,8 @@ def test_an_order_is_found_by_its_key_or_its_customer_and_the_status_is_kept(des
         return client.get("/", query_string=query)
 
     assert listed(find(key_prefix="order-")) == listed(find(where="customer=7")) == runs[:2]
-    assert listed(find(where="customer=7\r\nshop=a&b")) == runs[:1]
+    both = find(where="customer=7\r\nshop=a&b")
+    assert (listed(both), ">customer=7\nshop=a&amp;b</textarea>" in both.text) == (runs[:1], True)
     page = find(where="customer=7", status="paused")
     assert (listed(page), hidden(page)["status"]) == ([runs[1]], "paused")
     assert "2 all 0 running 0 completed 0 failed 1 paused 1 waiting" in text_of(page)

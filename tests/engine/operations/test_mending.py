@@ -227,13 +227,13 @@ def test_the_command_line_mends_a_run_and_says_who(bench):
     cli(site, "update-state", run, expect=2)
     cli(site, "update-state", run, "--data", '{"n": 1}', "--remove", "typo", "--reason", "tidy")
     cli(site, "upgrade", run)
-    cli(site, "skip-step", run, "--data", '{"shipped_to": "Oslo"}')
+    cli(site, "skip-step", run, "--data", '{"shipped_to": "Oslo"}', "--reason", "by hand")
     cli(site, "approve", run, "--comment", "looks fine")
     bench.drain()
 
     assert (bench.calls[-1].name, bench.calls[-1].state["n"]) == ("thank", 1)
     timeline = cli(site, "timeline", run).stdout
-    assert [text for text in ("tidy", "looks fine", "upgraded") if text not in timeline] == []
+    assert [text for text in ("tidy", "by hand", "looks fine", "upgraded") if text not in timeline] == []
     cli(site, "skip-step", run, expect=4)
 
 

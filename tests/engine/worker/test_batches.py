@@ -136,7 +136,7 @@ def test_a_pause_or_a_cancel_stops_a_batch_at_the_next_item(bench, action):
 
 def test_a_timeout_is_for_each_item(bench):
     slow = bench.item_handler(
-        "slow", lambda item: time.sleep(60 if item == 2 else 0), timeout=1, max_attempts=1
+        "slow", lambda item: time.sleep(1.1 if item == 2 else 0), timeout=1, max_attempts=1
     )
     run = dispatch(bench, slow, mode="all_settled")
     bench.drain()
