@@ -154,7 +154,10 @@ class Cluster:
             process.wait_until(lambda process=process: self.is_ready(process))
 
     def pool_of(self, worker):
-        return psutil.Process(worker.pid).children() if worker.alive else []
+        try:
+            return psutil.Process(worker.pid).children() if worker.alive else []
+        except psutil.NoSuchProcess:  # it has just exited
+            return []
 
     def rows(self, query):
         query = sqlalchemy.text(query) if isinstance(query, str) else query

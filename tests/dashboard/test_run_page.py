@@ -71,7 +71,9 @@ def test_all_settled_names_its_failures_during_and_after(desk):
 
 
 def test_all_names_the_items_that_are_being_retried_and_those_cut_off(desk):
-    flow = paying(desk, error=ConnectionError, max_attempts=2).for_each("orders", "pay", name="pay")
+    flow = paying(desk, error=ConnectionError, max_attempts=2, backoff=[3600]).for_each(
+        "orders", "pay", name="pay"
+    )
     run = desk.settled(flow, ORDERS)
     during = card(page_of(desk, run), "fan")
     assert "500 in all 493 succeeded 7 to go The last attempt failed for 7 of those to go" in during

@@ -40,7 +40,7 @@ class MendingDeployment(Deployment):
         super().operate(which, operation, crash_at)
 
 
-@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("skips", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "1"))))
 def test_mending_breaks_no_invariant(storm, skips):
     deployment = MendingDeployment(storm, skips)

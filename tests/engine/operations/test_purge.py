@@ -25,7 +25,7 @@ def left_by_purge(desk):
 def failed_with_rows_in_every_table(site):
     child = site.queuety.workflow("child").for_each("items", fanning.refuse_on_own_lap)
     flow = site.queuety.workflow("rich").then(streaming.dictate_and_join).compensate_with(order.release)
-    flow = flow.parallel([site.queuety.workflow("leg").goto(END)])
+    flow = flow.parallel([site.queuety.workflow("leg").goto(END)]).search_by("count")
     run = flow.run_workflow("child", child).dispatch({"words": ["a"], "items": [1], "count": 1})
     site.queuety.signal(run, "unused")
     site.queuety.put_artifact(run, "note", "text")
