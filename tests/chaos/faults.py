@@ -270,7 +270,8 @@ class Faults:
 
     def _hold_a_lock(self):
         """A caller signals a busy run, and leaves its transaction open while a handler's result waits."""
-        give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_A_BITE
+        # Most tries miss so short a handler, and other faults may stop all handlers for many seconds.
+        give_up_at = time.monotonic() + 4 * _LONGEST_WAIT_FOR_A_BITE
         bit = False
         while not bit and time.monotonic() < give_up_at:
             # The run may have ended, and another fault may take the database away.
