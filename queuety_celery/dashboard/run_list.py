@@ -10,7 +10,7 @@ from flask import request
 from ..admin import Admin
 from ..bulk import OPERATIONS, Filter
 from ..client import Queuety
-from ..inspection.counts import Count
+from ..inspection.counts import GROUPS, Count
 from ..inspection.filters import parse_moment, parse_where
 from ..model import COMPENSATION_STATES, LIVE, WaitType, WorkflowStatus
 from . import addresses
@@ -72,4 +72,4 @@ def _counts(queuety: Queuety, scope: Filter) -> dict[str, Count]:
     for run in islice(scope.runs(queuety), _MOST_FOUND_COUNTED):
         tally.update(["all", run.status.value, f"compensation_{run.compensation}"])
     is_sample = tally["all"] == _MOST_FOUND_COUNTED
-    return {group: Count(tally[group], is_sample) for group in ("all", *_STATUSES, "compensation_failed")}
+    return {group: Count(tally[group], is_sample) for group in GROUPS}

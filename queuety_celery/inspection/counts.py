@@ -10,6 +10,7 @@ from ..store.queries import browsing
 
 MOST_COUNTED = 10_000
 _STATUSES = [status.value for status in WorkflowStatus]
+GROUPS = ("all", *_STATUSES, "compensation_failed")
 
 
 @dataclass(frozen=True)
@@ -41,5 +42,5 @@ def by_status(
         sampled = tally["all"] > MOST_COUNTED
     return {
         group: Count(min(tally[group], MOST_COUNTED), sampled or tally[group] > MOST_COUNTED)
-        for group in ("all", *_STATUSES, "compensation_failed")
+        for group in GROUPS
     }

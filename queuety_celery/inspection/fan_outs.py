@@ -70,7 +70,7 @@ def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
         if index in found or not isinstance(step, ForEach):
             continue
         details = view.query(partial(events.details, run_id=run.id, number=numbers[-1]))
-        entry = details.get("output", {}).get(_result_key(step))
+        entry = details.get("output", {}).get(step.aggregate_key)
         if entry is None or not (counts := _COUNTS.match(_beginning(view, entry))):
             found[index] = _from_events(view, index, numbers)
             continue
@@ -87,10 +87,6 @@ def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
             ]
         found[index] = FanOut(index, step.name, total, succeeded, failed, failures, start)
     return found
-
-
-def _result_key(step: ForEach) -> str:
-    return step.result_key or f"{step.name}_results"
 
 
 def _beginning(view: View, entry: Entry) -> str:
@@ -156,7 +152,7 @@ def _failed_item(view: View, index: int, position: int, item: str | None, error:
     if not isinstance(step, ForEach):
         leg, fan = view.definition.legs.get(step.name, {}).get(position), view.run.visit.fan
         shown = leg.plan.name if leg else fan.handlers[position] if fan else None
-    elif any(map(redactor.hides, [step.items_key, step.item_key, _result_key(step)])):
+    elif any(map(redactor.hides, [step.items_key, step.item_key, step.aggregate_key])):
         shown = HIDDEN
     else:
         shown = item and previews.brief(redactor.encoded(item))

@@ -32,7 +32,7 @@ class ForEach(Step):
 
     def __post_init__(self) -> None:
         checks.state_key("items_key", self.items_key)
-        checks.state_key("result_key", self._result_key)
+        checks.state_key("result_key", self.aggregate_key)
         checks.state_key("item_key", self.item_key)
         if self.item_key != "item" and not self.legs():
             raise DefinitionError(
@@ -52,7 +52,7 @@ class ForEach(Step):
         return 2 if self.batch_size > 1 else super().format()
 
     @property
-    def _result_key(self) -> str:
+    def aggregate_key(self) -> str:
         return f"{self.name}_results" if self.result_key is None else self.result_key
 
     def handlers(self) -> list[str]:
@@ -94,11 +94,11 @@ class ForEach(Step):
 
     def finish(self, run: RunView, value: Any) -> Advance:
         reduced = Advance.returning(value)
-        if self._result_key in reduced.output:
+        if self.aggregate_key in reduced.output:
             return reduced
         try:
             aggregate = self._aggregate(run, with_results=self.keep_results)
-            stored = public_entries({self._result_key: aggregate}, "state")
+            stored = public_entries({self.aggregate_key: aggregate}, "state")
         except InvalidPayload as error:
             raise InvalidPayload(
                 f"{error} With keep_results=False, only a reducer sees the results."
@@ -107,7 +107,7 @@ class ForEach(Step):
 
     def output_so_far(self, run: RunView) -> Entries:
         # An undo needs every result, whatever the state would have had room for.
-        return {self._result_key: codec.encode_trusted(self._aggregate(run))}
+        return {self.aggregate_key: codec.encode_trusted(self._aggregate(run))}
 
     def _aggregate(self, run: RunView, *, with_results: bool = True) -> dict[str, Any]:
         succeeded = [branch for branch in run.branches() if branch.output is not None]

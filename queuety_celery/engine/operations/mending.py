@@ -66,9 +66,8 @@ def _ask_for_slots_again(change: Change) -> None:
             need.limit.name: need.allowance for need in wanted
         }
 
-    db, run_id = change.db, change.run.id
-    found = (jobs.lock(db, run_id, job_id) for job_id in sorted(jobs.ids(db, run_id, PAUSED_JOBS)))
-    queued = [job for job in found if job and job.status is not JobStatus.RUNNING]
+    found = jobs.lock_of_kinds(change.db, change.run.id, PAUSED_JOBS)
+    queued = [job for job in found if job.status is not JobStatus.RUNNING]
     if any(map(is_stale, queued)):
         change.drop_jobs(PAUSED_JOBS)
         for job in queued:

@@ -158,9 +158,8 @@ def _queue_with_new_handlers(change: Change, fan: Fan) -> None:
             return fan.reducer
         return fan.handlers[details.branch if isinstance(change.step, Parallel) else 0]
 
-    db, run_id = change.db, change.run.id
-    found = (jobs.lock(db, run_id, job_id) for job_id in sorted(jobs.ids(db, run_id, OWN_JOBS)))
-    queued = [job for job in found if job and job.activation == change.activation]
+    found = jobs.lock_of_kinds(change.db, change.run.id, OWN_JOBS)
+    queued = [job for job in found if job.activation == change.activation]
     if all(job.handler == handler_for(job.details) for job in queued):
         return
     change.drop_jobs(OWN_JOBS)

@@ -233,6 +233,10 @@ def lock(db: Connection, run_id: int, job_id: str) -> Job | None:
     return None if row is None else to_job(row)
 
 
+def lock_of_kinds(db: Connection, run_id: int, kinds: Collection[JobKind]) -> list[Job]:
+    return [job for job_id in sorted(ids(db, run_id, kinds)) if (job := lock(db, run_id, job_id))]
+
+
 def lock_all_and_get_running(db: Connection, run_id: int) -> list[Job]:
     query = using_index(select(_c.id, _c.status), outbox, "PRIMARY").where(_c.run_id == run_id)
     running = [row.id for row in db.execute(query.with_for_update()) if row.status == JobStatus.RUNNING]

@@ -5,6 +5,7 @@ It never waits for a lock, so it is never part of a deadlock. A row that is lock
 
 from base64 import b64decode
 from collections.abc import Sequence
+from operator import eq
 from typing import Any
 
 from sqlalchemy import (
@@ -73,13 +74,7 @@ def _follows(key: Sequence[Any], after: Key | None) -> Any:
     """Spelled out, because MariaDB uses no index to compare two rows."""
     if after is None:
         return true()
-    return or_(
-        *(and_(*map(_equals, key[:place], after), key[place] > after[place]) for place in range(len(key)))
-    )
-
-
-def _equals(column: Any, value: Any) -> Any:
-    return column == value
+    return or_(*(and_(*map(eq, key[:place], after), key[place] > after[place]) for place in range(len(key))))
 
 
 def _is_stale(beginning: Any, prefix: bytes) -> bool:
@@ -98,7 +93,7 @@ def rewrite(db: Connection, table: Table, keys: Sequence[Key]) -> int:
         locked = runs.statuses(db, list({run_id for run_id, _ in keys}), lock=True, wait=False)
         keys = [one for one in keys if one[0] in locked]
     key, columns = list(table.primary_key), _COLUMNS[table]
-    listed = or_(false(), *(and_(*map(_equals, key, one)) for one in keys))
+    listed = or_(false(), *(and_(*map(eq, key, one)) for one in keys))
     query = using_index(select(*key, *columns), table, "PRIMARY").where(listed)
     rows = db.execute(query.with_for_update(skip_locked=True)).all()
     statement = table.update().where(*(column == bindparam(f"key_{column.name}") for column in key))

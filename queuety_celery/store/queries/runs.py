@@ -23,7 +23,7 @@ _c = runs.c
 RUN_WORDS = (Now(), _c.status, _c.compensation, _c.revision, _c.step, _c.definition_hash, _c.finished_at)
 RUN_TEXTS = (_c.error, _c.state, _c.ledger, _c.headers)
 SUMMARY_COLUMNS = [column for column in _c if column.name not in ("state", "ledger", "key_digest", "headers")]
-_INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
+INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
 
 _RUN = select(CommaJoined(*RUN_WORDS), *RUN_TEXTS).where(_IS_THIS)
@@ -196,7 +196,7 @@ def matching(query: Any, equal: dict[str, Any]) -> Any:
     given = {column: value for column, value in equal.items() if value is not None}
     if "idempotency_key" in given:
         given["key_digest"] = key_digest(given.pop("idempotency_key"))
-    if index := _INDEX_OF.get(frozenset(given)):
+    if index := INDEX_OF.get(frozenset(given)):
         for dialect in MYSQL:
             query = query.with_hint(runs, f"FORCE INDEX ({index})", dialect)
     return query.where(*(_c[column] == value for column, value in given.items()))

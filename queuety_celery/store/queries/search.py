@@ -20,13 +20,12 @@ from ..db.prepared import Packet, Prepared
 from ..tables.job_details import JobKind
 from ..tables.records import Row
 from ..tables.schema import outbox, runs, search, tickets
-from .runs import SUMMARY_COLUMNS, key_digest
+from .runs import INDEX_OF, SUMMARY_COLUMNS, key_digest
 
 _RARE = 2000
 # A run gets its id just after its time is read, so the two orders can differ by the runs made in between.
 _MOST_OUT_OF_ORDER = 5000
 _run, _job = runs.c, outbox.c
-_INDEX_OF = {frozenset(index.columns.keys()): str(index.name) for index in runs.indexes}
 _IS_LIVE = _run.status.in_([status.value for status in LIVE])
 _INSERT = Prepared(search.insert())
 _UPDATE = Prepared(
@@ -127,7 +126,7 @@ def _choices(filters: Filters) -> Iterator[list[_Way]]:
         ["name"],
     ):
         if equal.keys() >= set(columns):
-            index = "queuety_runs_key" if columns == ["key_digest"] else _INDEX_OF[frozenset(columns)]
+            index = "queuety_runs_key" if columns == ["key_digest"] else str(INDEX_OF[frozenset(columns)])
             where = [_run[column] == equal[column] for column in columns]
             yield [_Way(runs, index, _run.id, where)]
             if columns[-1] in ("status", "key_digest"):
