@@ -10,7 +10,6 @@ from tests.support.server import HOST
 # Not root, because read_only does not bind root.
 _USER = "application"
 _ROW_PRIVILEGES = "SELECT, INSERT, UPDATE, DELETE"
-_RECENT_RUNS = 500
 
 
 class Administrator:
@@ -18,7 +17,7 @@ class Administrator:
         self._server = server
 
     def create_user(self, database):
-        url = f"mysql+pymysql://root@{HOST}:{self._server.port}/{database}?ssl_disabled=true"
+        self.url = url = f"mysql+pymysql://root@{HOST}:{self._server.port}/{database}?ssl_disabled=true"
         self._database, self.engine = database, sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
         self.execute(f"CREATE USER {_USER}")
         self.grant("ALL", "*")
@@ -43,11 +42,10 @@ class Administrator:
                 with suppress(DBAPIError):  # it has just ended
                     db.exec_driver_sql(f"KILL {number}")
 
-    def newest_run_with(self, table, condition):
-        """0 if no recent run has such a row, or if the database is down."""
-        recent = f"run_id > (SELECT MAX(id) FROM queuety_runs) - {_RECENT_RUNS}"
+    def number(self, query):
+        """0 if there is none, or if the database is down."""
         with suppress(DBAPIError):
-            return self.execute(f"SELECT MAX(run_id) FROM {table} WHERE {recent} AND {condition}")[0][0] or 0
+            return self.execute(query)[0][0] or 0
         return 0
 
     def execute(self, statement):

@@ -9,18 +9,20 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import click
 import psutil
 import redis
 import sqlalchemy
+from celery import Celery
 
-from queuety_celery.store.db.pools import system_clock
+from queuety_celery import Queuety
 from tests.chaos.administrator import Administrator
 from tests.chaos.outside import OutsideInFiles
 from tests.chaos.proxy import Proxy
-from tests.proof import workload
+from tests.proof import internals, workload
 from tests.proof.invariants import Halt
 from tests.support.lab import Lab
 from tests.support.server import HOST
@@ -109,12 +111,12 @@ class Cluster:
     @contextmanager
     def halting(self, process, child=None):
         """Notes that the block kills or freezes the process, which may therefore lose its leases."""
-        halt = Halt(f"{process.log_path.stem}@test", child and child.pid, system_clock(), math.inf)
+        halt = Halt(f"{process.log_path.stem}@test", child and child.pid, time.time(), math.inf)
         self.halts.append(halt)
         try:
             yield halt
         finally:
-            halt.until = system_clock()
+            halt.until = time.time()
 
     def supervise(self, leave=()):
         """Restart what has exited by itself, and kill what will not stop, as a service manager would."""
@@ -160,8 +162,12 @@ class Cluster:
             return []
 
     def rows(self, query):
-        query = sqlalchemy.text(query) if isinstance(query, str) else query
-        return self.queuety._engine.database.run(lambda db: db.execute(query).all())
+        return internals.connected(self.queuety, lambda db: db.execute(sqlalchemy.text(query)).all())
+
+    @cached_property
+    def auditor(self):
+        """A client that reads past the proxy, which would take most of an audit's time."""
+        return Queuety(Celery("auditor", broker="memory://", set_as_current=False), self.administrator.url)
 
     def wipe_broker(self):
         self.redis_client.flushall()

@@ -6,10 +6,9 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from queuety_celery import InvalidTransition
-from queuety_celery.errors import DatabaseUnavailable
-from tests.chaos.recipes import may_fail
-from tests.proof import limit_invariants, workload
+from queuety_celery import DatabaseUnavailable, InvalidTransition
+from tests.chaos import tables
+from tests.proof import internals, limit_invariants, workload
 from tests.proof.reference import fault_free_state
 
 SLEEP_SECONDS = 0.5
@@ -17,15 +16,6 @@ SLEEP_SECONDS = 0.5
 SHORT_QUEUE = 40
 _RUNS_PER_TURN = 5
 _MOST_RETRIES = 3
-_QUEUED = "SELECT COUNT(*) FROM queuety_outbox WHERE status IN ('pending', 'sent')"
-_NEED_ATTENTION = (
-    "SELECT id, revision, status, step_name FROM queuety_runs WHERE status IN ('waiting_for_signal', "
-    "'paused') OR status = 'failed' AND compensation IS NULL ORDER BY id DESC"
-)
-_OPEN = (
-    "SELECT id FROM queuety_runs WHERE status NOT IN ('completed', 'failed', 'cancelled') "
-    "UNION SELECT id FROM queuety_runs WHERE compensation = 'running' UNION SELECT run_id FROM queuety_outbox"
-)
 
 
 class Driver:
@@ -46,19 +36,19 @@ class Driver:
     def expected_states(self):
         return {run: self._states[recipe] for run, recipe in self.recipes.items()}
 
-    def must_complete(self, run):
-        return run not in self.cancelled and not may_fail(self.recipes[run].parts)
-
     def turn(self, up_to):
         """Do what there is to do. Whatever an outage interrupts is repeated in a later turn."""
         try:
-            if self.dispatched < up_to and self._cluster.rows(_QUEUED)[0][0] < self.most_jobs_queued:
+            if (
+                self.dispatched < up_to
+                and self._cluster.rows(tables.JOBS_QUEUED)[0][0] < self.most_jobs_queued
+            ):
                 for _ in range(min(up_to - self.dispatched, _RUNS_PER_TURN)):
                     self._dispatch()
                     self._follow_agenda()
             self._follow_agenda()
-            self.excesses += self._queuety._engine.database.run(limit_invariants.leases_over_a_limit)
-            for run, revision, status, step in self._cluster.rows(_NEED_ATTENTION):
+            self.excesses += internals.connected(self._queuety, limit_invariants.leases_over_a_limit)
+            for run, revision, status, step in self._cluster.rows(tables.RUNS_THAT_NEED_ATTENTION):
                 if (run, revision) not in self._attended:
                     self._attend(run, status, step)
                     self._attended.add((run, revision))
@@ -72,9 +62,14 @@ class Driver:
         before, give_up_at = None, None
         while give_up_at is None or time.monotonic() < give_up_at:
             attended = len(self._attended)
-            open_runs = set(self._cluster.rows(_OPEN))
+            open_runs = set(self._cluster.rows(tables.OPEN_RUNS))
             self.turn(up_to=0)
-            if not (open_runs or self._agenda or len(self._attended) > attended or self._cluster.rows(_OPEN)):
+            if not (
+                open_runs
+                or self._agenda
+                or len(self._attended) > attended
+                or self._cluster.rows(tables.OPEN_RUNS)
+            ):
                 return
             if open_runs != before:
                 before, give_up_at = open_runs, time.monotonic() + seconds
@@ -89,7 +84,9 @@ class Driver:
         if recipe.listens:
             early = {"number": -1, "cancels": False}
             with suppress(InvalidTransition):  # the dispatch is being repeated, and its run has ended
-                self._queuety.signal_by_key("proof", key, "note", early, signal_id="early", hold_for=600)
+                self._queuety.signal_by_key(
+                    workload.name_of(recipe), key, "note", early, signal_id="early", hold_for=600
+                )
         run = self._flows[recipe].idempotency_key(key).dispatch(workload.PAYLOAD)
         self.recipes[run] = recipe
         self.dispatched += 1

@@ -13,9 +13,8 @@ from functools import partial
 import psutil
 from sqlalchemy.exc import DBAPIError
 
-from queuety_celery import InvalidTransition
-from queuety_celery.errors import DatabaseUnavailable
-from queuety_celery.store.db.pools import system_clock
+from queuety_celery import DatabaseUnavailable, InvalidTransition
+from tests.chaos import tables
 from tests.chaos.cluster import LEASE_SECONDS, WORKERS
 
 # A relay takes a second look before it believes that a lease has expired.
@@ -28,8 +27,8 @@ _SMALL_PACKET_BYTES = 16_384
 _READ_ONLY_SERVER, _READ_ONLY_SESSION, _NO_PRIVILEGE = 1290, 1792, 1142
 # No result can be recorded; no job can be claimed or lease renewed; no transactional handler can write.
 _REFUSALS = (
-    ("INSERT", "queuety_events"),
-    ("INSERT, UPDATE, DELETE", "queuety_outbox"),
+    ("INSERT", tables.WRITTEN_BY_EVERY_RESULT),
+    ("INSERT, UPDATE, DELETE", tables.WRITTEN_BY_EVERY_CLAIM),
     ("INSERT", "payments"),
 )
 _NEW_HANDLERS = ("work", "item", "undo")
@@ -298,7 +297,7 @@ class Faults:
     def _shrink_packets(self):
         """Until a bulky step's output has had to be stored in parts."""
         administrator = self._cluster.administrator
-        newest_in_parts = partial(administrator.newest_run_with, "queuety_blobs", "part > 0")
+        newest_in_parts = partial(administrator.number, tables.NEWEST_RUN_STORED_IN_PARTS)
         yield from self._wait_for(self._cluster.database)
         with self._holding(self._cluster.database):
             before = newest_in_parts()
@@ -331,12 +330,10 @@ class Faults:
             yield _SHORT_WAIT
         lacking = [cluster.redeploy(worker, _NEW_HANDLERS) for worker in free[:half]]
         self._held.update(lacking)
-        since = f"kind = 'handler_missing' AND created_at > {system_clock()}"
+        newest_run = tables.newest_run_that_missed_a_handler(since=time.time())
         while not all(cluster.is_ready(worker) or not worker.alive for worker in lacking):
             yield _SHORT_WAIT
-        bit = yield from self._under_load_until(
-            partial(cluster.administrator.newest_run_with, "queuety_events", since)
-        )
+        bit = yield from self._under_load_until(partial(cluster.administrator.number, newest_run))
         yield 1 + self._chance.random()
         for worker in lacking:
             cluster.redeploy(worker)

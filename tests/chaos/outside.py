@@ -3,7 +3,9 @@
 import json
 import time
 
-from tests.proof import workload
+from celery import current_task
+
+from tests.proof import internals, workload
 
 # Long enough for a fault that is aimed at a running handler to find it there.
 _HANDLER_SECONDS = 0.015
@@ -15,6 +17,12 @@ class OutsideInFiles(workload.Outside):
         self._effects, self._calls = directory / "effects.jsonl", directory / "calls.jsonl"
         self._effects.touch()
         self._calls.touch()
+
+    def task(self):
+        return current_task.request.id, current_task.request.hostname
+
+    def moment_of_claim(self):
+        return internals.moment_of_claim()
 
     def happen(self, effect):
         _append(self._effects, effect)

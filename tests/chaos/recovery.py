@@ -2,16 +2,9 @@
 
 import time
 from collections import Counter
+from functools import partial
 
-import sqlalchemy
-
-from queuety_celery.store.db.columns import Now
-from queuety_celery.store.tables import schema
-
-_c = schema.outbox.c
-_JOBS = sqlalchemy.select(_c.run_id, _c.id, _c.status, _c.attempt).where(
-    _c.status.not_in(["parked", "limited"])
-)
+from tests.proof import internals
 
 
 def measure(cluster, give_up_after):
@@ -20,12 +13,12 @@ def measure(cluster, give_up_after):
     Publishing a job again, or taking back its lease, does not count: a worker must have had it.
     """
     started = time.monotonic()
-    due = cluster.rows(_JOBS.where(_c.due_at <= Now()))
-    waiting = {(job.run_id, job.id): job.attempt for job in due}
+    due = internals.connected(cluster.queuety, partial(internals.jobs_for_workers, only_due=True))
+    waiting = {key: attempt for key, (_, attempt) in due.items()}
     while waiting and time.monotonic() - started < give_up_after:
         time.sleep(0.05)
-        attempts = {(job.run_id, job.id): job.attempt for job in cluster.rows(_JOBS)}
+        jobs = internals.connected(cluster.queuety, internals.jobs_for_workers)
         waiting = {
-            key: attempt for key, attempt in waiting.items() if attempts.get(key, attempt + 1) <= attempt
+            key: attempt for key, attempt in waiting.items() if key in jobs and jobs[key][1] <= attempt
         }
-    return time.monotonic() - started, Counter(job.status for job in due)
+    return time.monotonic() - started, Counter(status for status, _ in due.values())

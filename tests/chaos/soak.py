@@ -8,10 +8,11 @@ import click
 import psutil
 import redis
 
-from tests.chaos import census, recipes
-from tests.chaos.audit import audit, report, steps_completed
+from tests.chaos import census, recipes, tables
+from tests.chaos.audit import audit, report
 from tests.chaos.cluster import cluster_on, server_options
 from tests.chaos.driver import Driver
+from tests.proof import internals
 from tests.support.server import HOST
 
 WAVES, WARM_UP_WAVES = 10, 3
@@ -56,8 +57,12 @@ def sample(cluster, wave):
         "Redis keys": sum(_lasting_keys(cluster.redis, name) for name in client.info("keyspace")),
         "Redis clients": len(clients),
         "Redis subscriptions": sum(int(one["sub"]) + int(one["psub"]) for one in clients),
-        "outbox rows": cluster.site.count_rows("queuety_outbox"),
+        "outbox rows": internals.connected(cluster.queuety, internals.jobs),
     }
+
+
+def steps_completed(cluster):
+    return cluster.rows(tables.STEPS_COMPLETED)[0][0]
 
 
 def _lasting_keys(server, database_name):

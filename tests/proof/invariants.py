@@ -1,32 +1,16 @@
-"""What must hold of the tables and of the effect log once the system is quiet."""
+"""What must hold once the system is quiet, of what users can read and of what the handlers logged."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise
 
-import sqlalchemy
-
-from queuety_celery.steps import WaitForSignal
-from queuety_celery.store.queries import events
-from queuety_celery.store.tables import schema
-from queuety_celery.values.state import State
-from tests.proof import limit_invariants, tree_invariants, workload
-
-STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped")
-SUCCESSES = (
-    "step_completed",
-    "step_finished_late",
-    "branch_completed",
-    "compensation_completed",
-    "hook_completed",
-    "signal_handled",
-    "reminder_completed",
-)
-CLAIM_ENDS = (*SUCCESSES, "result_dropped", "attempt_failed", "batch_lost")
+from tests.proof import history, internals, limit_invariants, tree_invariants, workload
+from tests.proof.history import ENDED
 
 
 @dataclass
 class Halt:
-    """A worker, or only the process ``pid`` of its pool, was killed or frozen. Times are as in events."""
+    """A worker, or only the process ``pid`` of its pool, was killed or frozen. Times are timestamps."""
 
     worker: str
     pid: int | None
@@ -34,329 +18,268 @@ class Halt:
     until: float
 
 
-def violations(queuety, effects, calls, expected_states, halts=None):
-    """One line for each. ``effects`` and ``calls`` are in the order logged; ``expected_states`` is by run.
+class Evidence:
+    """``effects`` and ``calls`` are in the order logged, and ``expected_states`` is by run.
 
     With ``halts``, a lease may be lost only through one of them. Without, it may be lost at any time.
     """
-    engine = queuety._engine
-    tables = engine.database.run(_Tables)
-    by_run = defaultdict(list)
-    for order, effect in enumerate(effects):
-        by_run[effect.run_id].append((order, effect))
-    calls_by_run = defaultdict(list)
-    for call in calls:
-        calls_by_run[call.run_id].append(call)
-    found = [
-        f"orphan rows: {name} has some for run {run_id}, which does not exist"
-        for name, counts in tables.rows.items()
-        for run_id in counts.keys() - tables.statuses.keys()
-    ]
-    found += [
-        f"lost: run {run_id} does not exist" for run_id in expected_states.keys() - tables.statuses.keys()
-    ]
-    lost_claims, limited_runs = set(), {}
-    for run_id in tables.statuses:
-        run = _Run(engine, tables, run_id, by_run, calls_by_run[run_id], expected_states.get(run_id), halts)
-        for check in CHECKS:
-            found += [f"{check.__name__}: run {run_id} {problem}" for problem in check(run)]
-        lost_claims.update(event.details["claim"] for event in run.claim_ends if _is_lost_lease(event))
-        if run.view.definition.limits:
-            limited_runs[run_id] = limit_invariants.LimitedRun.of(run.view.definition.limits[0], run.events)
-    return found + engine.database.run(
-        lambda db: limit_invariants.violations(db, calls, lost_claims, limited_runs)
-    )
 
+    def __init__(self, queuety, effects, calls, expected_states, halts=None):
+        self.calls, self.expected_states, self.halts = calls, expected_states, halts
+        self.runs = history.read(queuety, effects, calls)
+        self.limits = queuety.list_limits()
+        self.payments = internals.connected(queuety, _payments)
+        self.tables = internals.connected(queuety, internals.tables_by_run)
+        self.gaps = internals.connected(queuety, internals.runs_with_a_gap)
+        self.undos_noted = internals.connected(queuety, internals.undos_noted)
+        self.leaks = internals.connected(queuety, lambda db: list(internals.leaked_slots(db)))
 
-class _Tables:
-    def __init__(self, db):
-        def counts(column, *where):
-            query = sqlalchemy.select(column, sqlalchemy.func.count()).where(*where).group_by(column)
-            return Counter(dict(db.execute(query).all()))
-
-        runs, signals = schema.runs.c, schema.signals.c
-        self.statuses = {row.id: row.status for row in db.execute(sqlalchemy.select(runs.id, runs.status))}
-        owned = [table for table in schema.metadata.sorted_tables if "run_id" in table.c]
-        self.rows = {table.name: counts(table.c.run_id) for table in owned}
-        self.children = counts(runs.parent_id)
-        self.consumed = counts(signals.run_id, signals.consumed)
-        self.unconsumed, self.payments = defaultdict(set), defaultdict(list)
-        for run_id, name in db.execute(
-            sqlalchemy.select(signals.run_id, signals.name).where(~signals.consumed)
-        ):
-            self.unconsumed[run_id].add(name)
-        self.legs, self.notes = defaultdict(list), defaultdict(list)
-        for leg in db.execute(schema.legs.select()):
-            self.legs[leg.run_id].append(leg)
-        for note in db.execute(
-            schema.signals.select().where(signals.name == "note").order_by(signals.number)
-        ):
-            self.notes[note.run_id].append(note)
-        for payment in db.execute(workload.payments.select()):
-            self.payments[payment.run_id].append(payment)
-
-
-class _Run:
-    def __init__(self, engine, tables, run_id, effects_by_run, calls, expected, halts):
-        self.view = engine.view(run_id)
-        self.id, self.row, self.tables, self.expected = run_id, self.view.run, tables, expected
-        self.events = self.view.query(lambda db: events.of_run(db, run_id))
-        self._effects_by_run, self.halts = effects_by_run, halts
-        self.legs = tables.legs[run_id]
-        # In the order of entry, each at the last stage that it reached.
-        self.calls = {call.claim: call for call in calls}
-        self.claim_ends = [
-            event
-            for event in _by_item(self.events)
-            if event.kind in CLAIM_ENDS and "attempt" in event.details
+    def violations(self, checks=None):
+        """One line for each. With ``checks``, only those are made, and that for orphan rows."""
+        found = [
+            f"orphan rows: {name} has some for run {run_id}, which does not exist"
+            for run_id in self.tables.keys() - self.runs.keys()
+            for name in sorted(self.tables[run_id])
         ]
-
-    def owns(self, table):
-        return self.tables.rows[f"queuety_{table}"][self.id]
-
-    def step_of(self, event):
-        return self.view.definition.steps[event.details["step_index"]]
-
-    def undos_of_tree(self, run_id):
-        """Where in the log each compensation of this run, and of the runs that it owns, was first called."""
-        own = [order for order, _ in self.first_calls("undo", run_id)]
-        return own + [order for leg in self.tables.legs[run_id] for order in self.undos_of_tree(leg.leg_id)]
-
-    def is_transactional(self, call):
-        return any(effect.key == call.key for _, effect in self.first_calls("pay"))
-
-    def first_calls(self, action, run_id=None):
-        """Handlers run at least once, so only the first call with each key has a place in the order."""
-        firsts = {}
-        for order, effect in self._effects_by_run[run_id or self.id]:
-            if effect.action == action:
-                firsts.setdefault(effect.key, (order, effect))
-        return list(firsts.values())
+        for run in self.runs.values():
+            for check in checks or CHECKS:
+                found += [f"{check.__name__}: run {run.id} {problem}" for problem in check(run, self)]
+        if checks:
+            return found
+        found += [f"lost: run {one} does not exist" for one in self.expected_states.keys() - self.runs.keys()]
+        return [*found, *limit_invariants.of_history(self.runs, self.calls, self.limits), *self.leaks]
 
 
-def _by_item(history):
-    """One event stands for all the items of a batch that lost its worker. Their claims follow the batch's."""
-    for event in history:
-        details = event.details
-        if event.kind == "attempt_postponed" and "last_branch" in details:
-            for place in range(details["last_branch"] - details["branch"] + 1):
-                yield replace(
-                    event, kind="batch_lost", details={**details, "claim": details["claim"] + place}
-                )
-        else:
-            yield event
+def _payments(db):
+    found = defaultdict(list)
+    for payment in db.execute(workload.payments.select()):
+        found[payment.run_id].append(payment)
+    return found
 
 
-def ends_or_waits_for_a_reason(run):
-    row, wait = run.row, run.row.visit.wait
-    if row.compensation == "running":
+def ends_or_waits_for_a_reason(run, _):
+    now = run.now
+    if now.compensation == "running":
         yield "is still compensating"
-    elif row.status == "running" and not (
-        row.visit.due_at and row.visit.due_at > run.view.now and run.owns("outbox")
-    ):
-        yield f"is stuck in step {run.view.step.name}"
-    elif row.status == "waiting_for_signal":
-        if run.tables.unconsumed[run.id] & (set(run.view.step.signals) - set(wait.matched)):
+    elif now.status == "running":
+        if now.wait_type != "delay" or run.cause() != "sleeping":
+            yield f"is stuck in step {now.current_step_name}"
+    elif now.status == "waiting_for_signal":
+        if any(not one.consumed and one.name in now.wait_details["remaining"] for one in run.signals):
             yield "waits for a signal that it has"
-    elif row.status == "waiting_for_workflows":
-        ids = [row.visit.child_id] if row.visit.child_id else run.view.step.enter(run.view).ids
-        if all(run.tables.statuses[one] in ("completed", "failed", "cancelled") for one in ids):
+    elif now.status == "waiting_for_workflows":
+        statuses = {run.status_of(int(one)) for one in now.waiting_for}
+        if all(status in ENDED for status in statuses):
             yield "waits for runs that have ended"
 
 
-def commits_each_activation_once(run):
-    if [event.number for event in run.events] != list(range(1, run.row.ledger.events + 1)):
+def has_a_whole_timeline(run, evidence):
+    if run.id in evidence.gaps or [event.kind for event in run.events[:1]] != ["dispatched"]:
         yield "has a gap in its history"
-    activations = [event.details["activation"] for event in run.events if event.kind in STEP_ENDS]
-    if activations != list(range(1, run.row.ledger.activation)):
-        yield f"committed the activations {activations}"
-    branches = set()
-    for event in run.events:
-        if event.kind in STEP_ENDS:
-            branches.clear()
-        elif event.kind == "branch_completed":
-            if event.details["branch"] in branches:
-                yield f"committed a branch twice in {event.details['step_name']}"
-            branches.add(event.details["branch"])
-    if run.tables.children[run.id] != run.row.ledger.started_workflows:
-        yield f"has {run.tables.children[run.id]} children, and started {run.row.ledger.started_workflows}"
+    if run.has_ended and [event.kind for event in run.having(*ENDED, "retried")[-1:]] != [run.now.status]:
+        yield f"is {run.now.status}, and its history does not end so"
+    if len(run.having("signal_received")) != len(run.signals):
+        yield f"has {len(run.signals)} signals, and recorded {len(run.having('signal_received'))}"
+    for ending in run.endings:
+        if ending.event.duration is not None and ending.call is None:
+            yield f"recorded {ending.event.kind} in event {ending.number}, for a call that nobody made"
+    recorded = {ending.call.id for ending in run.endings if ending.call}
+    for call in run.calls.values():
+        # A transactional handler's result may go with its transaction.
+        if call.id not in recorded and call.stage in ("returned", "declined") and call.handler != "pay":
+            yield f"has no event for attempt {call.attempt} at {call.step}, which {call.stage}"
 
 
-def takes_nothing_from_a_lost_lease(run):
-    """Taking a lease back is the one end of its claim, so nothing else may be recorded for that claim."""
-    ends = {}
-    for event in run.claim_ends:
-        first = ends.setdefault(event.details["claim"], event)
-        if first is not event:
-            yield f"recorded {event.kind} in event {event.number}, for a claim ended in event {first.number}"
+def commits_each_visit_once(run, _):
+    left = run.visits[:-1]
+    if len(left) != run.now.budget["transitions"]:
+        yield f"made {run.now.budget['transitions']} transitions, and recorded {len(left)}"
+    allowed = {run.outline.first}
+    for visit in run.visits:
+        name = visit.end.step_name if visit.end else run.now.current_step_name
+        if name not in allowed:
+            yield f"visited {name}, where {allowed or 'nothing'} was next"
+            break
+        allowed = visit.step.leads_to(visit.ended_in) if visit.step else {None}
+        branches = [event.branch for event in visit.events if event.kind == "branch_completed"]
+        if len(set(branches)) != len(branches):
+            yield f"committed a branch twice in {name}"
+    visits = Counter(visit.step.name for visit in run.visits if visit.step)
+    works = Counter((call.step, call.index, call.handler) for call in _one_for_each_key(run))
+    for (step, _, handler), keys in works.items():
+        # parallel() has two branches, whose handlers are not told which they are.
+        if keys > visits[step] * (2 if handler == "side" else 1):
+            yield f"gave {handler} {keys} idempotency keys in {visits[step]} visit(s) to {step}"
+    started = run.now.budget["started_workflows"]
+    if not len(run.children) == sum(len(visit.children) for visit in run.visits) == started:
+        yield f"has {len(run.children)} children, and started {started}"
 
 
-def uses_no_attempt_on_the_environment(run):
+def _one_for_each_key(run):
+    """Of the calls that are a step's own work."""
+    return {call.key: call for call in run.calls.values() if call.handler not in workload.ASIDES}.values()
+
+
+def takes_nothing_from_a_lost_lease(run, _):
+    """Taking a lease back is the one end of its attempt, so nothing else may be recorded for that attempt."""
+    for group in run.attempts:
+        for first, second in pairwise(group):
+            if not _is_another_attempt(run, first, second):
+                kind = second.event.kind
+                yield f"recorded {kind} in event {second.number}, for a claim ended in event {first.number}"
+
+
+def _is_another_attempt(run, first, second):
+    """Attempts count anew at the next visit and after a retry. A result then needs a call of its own."""
+    if first.event.kind == "step_completed":
+        return second.is_lost_lease or second.call is not None
+    if (retried_at := run.retry_between(first, second)) is None:
+        return False
+    if second.call is None:
+        return second.is_lost_lease or second.event.duration is None
+    return second.call.entered_at > retried_at
+
+
+def uses_no_attempt_on_the_environment(run, evidence):
     """Only a handler's own error, or a halt of its process, uses an attempt, and each leaves an event."""
-    failures = Counter()
-    for event in run.claim_ends:
-        details = event.details
-        job, attempt = (details.get("step_name"), details.get("branch")), details["attempt"]
+    failures, halts = Counter(), evidence.halts
+    for ending in run.endings:
+        event, call = ending.event, ending.call
+        job, attempt = (event.step_name, event.branch), event.attempt
         if attempt > 1 and not failures[job, attempt - 1]:
-            yield f"reached attempt {attempt} in event {event.number}, and the one before had not failed"
+            yield f"reached attempt {attempt} in event {ending.number}, and the one before had not failed"
         elif attempt > 1:
             failures[job, attempt - 1] -= 1
-        if event.kind not in ("attempt_failed", "batch_lost"):
-            continue
         failures[job, attempt] += event.kind == "attempt_failed"
-        call = run.calls.get(details["claim"])
-        if not _is_lost_lease(event):
-            if call is None or call.stage != "declined":
-                yield f"used an attempt in event {event.number} on {details['error']}"
-        elif run.halts is not None and not any(_explains(halt, run, event, call) for halt in run.halts):
+        if not ending.is_lost_lease:
+            if event.kind == "attempt_failed" and (call is None or call.stage != "declined"):
+                yield f"used an attempt in event {ending.number} on {event.error}"
+        elif halts is not None and not any(_explains(halt, run, event, call) for halt in halts):
             stage = call.stage if call else "was not called"
-            yield f"lost a lease in event {event.number} on the healthy {details['worker']} ({stage})"
-
-
-def _is_lost_lease(event):
-    return event.kind == "batch_lost" or (
-        event.kind == "attempt_failed" and event.details["error"].startswith("WorkerLost")
-    )
+            yield f"lost a lease in event {ending.number} on the healthy {event.worker} ({stage})"
 
 
 def _explains(halt, run, loss, call):
     """No record has the time of a claim, nor its process unless it got as far as a handler."""
-    is_its_process = halt.worker == loss.details["worker"] and (call is None or halt.pid in (None, call.pid))
-    return is_its_process and halt.since <= loss.created_at and halt.until >= run.events[0].created_at
+    is_its_process = halt.worker == loss.worker and (call is None or halt.pid in (None, call.pid))
+    lost_at, dispatched_at = loss.created_at.timestamp(), run.events[0].created_at.timestamp()
+    return is_its_process and halt.since <= lost_at and halt.until >= dispatched_at
 
 
-def repeats_no_handler_that_returned(run):
+def repeats_no_handler_that_returned(run, evidence):
     """Unless its lease was lost, which is also how a death shows, or its transaction was."""
-    ended_in = {event.details["claim"]: event.number for event in run.claim_ends}
-    lost = {event.details["claim"] for event in run.claim_ends if _is_lost_lease(event)}
-    committed = {payment.claim for payment in run.tables.payments[run.id]}
+    ended_in = {ending.call.id: ending.number for ending in run.endings if ending.call}
+    lost = {ending.call.id for ending in run.endings if ending.call and ending.is_lost_lease}
+    committed = {payment.call_id for payment in evidence.payments[run.id]}
     returned = {}
-    for claim, call in run.calls.items():
+    for call in run.calls.values():
         if earlier := returned.get(call.key):
             # A worker that froze just after its claim enters the handler later than its replacement.
-            if not (claim in lost and ended_in[claim] < ended_in.get(earlier.claim, 0)):
+            if not (call.id in lost and ended_in[call.id] < ended_in.get(earlier.id, 0)):
                 yield f"called the handler of {call.key} again after attempt {earlier.attempt} returned"
         elif (
             call.stage == "returned"
-            and claim not in lost
-            and (claim in committed or not run.is_transactional(call))
+            and call.id not in lost
+            and (call.id in committed or call.handler != "pay")
         ):
             returned[call.key] = call
 
 
-def has_the_fault_free_state(run):
-    if run.expected is None:
+def has_the_fault_free_state(run, evidence):
+    if (expected := evidence.expected_states.get(run.id)) is None:
         return
-    state = workload.comparable(run.view.state.to_dict())
-    if run.row.status == "completed" and state != run.expected:
-        yield f"ended with {state}, not {run.expected}"
-    elif state["trail"] != run.expected["trail"][: len(state["trail"])]:
-        yield f"took the steps {state['trail']}, not those of {run.expected['trail']}"
+    state = workload.without_noise(run.now.state)
+    if run.now.status == "completed" and state != expected:
+        yield f"ended with {state}, not {expected}"
+    elif state["trail"] != expected["trail"][: len(state["trail"])]:
+        yield f"took the steps {state['trail']}, not those of {expected['trail']}"
 
 
-def consumes_each_signal_once(run):
-    waits = [run.step_of(event) for event in run.events if event.kind == "step_completed"]
-    taken = sum(
-        len(step.signals) if step.mode == "all" else 1 for step in waits if isinstance(step, WaitForSignal)
-    )
-    taken += sum(event.kind == "signal_handled" for event in run.events)
-    if taken != run.tables.consumed[run.id]:
-        yield f"went on after {taken} signals, and consumed {run.tables.consumed[run.id]}"
+def consumes_each_signal_once(run, _):
+    taken = sum(one.step.signals_taken for one in run.visits if one.step and one.ended_in == "step_completed")
+    taken += len(run.having("signal_handled"))
+    if taken != (consumed := sum(signal.consumed for signal in run.signals)):
+        yield f"went on after {taken} signals, and consumed {consumed}"
 
 
-def undoes_newest_first(run):
+def undoes_newest_first(run, _):
     undone = [(effect.step, effect.trail) for _, effect in run.first_calls("undo")]
-    if not run.row.ledger.undoing:
+    if not run.is_undone:
         if undone:
-            yield f"is {run.row.status}, and undid {undone}"
+            yield f"is {run.now.status}, and undid {undone}"
         return
-    owed, trail, late, interrupted = [], None, None, None
-    for event in run.events:
-        written = State(event.details.get("state") or event.details.get("output") or {}, run.view.fetch)
-        after = written.get("trail") if "trail" in written else trail
-        if event.kind == "step_finished_late":
-            late = (event.details["step_name"], after)
-            continue
-        trail = after
-        if event.kind == "step_interrupted":
-            interrupted = event.details["step_index"]  # only ever to cancel the run
-        elif event.kind in STEP_ENDS:
-            step, late = run.step_of(event), None
-            if step.compensation and (step.partial or event.kind == "step_completed"):
-                owed.insert(0, (step.name, trail))
+    owed = [(visit.step.name, visit.trail_after) for visit in reversed(run.visits) if visit.is_owed_an_undo]
     if undone[len(undone) - len(owed) :] != owed or len(undone) > len(owed) + 1:
         yield f"undid {undone}, and owed {owed}"
     else:
-        yield from _undoes_the_step_in_flight(
-            run, undone[: len(undone) - len(owed)], trail, late, interrupted
-        )
-    hooks = run.first_calls("hook")
-    if run.row.status == "cancelled" and not hooks:
+        yield from _undoes_the_step_in_flight(run, undone[: len(undone) - len(owed)])
+    if run.now.status == "cancelled" and not run.first_calls("hook"):
         yield "never ran on_cancel"
 
 
-def _undoes_the_step_in_flight(run, undone, trail, late, interrupted):
-    step = [*run.view.definition.steps, None][run.row.step if interrupted is None else interrupted]
-    if step is None or not step.compensation:
+def _undoes_the_step_in_flight(run, undone):
+    visit = run.stopped_in
+    step, trail = visit.step, visit.trail_after
+    late = [event for event in visit.events if event.kind == "step_finished_late"]
+    if step is None or not step.undo:
         allowed = [[]]
     elif late:
-        allowed = [[late]]
+        allowed = [[(step.name, late[-1].output.get("trail", trail))]]
     else:
-        calls = [effect for action in ("do", "branch") for _, effect in run.first_calls(action)]
+        calls = [effect for _, effect in run.first_calls("do", "branch")]
         began = any(effect.step == step.name and effect.trail == trail for effect in calls)
-        child_id = run.row.visit.child_id
-        with_any_trail = [(step.name, undone[0][1] if undone else None)]
-        if child_id and (
-            run.tables.statuses[child_id] == "completed" or child_id in [leg.leg_id for leg in run.legs]
-        ):
+        is_partial, with_any_trail = step.undo == "partial", [(step.name, undone[0][1] if undone else None)]
+        if step.awaits_one_child and any(child.having("completed") for child in visit.children[-1:]):
             allowed = [with_any_trail]
-        elif interrupted is not None and step.nested():
-            allowed = [[], with_any_trail]  # its child is no longer on record
-        elif step.legs() and step.kind == "parallel":
-            allowed = (
-                [with_any_trail] if step.partial and began else [[], with_any_trail]
-            )  # legs add to the trail
-        elif step.partial and began:
+        elif step.kind == "parallel_legs":  # legs add to the trail
+            allowed = [with_any_trail] if is_partial and began else [[], with_any_trail]
+        elif is_partial and (began or visit.children):
             allowed = [[(step.name, trail)]]
         else:
-            allowed = [[], [(step.name, trail)]] if step.partial or run.row.visit.fan else [[]]
+            is_in_fan_out = run.now.progress is not None
+            allowed = [[], [(step.name, trail)]] if is_partial or is_in_fan_out else [[]]
     if undone not in allowed:
         yield f"undid {undone} of the step that it stopped in, and owed {allowed[-1]}"
 
 
-def undoes_its_child_first(run):
-    child_id, ours = run.row.visit.child_id, run.first_calls("undo")
-    if child_id and ours and any(order > ours[0][0] for order, _ in run.first_calls("undo", child_id)):
-        yield "began to compensate before its child had finished"
+def undoes_its_child_first(run, _):
+    visit, ours = run.stopped_in, run.first_calls("undo")
+    if ours and visit.step and visit.step.awaits_one_child:
+        theirs = [order for child in visit.children for order, _ in child.first_calls("undo")]
+        if any(order > ours[0][0] for order in theirs):
+            yield "began to compensate before its child had finished"
 
 
-def writes_transactionally_once(run):
-    rows = [payment.request for payment in run.tables.payments[run.id]]
+def writes_transactionally_once(run, evidence):
+    rows = [payment.request for payment in evidence.payments[run.id]]
+    paying = {step.name for step in run.outline.steps.values() if step.kind == "pay"}
     paid = [
         event
-        for event in run.events
-        if event.kind in SUCCESSES[:2]
-        and "attempt" in event.details
-        and run.step_of(event).handlers() == ["pay"]
+        for event in run.having("step_completed", "step_finished_late")
+        if event.attempt is not None and event.step_name in paying
     ]
     if len(rows) != len(paid) or len(set(rows)) != len(rows):
         yield f"has {len(rows)} payments for {len(paid)} paying steps"
 
 
-def leaves_no_rows_behind(run):
-    if run.row.live:
+def leaves_no_rows_behind(run, evidence):
+    if not run.has_ended:
         return
-    if run.owns("outbox"):
-        yield "has ended, and still has jobs"
-    if run.row.status == "completed" and run.owns("branches"):
-        yield "has completed, and still has branches"
-    if run.owns("watches") and (run.row.ledger.undoing or not run.row.visit.child_id):
-        yield "has ended, and still watches others"
+    left = evidence.tables[run.id] - internals.KEPT_UNTIL_PURGED - internals.JUDGED_AS_SLOTS
+    if run.now.status != "completed":
+        left -= internals.KEPT_UNLESS_COMPLETED
+    step = run.outline.steps.get(run.now.current_step_name)
+    has_child = step and step.awaits_one_child and any(one.now.name == step.child for one in run.children)
+    if has_child and not run.is_undone:
+        left -= internals.KEPT_TO_RETRY_A_CHILD
+    if left:
+        yield f"is {run.now.status}, and still has rows in {', '.join(sorted(left))}"
 
 
 CHECKS = (
     ends_or_waits_for_a_reason,
-    commits_each_activation_once,
+    has_a_whole_timeline,
+    commits_each_visit_once,
     takes_nothing_from_a_lost_lease,
     uses_no_attempt_on_the_environment,
     repeats_no_handler_that_returned,

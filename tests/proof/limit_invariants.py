@@ -3,14 +3,11 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-import sqlalchemy
-
-from queuety_celery.limit import Limit, parse_rate
-from queuety_celery.store.tables import schema
-from tests.proof import workload
+from queuety_celery import Limit
+from tests.proof import internals, workload
 
 _HOOKS = ("hook", "tell")
-_RUNNING = sqlalchemy.select(schema.outbox.c.details).where(schema.outbox.c.status == "running")
+_SECONDS_IN = {"s": 1, "h": 3600}
 
 
 def _slots(handler, item):
@@ -22,8 +19,8 @@ def leases_over_a_limit(db):
 
     A job that comes without a ticket is claimed only to be put in line, and the log shows if one ran.
     """
-    leased = [details for details in db.scalars(_RUNNING) if details.get("ticket")]
-    held = Counter(slot for details in leased for slot in _slots(details.get("handler"), details.get("item")))
+    leases = internals.leases_with_slots(db)
+    held = Counter(slot for handler, item in leases for slot in _slots(handler, item))
     return [
         f"limit: {count} jobs held a lease under {limit.name}"
         for (limit, _), count in held.items()
@@ -38,27 +35,39 @@ class LimitedRun(NamedTuple):
     """One that was retried or undone after it had ended may have given its slot up between two calls."""
 
     @classmethod
-    def of(cls, limit, events):
-        kinds = Counter(event.kind for event in events)
-        endings = sum(kinds[kind] for kind in ("completed", "failed", "cancelled", "retried"))
-        return cls(limit, bool(kinds["started"]), bool(kinds["started"]) and endings == 1)
+    def of(cls, run):
+        has_started = bool(run.having("started"))
+        endings = run.having("completed", "failed", "cancelled", "retried")
+        return cls(run.outline.limit, has_started, has_started and len(endings) == 1)
 
 
-def violations(db, calls, lost_claims, limited_runs):
-    kept = [call for call in calls if call.claim not in lost_claims]
-    return [
-        *_overlapping_calls(kept),
-        *_overlapping_runs(kept, limited_runs),
-        *_too_frequent(calls),
-        *_leaks(db),
-    ]
+def violations(db, calls, lost_calls, limited_runs):
+    """For a test that has a connection, and perhaps runs that are under way."""
+    return [*_excesses(calls, lost_calls, limited_runs), *internals.leaked_slots(db)]
+
+
+def of_history(runs, calls, limits):
+    """``limits`` is what ``list_limits`` gave."""
+    lost = {one.call.id for run in runs.values() for one in run.endings if one.call and one.is_lost_lease}
+    yield from _excesses(
+        calls, lost, {run.id: LimitedRun.of(run) for run in runs.values() if run.outline.limit}
+    )
+    if all(run.has_ended and run.now.compensation != "running" for run in runs.values()):
+        for limit in limits:
+            if limit.running or limit.waiting:
+                yield f"leak: {limit.name} has {limit.running} running and {limit.waiting} waiting, of no run"
+
+
+def _excesses(calls, lost_calls, limited_runs):
+    kept = [call for call in calls if call.id not in lost_calls]
+    return [*_overlapping_calls(kept), *_overlapping_runs(kept, limited_runs), *_too_frequent(calls)]
 
 
 def _overlapping_calls(calls):
     inside = defaultdict(set)
     for call in calls:
         for limit, key in _slots(call.handler, call.item):
-            (inside[limit, key].add if call.stage == "entered" else inside[limit, key].discard)(call.claim)
+            (inside[limit, key].add if call.stage == "entered" else inside[limit, key].discard)(call.id)
             if len(inside[limit, key]) > limit.concurrency:
                 yield f"limit: run {call.run_id} was one too many under {limit.name}"
 
@@ -81,42 +90,10 @@ def _overlapping_runs(calls, limited_runs):
 
 
 def _too_frequent(calls):
-    rate = parse_rate(workload.METER.rate)
+    count, _, unit = workload.METER.rate.partition("/")
     moments = sorted(
         call.claimed_at for call in calls if call.handler == "metered" and call.stage == "entered"
     )
-    for first, last in zip(moments, moments[rate.claims :], strict=False):
-        if last - first < rate.seconds * 1e6:
-            yield f"limit: {rate.claims + 1} claims came within {last - first} microseconds"
-
-
-def _leaks(db):
-    tickets, claims = db.execute(schema.tickets.select()).all(), db.execute(schema.claims.select()).all()
-    in_use = {
-        details["ticket"][0]
-        for details in db.scalars(sqlalchemy.select(schema.outbox.c.details))
-        if "ticket" in details
-    }
-    runs = schema.runs.c
-    unfinished = runs.status.not_in(["completed", "failed", "cancelled"]) | (runs.compensation == "running")
-    holding = set(db.scalars(sqlalchemy.select(runs.id).where(unfinished)))
-    parents = sqlalchemy.select(runs.parent_id).where(runs.parent_id.is_not(None))
-    while above := set(db.scalars(parents.where(runs.id.in_(holding)))) - holding:
-        holding |= above  # a failed run keeps its slot while its legs go on
-    for ticket in tickets:
-        if ticket.number not in in_use and not (
-            ticket.job_id.startswith("start.") and ticket.run_id in holding
-        ):
-            yield f"leak: run {ticket.run_id} keeps a place in {ticket.limit_name}"
-    for claim in claims:
-        if claim.claimed_at is None and claim.ticket not in in_use:
-            yield "leak: a claim is reserved for a job that is gone"
-    for allowance in db.execute(schema.allowances.select()):
-        rows = Counter(ticket.status for ticket in tickets if ticket.allowance == allowance.id)
-        counted = (allowance.running, allowance.waiting, allowance.queued, allowance.claims)
-        found = (
-            *(rows["held"] + rows["unsent"], rows["waiting"] + rows["queued"], rows["queued"]),
-            sum(claim.allowance == allowance.id for claim in claims),
-        )
-        if counted != found:
-            yield f"leak: {allowance.limit_name} counts {counted}, and has the rows {found}"
+    for first, last in zip(moments, moments[int(count) :], strict=False):
+        if round(last - first, 6) < _SECONDS_IN[unit]:
+            yield f"limit: {int(count) + 1} claims came within {last - first:.6f} seconds"

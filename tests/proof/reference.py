@@ -6,7 +6,7 @@ from celery import Celery
 
 from queuety_celery import Queuety
 from queuety_celery.testing import WorkflowKit
-from tests.proof import workload
+from tests.proof import internals, workload
 
 
 @cache
@@ -14,12 +14,11 @@ def fault_free_state(parts):
     queuety = Queuety(Celery("reference", set_as_current=False))
     workload.register(queuety, workload.Outside())
     with WorkflowKit(queuety) as kit:
-        with queuety._engine.database.pools.transactions.begin() as db:
-            workload.payments.create(db)
+        internals.connected(queuety, workload.payments.create)
         run = workload.build(queuety, workload.Recipe(parts)).dispatch(workload.PAYLOAD)
         while (status := kit.finish(run)).status != "completed":
             waiting = queuety.list_workflows(status="waiting_for_signal")
             assert waiting, f"The fault-free run is {status.status}: {status.error}"
             for summary in waiting:
                 workload.answer(queuety, queuety.workflow_status(summary.workflow_id))
-        return workload.comparable(status.state)
+        return workload.without_noise(workload.without_bulk(status.state))

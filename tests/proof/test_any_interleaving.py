@@ -11,7 +11,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from queuety_celery import InvalidTransition
 from tests.proof import workload
-from tests.proof.invariants import violations
 from tests.proof.reference import fault_free_state
 from tests.proof.workload import NESTING_KINDS, SIMPLE_KINDS, Part, Recipe
 from tests.proof.world import RELAY_CRASH_POINTS, TASK_CRASH_POINTS, World
@@ -212,7 +211,7 @@ class Deployment(RuleBasedStateMachine):
     def teardown(self):
         try:
             self.recover()
-            assert violations(self.queuety, self.world.effects, self.world.calls, self.expected) == []
+            assert self.world.evidence(self.expected).violations() == []
             assert self.world.excesses == []
         finally:
             self.world.close()

@@ -1,4 +1,7 @@
-"""The invariants can fail. Each test does to a real history what a faulty engine would have done."""
+"""The invariants can fail. Each test makes the engine do what a faulty one would have done.
+
+Breaking the engine takes its own parts. ``test_false_histories.py`` has the cases that need none.
+"""
 
 import math
 from contextlib import closing
@@ -10,11 +13,11 @@ from queuety_celery.engine.limits.locked import LockedAllowances
 from queuety_celery.engine.worker import faults
 from queuety_celery.errors import DatabaseUnavailable
 from queuety_celery.store.queries import jobs, tickets
-from queuety_celery.store.tables.schema import outbox
+from queuety_celery.store.tables.schema import events, outbox
 from tests.proof import workload
-from tests.proof.invariants import Halt, violations
+from tests.proof.invariants import Halt
 from tests.proof.workload import Part, Recipe
-from tests.proof.world import RELAY_CRASH_POINTS, SETTINGS, TASK_CRASH_POINTS, World
+from tests.proof.world import LEASE_SECONDS, RELAY_CRASH_POINTS, TASK_CRASH_POINTS, World
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ def alter_job(world, **values):
 
 
 def lose_lease(world):
-    world.jump(SETTINGS.lease_seconds + 1)
+    world.jump(LEASE_SECONDS + 1)
     world.relay_pass()
 
 
@@ -56,12 +59,17 @@ def broken_at_the_end(world, run, halts=None):
             world.jump(1)
             world.relay_pass()
     assert world.queuety.workflow_status(run).status == "completed"
-    found = violations(world.queuety, world.effects, world.calls, {}, halts)
-    return {line.partition(":")[0] for line in found}
+    return broken_now(world, halts)
+
+
+def broken_now(world, halts=None):
+    return {line.partition(":")[0] for line in world.evidence({}, halts).violations()}
 
 
 @pytest.mark.parametrize("fence_holds", [True, False])
-def test_a_result_from_a_lease_that_was_lost_before_a_retry_is_found(world, fence_holds):
+@pytest.mark.parametrize("only_worker", [None, "world"])
+def test_a_result_from_a_lease_that_was_lost_before_a_retry_is_found(world, fence_holds, only_worker):
+    world.only_worker = only_worker
     run = dispatch(world, "broken")
     stale, its_claim = start_handler(world), job(world).claim
     lose_lease(world)
@@ -75,7 +83,37 @@ def test_a_result_from_a_lease_that_was_lost_before_a_retry_is_found(world, fenc
         alter_job(world, claim=its_claim)
     world.proceed(stale)
 
-    assert broken_at_the_end(world, run) == (set() if fence_holds else {"takes_nothing_from_a_lost_lease"})
+    # The rightful worker's result is then the one that is refused.
+    broken = {"takes_nothing_from_a_lost_lease", "has_a_whole_timeline"}
+    assert broken_at_the_end(world, run) == (set() if fence_holds else broken)
+
+
+@pytest.mark.parametrize("fence_holds", [True, False])
+def test_a_result_from_a_batch_that_was_lost_is_found(world, fence_holds):
+    run = dispatch(world, "batched")
+    stale, claimed = start_handler(world), job(world)
+    lose_lease(world)
+    if not fence_holds:
+        world.database.run(lambda db: db.execute(outbox.insert().values(**claimed._mapping)))
+    while stale in world.in_flight:
+        world.proceed(stale)
+
+    assert ("takes_nothing_from_a_lost_lease" in broken_now(world)) != fence_holds
+    assert not fence_holds or broken_at_the_end(world, run) == set()
+
+
+def test_an_old_message_that_meets_a_retry_on_the_same_worker_is_another_attempt(world):
+    world.only_worker = "world"
+    run = dispatch(world, "broken")
+    (old,) = world.messages
+    world.proceed(start_handler(world))
+    world.mended.add(run)
+    with world.process():
+        world.queuety.retry_workflow(run)
+    world.deliver(old)
+
+    assert broken_at_the_end(world, run) == set()
+    assert len({(call.attempt, call.task_id) for call in world.calls if call.handler == "broken"}) == 1
 
 
 @pytest.mark.parametrize("is_blamed", [False, True])
@@ -108,6 +146,7 @@ def test_an_attempt_that_is_used_without_an_event_is_found(world):
     ids=["its own", "another worker's", "another process's", "an earlier one", "a later one"],
 )
 def test_a_lost_lease_needs_a_halt_of_its_own_process(world, halt, explains):
+    world.only_worker = "world"
     run = dispatch(world)
     start_handler(world)
     lose_lease(world)
@@ -123,7 +162,7 @@ def test_a_result_that_is_thrown_away_is_found(world):
     claimed = job(world)
     world.database.run(lambda db: jobs.unclaim(db, run, claimed.id, claimed.claim))
 
-    assert broken_at_the_end(world, run) == {"repeats_no_handler_that_returned"}
+    assert broken_at_the_end(world, run) == {"repeats_no_handler_that_returned", "has_a_whole_timeline"}
 
 
 def test_a_worker_can_die_between_its_claim_and_its_handler(world):
@@ -139,7 +178,7 @@ def test_the_crash_points_reach_the_end_of_a_task_and_of_a_relay_pass(world):
     assert len(world.messages) == 1
 
     start_handler(world)
-    world.jump(SETTINGS.lease_seconds + 1)
+    world.jump(LEASE_SECONDS + 1)
     world.relay_pass(crash_at=RELAY_CRASH_POINTS)
     assert len(world.messages) == 1
 
@@ -164,3 +203,29 @@ def test_a_slot_that_is_not_freed_is_found(world, monkeypatch):
     monkeypatch.setattr(tickets, "delete", lambda *_: 0)
 
     assert broken_at_the_end(world, dispatch(world, "metered")) == {"leak"}
+
+
+def test_a_delay_that_has_lost_its_job_is_found(world):
+    dispatch(world, "delay")
+    assert broken_now(world) == set()
+    world.database.run(lambda db: db.execute(outbox.delete()))
+
+    assert broken_now(world) == {"ends_or_waits_for_a_reason"}
+
+
+def test_an_event_that_is_missing_is_found(world):
+    run = dispatch(world)
+    with world.process():
+        world.queuety.pause_workflow(run)
+        world.queuety.resume_workflow(run)
+    world.database.run(lambda db: db.execute(events.delete().where(events.c.kind == "paused")))
+
+    assert broken_at_the_end(world, run) == {"has_a_whole_timeline"}
+
+
+@pytest.mark.parametrize(("owner", "broken"), [(1, "leaves_no_rows_behind"), (2, "orphan rows")])
+def test_a_row_is_found_even_in_a_table_that_the_invariants_have_not_heard_of(world, owner, broken):
+    run = dispatch(world)
+    world.database.run(lambda db: db.exec_driver_sql(f"CREATE TABLE queuety_new AS SELECT {owner} AS run_id"))
+
+    assert broken_at_the_end(world, run) == {broken}

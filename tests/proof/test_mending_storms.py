@@ -8,7 +8,6 @@ from contextlib import suppress
 import pytest
 
 from queuety_celery import InvalidTransition
-from tests.proof.invariants import violations
 from tests.proof.test_any_interleaving import Deployment
 
 
@@ -47,8 +46,7 @@ def test_mending_breaks_no_invariant(storm, skips):
     try:
         deployment.storm(f"mend {storm}", may_abandon=storm % 2)
         deployment.recover()
-        world = deployment.world
-        found = violations(deployment.queuety, world.effects, world.calls, deployment.expected)
+        found = deployment.world.evidence(deployment.expected).violations()
     finally:
         deployment.world.close()
 

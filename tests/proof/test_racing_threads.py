@@ -7,7 +7,6 @@ from contextlib import closing
 import pytest
 
 from tests.proof import workload
-from tests.proof.invariants import violations
 from tests.proof.reference import fault_free_state
 from tests.proof.threaded_world import OPEN_RUNS, SLEEP_SECONDS, ThreadedWorld
 from tests.support.waiting import wait_for
@@ -51,7 +50,7 @@ def test_no_race_between_workers_relays_and_operators_breaks_an_invariant(lab, d
             world.faulty = False
             wait_for(lambda: not world.open_runs(), timeout=120, what="every run to end", interval=0.05)
 
-        assert violations(world.queuety, world.effects, world.calls, expected) == []
+        assert world.evidence(expected).violations() == []
         assert world.excesses == []
         assert lock_waits(world) > waits_before
         assert {"crash", "lease lost", "message doubled", "pause"} <= set(+world.happened)

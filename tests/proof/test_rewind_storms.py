@@ -8,11 +8,11 @@ from contextlib import suppress
 import pytest
 
 from queuety_celery import InvalidPayload, InvalidTransition
-from tests.proof.invariants import violations
+from tests.proof.invariants import ends_or_waits_for_a_reason, leaves_no_rows_behind
 from tests.proof.test_any_interleaving import Deployment
 
 # The others count steps and effects, which these operations repeat on purpose.
-STILL_HOLD = ("orphan rows", "ends_or_waits_for_a_reason", "leaves_no_rows_behind")
+STILL_HOLD = (ends_or_waits_for_a_reason, leaves_no_rows_behind)
 
 
 class TravellingDeployment(Deployment):
@@ -43,9 +43,9 @@ def test_no_run_is_stranded(storm):
     try:
         deployment.storm(f"travel {storm}", may_abandon=storm % 2)
         deployment.recover()
-        found = violations(deployment.queuety, deployment.world.effects, deployment.world.calls, {})
+        found = deployment.world.evidence({}).violations(STILL_HOLD)
     finally:
         deployment.world.close()
 
     assert deployment.travels > 10
-    assert [problem for problem in found if problem.startswith(STILL_HOLD)] == []
+    assert found == []

@@ -10,32 +10,20 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from sqlalchemy import select
-
 from queuety_celery import InvalidTransition
-from queuety_celery.settings import Settings
-from queuety_celery.store.tables.schema import outbox, runs
 from tests.proof import workload
 from tests.proof.world import RELAY_CRASH_POINTS, TASK_CRASH_POINTS, World
 
-SETTINGS = Settings(lease_seconds=1, republish_seconds=0.2)
 SLEEP_SECONDS = 0.1
 WORKERS, RELAYS, OPERATORS = 4, 2, 2
 # Few, so that the threads meet on the same rows.
 OPEN_RUNS = 5
 _MOST_RETRIES = 3
-_ENDED = ("completed", "failed", "cancelled")
-_OPEN = select(runs.c.id, runs.c.status, runs.c.parent_id).where(
-    runs.c.status.not_in(_ENDED)
-    | (runs.c.compensation == "running")
-    | (runs.c.status == "failed") & runs.c.compensation.is_(None)
-    | runs.c.id.in_(select(outbox.c.run_id))
-)
 
 
 class ThreadedWorld(World):
     def __init__(self, url, seed):
-        super().__init__(url, SETTINGS)
+        super().__init__(url, lease_seconds=1, republish_seconds=0.2)
         self.faulty = True
         self.happened = Counter()
         self.cancellable = set()
@@ -59,18 +47,14 @@ class ThreadedWorld(World):
 
     def open_runs(self):
         assert not self._stopping.is_set(), "a thread has failed"
-        return self._open_runs()
+        return super().open_runs()
 
     def happen(self, effect):
         self.effects.append(effect)
         if self._strikes("lease lost", 0.1):
             # As if the worker had frozen: recovery takes the run's jobs while their handlers go on.
-            expire = outbox.update().where(outbox.c.run_id == effect.run_id, outbox.c.status == "running")
-            self.database.run(lambda db: db.execute(expire.values(check_at=0)))
+            self.expire_leases(effect.run_id)
             time.sleep(self._own.chance.uniform(0, 0.1))
-
-    def _open_runs(self):
-        return self.database.run(lambda db: db.execute(_OPEN).all())
 
     def _repeat(self, number, role):
         self._own.chance = random.Random(f"{self._seed}.{number}")
@@ -113,7 +97,7 @@ class ThreadedWorld(World):
 
     def _operate(self):
         chance, queuety = self._own.chance, self.queuety
-        found = self._open_runs()
+        found = super().open_runs()
         for run, status, _ in chance.sample(found, len(found)):
             with self.process(self._crash_point()), suppress(InvalidTransition):
                 if run in self.cancellable and self._strikes("cancel", 0.1):

@@ -1,95 +1,107 @@
 """What must hold of legs, of signals that a run takes at any time, and of its hooks."""
 
 from collections import Counter
-from uuid import UUID, uuid5
-
-from queuety_celery.store.tables import schema
-from queuety_celery.values import codec
 
 
-def _key(run, job_id):
-    return str(uuid5(UUID(run.row.ledger.uid), job_id))
+def _legs(run):
+    """With the visit that started each. A child under ``compensate=True`` is undone as a leg is."""
+    return [
+        (visit, leg)
+        for visit in run.visits
+        if visit.children and visit.step.has_legs
+        for leg in visit.children
+    ]
 
 
-def _ends_of_visits(run):
-    return {event.details["activation"]: event for event in run.events if "activation" in event.details}
+def _stood(visit, leg):
+    """Whether its step completed, and with this leg's result."""
+    if visit.ended_in != "step_completed":
+        return False
+    if visit.step.awaits_one_child:
+        return leg is visit.children[-1]
+    return any(one.kind == "branch_completed" and one.note == f"workflow {leg.id}" for one in visit.events)
 
 
-def _counted(run):
-    return {event.details.get("note") for event in run.events if event.kind == "branch_completed"}
+def _may_have_been_replaced(visit, leg):
+    """After a retry, one that had undone itself gives way to a new one, and stays failed."""
+    kinds = [one.kind for one in visit.events if one.kind == "retried" or one.note == f"workflow {leg.id}"]
+    if not visit.step.awaits_one_child:
+        kinds = kinds[kinds.index("leg_failed") :] if "leg_failed" in kinds else []
+    return "retried" in kinds and leg is not visit.children[-1]
 
 
-def undoes_the_legs_that_it_must(run):
+def undoes_the_legs_that_it_must(run, _):
     """All of them with the run. Otherwise, those of a step that it left and those that did not count."""
-    ends, counted = _ends_of_visits(run), _counted(run)
-    for leg in run.legs:
-        end = ends.get(leg.activation)
-        if end is None and not run.row.ledger.undoing:
+    for visit, leg in _legs(run):
+        if visit.end is None and not run.is_undone:
             continue  # the step is still open
-        is_kept = not run.row.ledger.undoing and end.kind == "step_completed"
-        is_kept = is_kept and (f"workflow {leg.leg_id}" in counted or bool(run.step_of(end).nested()))
-        status = run.tables.statuses[leg.leg_id]
-        # One that had undone itself and was replaced stays failed.
-        if (leg.status, status) not in (
-            [("counted", "completed")] if is_kept else [("undone", "cancelled"), ("undone", "failed")]
-        ):
-            yield f"has the leg {leg.leg_id}, which is {status} and listed as {leg.status}"
+        status, compensation = leg.now.status, leg.now.compensation
+        if _stood(visit, leg) and not run.is_undone:
+            is_right = status == "completed"
+        else:
+            is_right = leg.is_undone and compensation in (None, "completed")
+            is_right = is_right and (status == "cancelled" or _may_have_been_replaced(visit, leg))
+        if not is_right:
+            yield f"has the leg {leg.id}, which is {status}, with compensation {compensation}"
 
 
-def compensates_each_step_once(run):
-    if run.row.ledger.undoing:
-        of_steps = schema.snapshots.select().where(
-            schema.snapshots.c.run_id == run.id, schema.snapshots.c.position > 0
-        )
-        owed = Counter(row.step_name for row in run.view.query(lambda db: db.execute(of_steps).all()))
-        done = Counter(
-            event.details["step_name"] for event in run.events if event.kind == "compensation_completed"
-        )
-        if owed != done:
-            yield f"owed {dict(owed)}, and recorded {dict(done)}"
+def compensates_each_step_once(run, evidence):
+    if run.is_undone:
+        called = Counter(effect.step for _, effect in run.first_calls("undo"))
+        done = Counter(event.step_name for event in run.having("compensation_completed"))
+        if not (owed := evidence.undos_noted[run.id]) == called == done:
+            yield f"owed {dict(owed)}, called {dict(called)}, and recorded {dict(done)}"
 
 
-def undoes_legs_in_their_place(run):
+def _undos_of_tree(run):
+    """Where in the log each compensation of this run, and of the runs that it owns, was first called."""
+    own = [order for order, _ in run.first_calls("undo")]
+    return own + [order for _, leg in _legs(run) for order in _undos_of_tree(leg)]
+
+
+def _undos_by_visit(run):
+    """Where in the log each visit's compensation was first called. A step's last is for its first visit."""
+    calls, found = run.first_calls("undo"), {}
+    for visit in run.visits:
+        if visit.is_owed_an_undo or (visit is run.stopped_in and visit.step):
+            for call in [call for call in calls if call[1].step == visit.step.name][-1:]:
+                found[visit.number] = call[0]
+                calls.remove(call)
+    return found
+
+
+def undoes_legs_in_their_place(run, _):
     """After the steps that followed them, and before their own step, earlier steps and an error route."""
-    if not run.legs:
-        return
-    visits = range(1, run.row.ledger.activation + 1)
-    order_of = {effect.key: order for action in ("undo", "do") for order, effect in run.first_calls(action)}
-    undos = {visit: order_of.get(_key(run, f"undo.{visit}")) for visit in visits}
-    ends, counted = _ends_of_visits(run), _counted(run)
-    for leg in run.legs:
-        if not (theirs := run.undos_of_tree(leg.leg_id)):
+    for visit, leg in _legs(run):
+        if not (theirs := _undos_of_tree(leg)):
             continue
-        end = ends.get(leg.activation)
-        later = [order for visit, order in undos.items() if order is not None and visit <= leg.activation]
-        if end and end.kind == "step_failed":
-            later += filter(None, [order_of.get(_key(run, str(leg.activation + 1)))])
+        undos = _undos_by_visit(run)
+        later = [order for number, order in undos.items() if number <= visit.number]
+        if visit.ended_in == "step_failed":
+            route = (visit.step.jump, visit.trail_after)
+            later += [order for order, one in run.first_calls("do") if (one.step, one.trail) == route]
         if later and min(later) < max(theirs):
-            yield f"went on before its leg {leg.leg_id} was undone"
-        earlier = [order for visit, order in undos.items() if order is not None and visit > leg.activation]
-        own = [order for order, _ in run.first_calls("undo", leg.leg_id)]
-        stood = end and end.kind == "step_completed" and f"workflow {leg.leg_id}" in counted
-        if stood and earlier and own and min(own) < max(earlier):
-            yield f"undid its leg {leg.leg_id} before the steps that followed it"
+            yield f"went on before its leg {leg.id} was undone"
+        earlier = [order for number, order in undos.items() if number > visit.number]
+        own = [order for order, _ in leg.first_calls("undo")]
+        if _stood(visit, leg) and earlier and own and min(own) < max(earlier):
+            yield f"undid its leg {leg.id} before the steps that followed it"
 
 
-def handles_each_signal_once_and_in_order(run):
-    if not run.view.definition.signal_handlers:
+def handles_each_signal_once_and_in_order(run, _):
+    if not run.outline.listens:
         return
-    sent = [codec.decode(note.data)["number"] for note in run.tables.notes[run.id]]
-    handled = run.view.state.get(f"noise{run.id}") or []
-    has_completed = any(event.kind == "completed" for event in run.events)
-    if handled != (sent if has_completed else sent[: len(handled)]):
+    sent = [signal.data["number"] for signal in run.signals if signal.name == "note"]
+    handled = run.now.state.get(f"noise{run.id}") or []
+    if handled != (sent if run.having("completed") else sent[: len(handled)]):
         yield f"was sent the notes {sent}, and handled {handled}"
 
 
-def runs_a_hook_for_each_ending(run):
-    plan = run.view.definition.plan
-    hooks = Counter(event.details["step_name"] for event in run.events if event.kind == "hook_completed")
-    endings = Counter(event.kind for event in run.events)
+def runs_a_hook_for_each_ending(run, _):
+    hooks = Counter(event.step_name for event in run.having("hook_completed"))
     for hook, ending in (("on_failure", "failed"), ("on_complete", "completed")):
-        if hooks[hook] != endings[ending] * bool(getattr(plan, hook)):
-            yield f"has {ending} {endings[ending]} time(s), and ran {hook} {hooks[hook]} time(s)"
+        if hooks[hook] != (endings := len(run.having(ending))) * run.outline.listens:
+            yield f"has {ending} {endings} time(s), and ran {hook} {hooks[hook]} time(s)"
 
 
 CHECKS = (

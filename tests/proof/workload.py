@@ -5,15 +5,21 @@ import inspect
 import itertools
 import os
 import random
+import time
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
+from hashlib import sha256
 from typing import NamedTuple
+from uuid import uuid4
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
 import sqlalchemy
 
 from queuety_celery import CANCEL, NEXT, Limit, PermanentError, RetryAfter, step_context
+from tests.proof import outline
 
 PAYLOAD = {"trail": [], "items": [1, 2, 3]}
 CHUNKS = ["one", "two", "three"]
@@ -28,13 +34,19 @@ METER = Limit("meter", rate="2/s")
 RUNS_AT_ONCE = 2
 LIMITS = {"ship": [CARRIER], "unship": [CARRIER], "crowd": [CARRIER, ACCOUNT], "metered": [METER, CARRIER]}
 """By handler."""
+ASIDES = ("undo", "unship", "hook", "tell", "note")
+"""The handlers that do no step's own work."""
+OUTLINES = {}
+"""Of every workflow that this process has built, by name."""
+_call_id = ContextVar("call_id")
+_choosers = WeakKeyDictionary()
 
 payments = sqlalchemy.Table(
     "payments",
     sqlalchemy.MetaData(),
     sqlalchemy.Column("run_id", sqlalchemy.BigInteger),
     sqlalchemy.Column("request", sqlalchemy.String(36)),
-    sqlalchemy.Column("claim", sqlalchemy.BigInteger),
+    sqlalchemy.Column("call_id", sqlalchemy.String(32)),
 )
 
 
@@ -51,24 +63,37 @@ class Effect(NamedTuple):
 class Call(NamedTuple):
     """Logged outside the database when a handler is entered, and again when it is left."""
 
+    id: str
     run_id: int
     key: str
-    claim: int
-    attempt: int
-    pid: int
-    stage: str
-    """First "entered", and then perhaps "returned", "declined" (its own error) or "interrupted"."""
     handler: str
-    item: str | None
-    claimed_at: int
-    """On the database's clock, plus a constant."""
+    step: str
+    item: int | None
+    index: int | None
+    attempt: int
+    task_id: str | None
+    worker: str | None
+    pid: int
+    entered_at: float
+    claimed_at: float | None
+    """Only under a rate. It is on the database's clock, plus a constant."""
+    stage: str = "entered"
+    """And then perhaps "returned", "declined" (its own error) or "interrupted"."""
 
 
 class Outside:
     """The world beyond the database, as the handlers meet it."""
 
-    set_back = 0
-    """How far the clock has been turned back, in all."""
+    def now(self):
+        """On the database's clock."""
+        return time.time()
+
+    def task(self):
+        """The id of the task that is calling a handler, and the name of its worker."""
+        return None, None
+
+    def moment_of_claim(self):
+        """For ``Call.claimed_at``."""
 
     def happen(self, effect):
         """Log the effect. Any fault may strike before this returns."""
@@ -80,19 +105,15 @@ class Outside:
         return False
 
 
-def _claim():
-    return step_context()._job.claim
-
-
-def _logging_calls(handler, outside):
+def _logging_calls(name, handler, outside):
     @contextmanager
-    def logged():
+    def logged(_state, *others):
         step = step_context()
-        job = step._job
-        limited = (job.handler, getattr(job.details, "item", None), job.check_at + outside.set_back)
-        call = Call(
-            step.workflow_id, step.idempotency_key, job.claim, step.attempt, os.getpid(), "entered", *limited
-        )
+        item, index = others if len(others) == 2 else (None, None)
+        work = (step.workflow_id, step.idempotency_key, name, step.step_name, item, index, step.attempt)
+        claimed_at = outside.moment_of_claim() if name == "metered" else None
+        call = Call(uuid4().hex, *work, *outside.task(), os.getpid(), outside.now(), claimed_at)
+        _call_id.set(call.id)
         outside.note(call)
         try:
             yield
@@ -103,11 +124,11 @@ def _logging_calls(handler, outside):
         outside.note(call._replace(stage="returned"))
 
     def function(*arguments):
-        with logged():
+        with logged(*arguments):
             return handler(*arguments)
 
     def generator(*arguments):
-        with logged():
+        with logged(*arguments):
             return (yield from handler(*arguments))
 
     return wraps(handler)(generator if inspect.isgeneratorfunction(handler) else function)
@@ -145,7 +166,7 @@ def register(queuety, outside, without=()):
         step = step_context()
         step.connection.execute(
             payments.insert(),
-            {"run_id": step.workflow_id, "request": step.idempotency_key, "claim": _claim()},
+            {"run_id": step.workflow_id, "request": step.idempotency_key, "call_id": _call_id.get()},
         )
         perform("pay", state)
         return marked(state)
@@ -245,9 +266,11 @@ def register(queuety, outside, without=()):
     for handler in (*steps, side, item, picky, flaky_item, reduce, undo, hook):
         if handler.__name__ not in without:
             add = queuety.handler(name=handler.__name__, transactional=handler is pay, backoff=[0.3])
-            add(_logging_calls(handler, outside))
+            registered = add(_logging_calls(handler.__name__, handler, outside))
+            if handler is pick:
+                _choosers[queuety] = registered  # choose() takes a string for a path in the state
     for name, handler in {"ship": flaky, "unship": undo, "crowd": item, "metered": work}.items():
-        queuety.handler(name=name, limits=LIMITS[name], backoff=[0.3])(_logging_calls(handler, outside))
+        queuety.handler(name=name, limits=LIMITS[name], backoff=[0.3])(_logging_calls(name, handler, outside))
 
 
 @dataclass(frozen=True)
@@ -294,15 +317,22 @@ LEG_KINDS = ("legs", "parallel_legs", "racing_legs", "caught_legs")
 NESTING_KINDS = ("loop", "child", "agents", "detour", "owned_child", *LEG_KINDS)
 
 
-def build(queuety, recipe, name="proof", sleep=300, depth=0):
-    """``sleep`` is the length of delays and time-outs, in seconds."""
+def name_of(recipe):
+    return f"proof {sha256(repr(recipe).encode()).hexdigest()[:12]}"
+
+
+def build(queuety, recipe, name=None, sleep=300, depth=0, ends_in_refusal=False):
+    """``sleep`` is the length of delays and time-outs, in seconds. ``outline.of`` follows these steps."""
+    name = name or name_of(recipe)
+    limit = Limit(f"runs at depth {depth}", concurrency=RUNS_AT_ONCE) if recipe.takes_turns else None
+    OUTLINES[name] = outline.of(recipe, name, limit, ends_in_refusal)
     flow = queuety.workflow(name).max_attempts(1000).on_cancel("hook")
     if recipe.compensate_on_failure:
         flow = flow.compensate_on_failure()
     if recipe.deadline:
         flow = flow.must_complete_within(recipe.deadline).on_deadline("hook")
-    if recipe.takes_turns:
-        flow = flow.with_limit(Limit(f"runs at depth {depth}", concurrency=RUNS_AT_ONCE))
+    if limit:
+        flow = flow.with_limit(limit)
     if recipe.inlines:
         flow = flow.inline(1000)
     if recipe.listens:
@@ -323,8 +353,8 @@ def build(queuety, recipe, name="proof", sleep=300, depth=0):
                 takes_turns=recipe.takes_turns,
                 inlines=recipe.inlines,
             )
-            child = build(queuety, inner, f"{name}.{step}", sleep, depth + 1)
-        sorry = queuety.workflow("sorry").then("work").compensate_with("undo")
+            child = build(queuety, inner, f"{name}.{step}", sleep, depth + 1, kind == "caught_legs")
+        sorry = queuety.workflow("sorry").then("work", "amends").compensate_with("undo")
         if kind == "loop":
             flow = add_all(flow.then("work", step), part.inner, f"{step[4:]}.").then("count", f"{step}.count")
             flow = flow.repeat_while(step, "again", name=f"{step}.repeat")
@@ -333,18 +363,17 @@ def build(queuety, recipe, name="proof", sleep=300, depth=0):
         elif kind in ("child", "owned_child"):
             flow = flow.run_workflow(step, child, compensate=kind == "owned_child")
         elif kind == "detour":
-            flow = flow.goto(add_all(queuety.workflow("side"), part.inner, ""), step)
+            flow = flow.goto(add_all(queuety.workflow("side"), part.inner, f"{step[6:]}."), step)
         elif kind == "choose":
-            flow = flow.choose(queuety._registry.get("pick").target, {0: sorry, 1: NEXT}, name=step)
+            flow = flow.choose(_choosers[queuety], {0: sorry, 1: NEXT}, name=step)
         elif kind == "caught":
             flow = flow.then("refuse", step).on_error(_Declined, sorry, error_key="noise")
         elif kind == "parallel_legs":
             flow = flow.parallel([child, "side"], step)
         elif kind in LEG_KINDS:
-            leg = child.then("refuse") if kind == "caught_legs" else child
             mode = "first_success" if kind == "racing_legs" else "all"
             flow = flow.then("plan", f"{step}.plan").for_each(
-                "tasks", leg, "noise", mode=mode, reducer="join_legs", name=step
+                "tasks", child, "noise", mode=mode, reducer="join_legs", name=step
             )
             if kind == "caught_legs":
                 flow = flow.on_error(_Declined, sorry, error_key="noise")
@@ -360,7 +389,8 @@ def build(queuety, recipe, name="proof", sleep=300, depth=0):
             )
         return flow.then("work", f"{step}.next") if kind == "timeout" else flow
 
-    return add_all(flow, recipe.parts, "").then("work", "last")
+    flow = add_all(flow, recipe.parts, "").then("work", "last")
+    return flow.then("refuse", "refuse") if ends_in_refusal else flow
 
 
 def _add_simple(flow, kind, step, sleep):
@@ -419,13 +449,13 @@ def send_note(queuety, run_id, cancels=False):
     queuety.signal(run_id, "note", {"number": next(_note_numbers), "cancels": cancels})
 
 
-def comparable(state):
+def without_bulk(state):
     """The bulk becomes a checksum, so that a report can show the state."""
-    return {
-        key: crc32(value.encode()) if key == "bulk" else value
-        for key, value in state.items()
-        if not key.startswith("noise")
-    }
+    return {key: crc32(value.encode()) if key == "bulk" else value for key, value in state.items()}
+
+
+def without_noise(state):
+    return {key: value for key, value in state.items() if not key.startswith("noise")}
 
 
 def random_recipe(chance, deadline):

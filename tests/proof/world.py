@@ -2,6 +2,7 @@
 
 The caller decides everything else: which message arrives when, how far the clock jumps, and who dies.
 A handler is a greenlet that stops at its side effect, so anything can happen while it is in flight.
+Playing the broker and the workers takes the engine's own parts, and the other drivers get them from here.
 """
 
 import itertools
@@ -9,11 +10,13 @@ import math
 import tempfile
 import threading
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 import greenlet
 from celery import Celery
+from sqlalchemy import select
 
 from queuety_celery import Queuety
 from queuety_celery.engine.core import Engine
@@ -31,12 +34,15 @@ from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.transport.messages import JOB_TASK
 from queuety_celery.transport.relay import Relay
 from queuety_celery.values.clock import micros
-from tests.proof import limit_invariants, workload
+from tests.proof import internals, limit_invariants, workload
+from tests.proof.history import ENDED
+from tests.proof.invariants import Evidence
 
-SETTINGS = Settings(lease_seconds=600)
+LEASE_SECONDS = 600
 # Reads commit too. So many crash points reach past the last write of a task, and of a relay's pass.
 TASK_CRASH_POINTS, RELAY_CRASH_POINTS = 6, 24
-_queue_numbers = itertools.count()
+_queue_numbers, _worker_numbers = itertools.count(), itertools.count()
+_delivery = ContextVar("delivery")
 
 
 class Crash(BaseException):
@@ -105,9 +111,13 @@ class Message:
 
 
 class World(workload.Outside):
-    def __init__(self, url=None, settings=SETTINGS):
+    only_worker = None
+    """Set it, and a worker of that name takes every message."""
+
+    def __init__(self, url=None, **settings):
+        settings = Settings(**{"lease_seconds": LEASE_SECONDS, **settings})
         self._folder = tempfile.TemporaryDirectory(prefix="queuety-world-")
-        self._skipped = 0
+        self._skipped = self._set_back = 0
         self.messages, self.in_flight, self.effects, self.mended = [], [], [], set()
         self.calls, self.excesses = [], []
         app = Celery("world", broker="memory://", set_as_current=False)
@@ -139,7 +149,7 @@ class World(workload.Outside):
 
     def jump(self, seconds):
         self._skipped += micros(seconds)
-        self.set_back += max(-micros(seconds), 0)
+        self._set_back += max(-micros(seconds), 0)
 
     def seconds_to_next_timer(self):
         checks = self.database.run(outbox.next_checks)
@@ -149,6 +159,34 @@ class World(workload.Outside):
             if moment is not None
         ]
         return (min(moments) - checks.clock.reading) / 1e6 if moments else None
+
+    def open_runs(self):
+        """The id, status and parent of each run that has jobs, has not ended or may be retried."""
+        runs = schema.runs.c
+        query = select(runs.id, runs.status, runs.parent_id).where(
+            runs.status.not_in(ENDED)
+            | (runs.compensation == "running")
+            | (runs.status == "failed") & runs.compensation.is_(None)
+            | runs.id.in_(select(schema.outbox.c.run_id))
+        )
+        return self.database.run(lambda db: db.execute(query).all())
+
+    def expire_leases(self, run_id):
+        jobs = schema.outbox.c
+        expire = schema.outbox.update().where(jobs.run_id == run_id, jobs.status == "running")
+        self.database.run(lambda db: db.execute(expire.values(check_at=0)))
+
+    def evidence(self, expected_states, halts=None):
+        return Evidence(self.queuety, self.effects, self.calls, expected_states, halts)
+
+    def now(self):
+        return self._now() / 1e6
+
+    def task(self):
+        return _delivery.get().task_id, _delivery.get().worker
+
+    def moment_of_claim(self):
+        return internals.moment_of_claim() + self._set_back / 1e6
 
     def happen(self, effect):
         self.effects.append(effect)
@@ -208,7 +246,10 @@ class World(workload.Outside):
             probes.arrived(self.database, *message.args)
             return
         run_id, job_id = message.args
-        result = self._executor.execute(Delivery(run_id, job_id, message.task_id, "world", in_chord=True))
+        # A worker of its own, so that the timeline tells two deliveries of one message apart.
+        worker = self.only_worker or f"worker {next(_worker_numbers)}"
+        _delivery.set(Delivery(run_id, job_id, message.task_id, worker, in_chord=True))
+        result = self._executor.execute(_delivery.get())
         if result.chord_part and result.chord_part.size:
             # The chord's body, which may be lost like any other message.
             join_id = f"{job_id.partition('.')[0]}.join"

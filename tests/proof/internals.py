@@ -1,0 +1,108 @@
+"""The few facts that the invariants need and that no public call gives. Only here do they meet the tables."""
+
+from collections import Counter, defaultdict
+
+import sqlalchemy
+from sqlalchemy import func, select
+
+from queuety_celery import step_context
+from queuety_celery.store.db.columns import Now
+from queuety_celery.store.tables import schema
+
+# A table with a run_id that is named nowhere here must have no rows for a run that has ended.
+KEPT_UNTIL_PURGED = {"events", "blobs", "snapshots", "signals", "chunks", "artifacts", "search", "legs"}
+KEPT_UNLESS_COMPLETED = {"branches"}
+KEPT_TO_RETRY_A_CHILD = {"watches"}
+JUDGED_AS_SLOTS = {"tickets"}
+_PREFIX = "queuety_"
+_jobs = schema.outbox.c
+
+
+def connected(queuety, work):
+    """Calls ``work`` with a connection to the client's database."""
+    return queuety._engine.database.run(work)
+
+
+def tables_by_run(db):
+    """The tables that have rows for each run, going by what the database itself says it has."""
+    inspector, found = sqlalchemy.inspect(db), defaultdict(set)
+    for name in inspector.get_table_names():
+        if name.startswith(_PREFIX) and any(one["name"] == "run_id" for one in inspector.get_columns(name)):
+            for (run_id,) in db.exec_driver_sql(f"SELECT DISTINCT run_id FROM {name}"):
+                found[run_id].add(name.removeprefix(_PREFIX))
+    return found
+
+
+def runs_with_a_gap(db):
+    """The timeline does not show the numbers of its events."""
+    events = schema.events.c
+    query = select(events.run_id).group_by(events.run_id).having(func.count() != func.max(events.number))
+    return set(db.scalars(query))
+
+
+def undos_noted(db):
+    """The steps that each run knew it owed a compensation. Whether a step had begun does not always show."""
+    snapshots, found = schema.snapshots.c, defaultdict(Counter)
+    for run_id, step in db.execute(
+        select(snapshots.run_id, snapshots.step_name).where(snapshots.position > 0)
+    ):
+        found[run_id][step] += 1
+    return found
+
+
+def held_signals(db):
+    return db.scalar(select(func.count()).select_from(schema.held_signals))
+
+
+def jobs(db):
+    return db.scalar(select(func.count()).select_from(schema.outbox))
+
+
+def moment_of_claim():
+    """Inside a handler: in seconds on the database's clock, plus a constant. A rate counts claims."""
+    return step_context()._job.check_at / 1e6
+
+
+def leases_with_slots(db):
+    """The handler and the item of each. One that has no slots was claimed only to be put in line."""
+    leased = db.scalars(select(_jobs.details).where(_jobs.status == "running"))
+    return [(details.get("handler"), details.get("item")) for details in leased if details.get("ticket")]
+
+
+def jobs_for_workers(db, only_due=False):
+    """The status and the attempt of each job that waits neither for a limit nor for its run to resume."""
+    query = select(_jobs.run_id, _jobs.id, _jobs.status, _jobs.attempt).where(
+        _jobs.status.not_in(["parked", "limited"]), *[_jobs.due_at <= Now()] * only_due
+    )
+    return {(job.run_id, job.id): (job.status, job.attempt) for job in db.execute(query)}
+
+
+def leaked_slots(db):
+    """Also while runs are under way, and also what ``list_limits`` does not count."""
+    tickets, claims = db.execute(schema.tickets.select()).all(), db.execute(schema.claims.select()).all()
+    in_use = {
+        details["ticket"][0] for details in db.scalars(select(schema.outbox.c.details)) if "ticket" in details
+    }
+    runs = schema.runs.c
+    unfinished = runs.status.not_in(["completed", "failed", "cancelled"]) | (runs.compensation == "running")
+    holding = set(db.scalars(select(runs.id).where(unfinished)))
+    parents = select(runs.parent_id).where(runs.parent_id.is_not(None))
+    while above := set(db.scalars(parents.where(runs.id.in_(holding)))) - holding:
+        holding |= above  # a failed run keeps its slot while its legs go on
+    for ticket in tickets:
+        if ticket.number not in in_use and not (
+            ticket.job_id.startswith("start.") and ticket.run_id in holding
+        ):
+            yield f"leak: run {ticket.run_id} keeps a place in {ticket.limit_name}"
+    for claim in claims:
+        if claim.claimed_at is None and claim.ticket not in in_use:
+            yield "leak: a claim is reserved for a job that is gone"
+    for allowance in db.execute(schema.allowances.select()):
+        rows = Counter(ticket.status for ticket in tickets if ticket.allowance == allowance.id)
+        counted = (allowance.running, allowance.waiting, allowance.queued, allowance.claims)
+        found = (
+            *(rows["held"] + rows["unsent"], rows["waiting"] + rows["queued"], rows["queued"]),
+            sum(claim.allowance == allowance.id for claim in claims),
+        )
+        if counted != found:
+            yield f"leak: {allowance.limit_name} counts {counted}, and has the rows {found}"
