@@ -28,7 +28,8 @@ class MendingDeployment(Deployment):
 
     def skip(self, run):
         self.expected = dict.fromkeys(self.expected)
-        self.queuety.skip_step(run)
+        # Later handlers read the trail of a leg, and the results of a wait for agents.
+        self.queuety.skip_step(run, {"trail": self.queuety.workflow_status(run).state["trail"], "noise": {}})
 
     def operate(self, which, operation, crash_at):
         for run in self.runs()[:6]:
