@@ -1,30 +1,52 @@
 """What must hold once the load has ended, beyond the invariants of any history."""
 
+import multiprocessing
 import re
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import cache, partial
 
-from queuety_celery import DatabaseUnavailable, WorkflowNotFound
+from celery import Celery
+
+from queuety_celery import DatabaseUnavailable, Queuety, WorkflowNotFound
 from tests.chaos.recipes import may_fail
-from tests.proof import internals
+from tests.proof import history, internals
 from tests.proof.invariants import Evidence
 from tests.proof.workload import LIMITS
 
 _MOST_RUNS_KEPT = 500
+_READERS = 2
+
+
+@cache
+def _client(url):
+    return Queuety(Celery("audit", broker="memory://", set_as_current=False), url)
+
+
+def _reading(url, run_id):
+    return history.reading(_client(url), run_id)
+
+
+def _read_all(url, ids):
+    """Three calls for each run are most of an audit's time, and most of theirs is spent in Python."""
+    with ProcessPoolExecutor(_READERS, multiprocessing.get_context("spawn")) as readers:
+        return list(readers.map(partial(_reading, url), ids, chunksize=50))
 
 
 def audit(cluster, driver):
     """Figures by name, and a line for each violation."""
     effects, calls = cluster.outside.effects(), cluster.outside.calls()
     cluster.supervise()
-    evidence = Evidence(cluster.auditor, effects, calls, driver.expected_states(), cluster.halts)
+    read_all = partial(_read_all, cluster.administrator.url)  # past the proxy, which is slow
+    evidence = Evidence(cluster.queuety, effects, calls, driver.expected_states(), cluster.halts, read_all)
     runs = list(evidence.runs.values())
     found = [*evidence.violations(), *cluster.unknown_exits, *driver.excesses]
     found += outcomes(runs, driver.dispatched, driver.recipes, driver.cancelled)
     # The relay mends a leaked slot, and says so.
     logs = (path.read_text(errors="replace") for path in cluster.site.directory.glob("*.log"))
     found += [f"leak: {line}" for log in logs for line in re.findall(r".*for a job that is gone.*", log)]
-    if held := internals.connected(cluster.auditor, internals.held_signals):
+    if held := internals.connected(cluster.queuety, internals.held_signals):
         found.append(f"held signals: {held} never reached their runs")
 
     top = [run for run in runs if run.now.parent_workflow_id is None]
@@ -72,7 +94,7 @@ def report(cluster, figures, found):
         with (kept / "events.txt").open("w") as file, suppress(DatabaseUnavailable):
             for run_id in sorted(set(map(int, numbers))):
                 with suppress(WorkflowNotFound):
-                    for number, event in enumerate(cluster.auditor.workflow_timeline(run_id), 1):
+                    for number, event in enumerate(cluster.queuety.workflow_timeline(run_id), 1):
                         print(run_id, number, event, file=file)
         lines += [*found[:50], f"The logs, and the events of those runs, are in {kept}"]
     return "\n".join(lines)

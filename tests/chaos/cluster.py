@@ -9,16 +9,13 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from pathlib import Path
 
 import click
 import psutil
 import redis
 import sqlalchemy
-from celery import Celery
 
-from queuety_celery import Queuety
 from tests.chaos.administrator import Administrator
 from tests.chaos.outside import OutsideInFiles
 from tests.chaos.proxy import Proxy
@@ -163,11 +160,6 @@ class Cluster:
 
     def rows(self, query):
         return internals.connected(self.queuety, lambda db: db.execute(sqlalchemy.text(query)).all())
-
-    @cached_property
-    def auditor(self):
-        """A client that reads past the proxy, which would take most of an audit's time."""
-        return Queuety(Celery("auditor", broker="memory://", set_as_current=False), self.administrator.url)
 
     def wipe_broker(self):
         self.redis_client.flushall()

@@ -22,9 +22,21 @@ def all_runs(queuety):
     return found[::-1]
 
 
-def read(queuety, effects, calls):
-    """The runs by id, oldest first. ``effects`` and ``calls`` are in the order logged."""
-    runs = {summary.workflow_id: Run(queuety, summary.workflow_id) for summary in all_runs(queuety)}
+def reading(queuety, run_id):
+    """The run's status, timeline and signals."""
+    now = queuety.workflow_status(run_id)
+    events = [_slim(event) for event in queuety.workflow_timeline(run_id)]
+    return replace(now, state=workload.without_bulk(now.state)), events, queuety.workflow_signals(run_id)
+
+
+def read(queuety, effects, calls, read_all=None):
+    """The runs by id, oldest first. ``effects`` and ``calls`` are in the order logged.
+
+    ``read_all`` is a quicker way to get the ``reading`` of each of a list of ids.
+    """
+    ids = [summary.workflow_id for summary in all_runs(queuety)]
+    readings = read_all(ids) if read_all else (reading(queuety, run_id) for run_id in ids)
+    runs = {run_id: Run(queuety, *found) for run_id, found in zip(ids, readings, strict=True)}
     for run in runs.values():
         if parent := runs.get(run.now.parent_workflow_id):
             run.parent = parent
@@ -79,12 +91,9 @@ class Ending:
 
 
 class Run:
-    def __init__(self, queuety, run_id):
-        self.id, self._queuety = run_id, queuety
-        now = queuety.workflow_status(run_id)
-        self.now = replace(now, state=workload.without_bulk(now.state))
-        self.events = [_slim(event) for event in queuety.workflow_timeline(run_id)]
-        self.signals = queuety.workflow_signals(run_id)
+    def __init__(self, queuety, now, events, signals):
+        self.id, self._queuety = now.workflow_id, queuety
+        self.now, self.events, self.signals = now, events, signals
         self.outline = workload.OUTLINES[now.name]
         self.parent, self.children, self.effects = None, [], []
         self.calls = {}

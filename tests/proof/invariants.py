@@ -24,9 +24,9 @@ class Evidence:
     With ``halts``, a lease may be lost only through one of them. Without, it may be lost at any time.
     """
 
-    def __init__(self, queuety, effects, calls, expected_states, halts=None):
+    def __init__(self, queuety, effects, calls, expected_states, halts=None, read_all=None):
         self.calls, self.expected_states, self.halts = calls, expected_states, halts
-        self.runs = history.read(queuety, effects, calls)
+        self.runs = history.read(queuety, effects, calls, read_all)
         self.limits = queuety.list_limits()
         self.payments = internals.connected(queuety, _payments)
         self.tables = internals.connected(queuety, internals.tables_by_run)
