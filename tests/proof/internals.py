@@ -8,6 +8,7 @@ from sqlalchemy import func, select
 from queuety_celery import step_context
 from queuety_celery.store.db.columns import Now
 from queuety_celery.store.tables import schema
+from queuety_celery.store.tables.records import Ledger
 
 # A table with a run_id that is named nowhere here must have no rows for a run that has ended.
 KEPT_UNTIL_PURGED = {"events", "blobs", "snapshots", "signals", "chunks", "artifacts", "search", "legs"}
@@ -34,10 +35,17 @@ def tables_by_run(db):
 
 
 def runs_with_a_gap(db):
-    """The timeline does not show the numbers of its events."""
-    events = schema.events.c
-    query = select(events.run_id).group_by(events.run_id).having(func.count() != func.max(events.number))
-    return set(db.scalars(query))
+    """The timeline does not show the numbers of its events, nor how many there should be."""
+    events, runs = schema.events.c, schema.runs.c
+    query = select(events.run_id, func.count(), func.min(events.number), func.max(events.number))
+    found = {run_id: numbers for run_id, *numbers in db.execute(query.group_by(events.run_id))}
+    written = {run_id: Ledger.loads(text).events for run_id, text in db.execute(select(runs.id, runs.ledger))}
+    return {run_id for run_id, count in written.items() if found.get(run_id) != [count, 1, count]}
+
+
+def legs_noted(db):
+    """What its parent takes each leg to be, such as "counted" or "undone"."""
+    return dict(db.execute(select(schema.legs.c.leg_id, schema.legs.c.status)).all())
 
 
 def undos_noted(db):

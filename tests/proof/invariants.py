@@ -32,6 +32,7 @@ class Evidence:
         self.tables = internals.connected(queuety, internals.tables_by_run)
         self.gaps = internals.connected(queuety, internals.runs_with_a_gap)
         self.undos_noted = internals.connected(queuety, internals.undos_noted)
+        self.legs_noted = internals.connected(queuety, internals.legs_noted)
         self.leaks = internals.connected(queuety, lambda db: list(internals.leaked_slots(db)))
 
     def violations(self, checks=None):

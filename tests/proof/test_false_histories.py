@@ -148,6 +148,10 @@ def slot_of_no_run(_, evidence):
     evidence.limits[0] = replace(evidence.limits[0], running=1)
 
 
+def leg_listed_as(noted):
+    return lambda run, evidence: evidence.legs_noted.update({first_child(run).id: noted})
+
+
 def rows_in(tables):
     return lambda run, evidence: evidence.tables[run.id].update(tables)
 
@@ -204,6 +208,8 @@ CASES = {
         (LEGS_UNDONE, status(first_child, status="completed"), "which is completed"),
         (LEGS_UNDONE, status(first_child, compensation="failed"), "compensation failed"),
         (LEGS_CAUGHT, status(first_child, status="failed"), "which is failed"),
+        (LEGS, leg_listed_as("open"), "listed as open"),
+        (LEGS_UNDONE, leg_listed_as("counted"), "listed as counted"),
         (OWNED_CHILD_UNDONE, status(first_child, status="completed"), "which is completed"),
     ],
     "compensates_each_step_once": [

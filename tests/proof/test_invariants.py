@@ -223,6 +223,16 @@ def test_an_event_that_is_missing_is_found(world):
     assert broken_at_the_end(world, run) == {"has_a_whole_timeline"}
 
 
+def test_a_last_event_that_is_missing_is_found(world):
+    run = dispatch(world)
+    with world.process():
+        world.queuety.pause_workflow(run)
+    assert broken_now(world) == set()
+    world.database.run(lambda db: db.execute(events.delete().where(events.c.kind == "paused")))
+
+    assert broken_now(world) == {"has_a_whole_timeline"}
+
+
 @pytest.mark.parametrize(("owner", "broken"), [(1, "leaves_no_rows_behind"), (2, "orphan rows")])
 def test_a_row_is_found_even_in_a_table_that_the_invariants_have_not_heard_of(world, owner, broken):
     run = dispatch(world)

@@ -30,19 +30,21 @@ def _may_have_been_replaced(visit, leg):
     return "retried" in kinds and leg is not visit.children[-1]
 
 
-def undoes_the_legs_that_it_must(run, _):
+def undoes_the_legs_that_it_must(run, evidence):
     """All of them with the run. Otherwise, those of a step that it left and those that did not count."""
     for visit, leg in _legs(run):
         if visit.end is None and not run.is_undone:
             continue  # the step is still open
         status, compensation = leg.now.status, leg.now.compensation
-        if _stood(visit, leg) and not run.is_undone:
+        if is_kept := _stood(visit, leg) and not run.is_undone:
             is_right = status == "completed"
         else:
             is_right = leg.is_undone and compensation in (None, "completed")
             is_right = is_right and (status == "cancelled" or _may_have_been_replaced(visit, leg))
         if not is_right:
             yield f"has the leg {leg.id}, which is {status}, with compensation {compensation}"
+        if (noted := evidence.legs_noted.get(leg.id)) not in (None, "counted" if is_kept else "undone"):
+            yield f"has the leg {leg.id}, which is {status} and listed as {noted}"
 
 
 def compensates_each_step_once(run, evidence):
