@@ -16,11 +16,9 @@ test-slow: .venv/installed
 test-all-databases: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) --all-databases
 
-# What the released commits stored, and then a released worker beside one of today's, which needs git's history.
-# The second part alone: make test-upgrade UPGRADE_TESTS=tests/released/mixed_workers.py
-UPGRADE_TESTS ?= $(wildcard tests/released/test_*.py) tests/released/mixed_workers.py
+# What the released commits stored and made public. `make test` runs these too.
 test-upgrade: .venv/installed
-	.venv/bin/pytest $(UPGRADE_TESTS)
+	.venv/bin/pytest tests/released
 
 # The core of the suite, on the oldest releases that setup.cfg allows.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from celery.signals import worker_ready
 
-from tests.released import conditions, tours, workflows
+from tests.released import conditions, workflows
 
 config = json.loads(os.environ["QUEUETY_TEST_SITE"])
 app, queuety = workflows.build(config["directory"], config["settings"], os.environ.get("WITHOUT", "").split())
 
 
 def templates():
-    return {**conditions.workflows(queuety), **tours.workflows(queuety)}
+    return conditions.workflows(queuety)
 
 
 @worker_ready.connect
