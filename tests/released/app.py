@@ -1,4 +1,4 @@
-"""What the workers and the client of either release load."""
+"""What the workers and the client of any release load."""
 
 import json
 import os
@@ -6,14 +6,10 @@ from pathlib import Path
 
 from celery.signals import worker_ready
 
-from tests.released import conditions, workflows
+from tests.released import workflows
 
 config = json.loads(os.environ["QUEUETY_TEST_SITE"])
 app, queuety = workflows.build(config["directory"], config["settings"], os.environ.get("WITHOUT", "").split())
-
-
-def templates():
-    return conditions.workflows(queuety)
 
 
 @worker_ready.connect

@@ -5,18 +5,24 @@ import sys
 
 import sqlalchemy
 
-from tests.released.app import config, queuety, templates
+from tests.released import observing
+from tests.released.app import config, queuety
 from tests.released.plain import plain
+from tests.released.scenes import Scene
 
 
 def dispatch(name, payload=None):
-    return templates()[name].dispatch(payload)
+    """Start the workflow of the condition with this name."""
+    return Scene(queuety, config["directory"], name).workflow().dispatch(payload)
 
 
-def dispatch_in_transaction(name, payload=None):
-    engine = sqlalchemy.create_engine(config["settings"]["queuety_url"], poolclass=sqlalchemy.NullPool)
-    with engine.begin() as connection:
-        return templates()[name].dispatch(payload, connection=connection)
+def arrange(name, stage, run=None):
+    """Do what the condition needs at this stage of a recording. Returns its main run's id."""
+    return Scene(queuety, config["directory"], name, run).arrange(stage).run
+
+
+def observe(function, *args):
+    return getattr(observing, function)(queuety, config["directory"], *args)
 
 
 def migrate():
@@ -34,7 +40,7 @@ def migrate():
 
 
 if __name__ == "__main__":
-    own = {function.__name__: function for function in (dispatch, dispatch_in_transaction, migrate)}
+    own = {function.__name__: function for function in (dispatch, arrange, observe, migrate)}
     for line in sys.stdin:
         name, args, kwargs = json.loads(line)
         answer = (own.get(name) or getattr(queuety, name))(*args, **kwargs)

@@ -1,7 +1,9 @@
-"""A definition of every step kind and option of the first release, whose hashes must never change."""
+"""A definition of every step kind and option that has been released, whose hashes must never change."""
 
 from datetime import timedelta
 from decimal import Decimal
+
+from queuety_celery import CANCEL, END, Limit
 
 
 def workflows(queuety):
@@ -72,4 +74,25 @@ def workflows(queuety):
         "max_attempts": flow.max_attempts(9),
         "version": flow.version("v2"),
         "idempotency_key": flow.idempotency_key("key"),
+        # Since the second release.
+        "parallel with legs": flow.parallel(["a", child]),
+        "for_each with legs": flow.for_each("items", child, item_key="part"),
+        "for_each in batches": flow.for_each("items", "a", batch_size=10),
+        "run_workflow with compensate": flow.run_workflow("child", child, compensate=True),
+        "goto": flow.goto(END),
+        "goto through a detour": flow.goto(child.goto("first"), "jump"),
+        "choose": flow.choose(("order", "kind"), {"a": "first", 1: child, None: CANCEL}, END, name="pick"),
+        "on_error": flow.on_error((KeyError, "WorkerLost"), child, error_key="why"),
+        "on_timeout through a detour": flow.wait_for_signal("paid", timeout=1, on_timeout=child),
+        "reminders": flow.wait_for_signal("paid", reminders={60: "nudge", timedelta(days=1): "call"}),
+        "on_signal": flow.on_signal("moved", "move").on_signal("noted", result_key="note"),
+        "on_failure": flow.on_failure("hook"),
+        "on_complete": flow.on_complete("hook"),
+        "with_limit": flow.with_limit(Limit("plain", concurrency=1)),
+        "with_limit with options": flow.with_limit(
+            Limit("full", concurrency=2, rate="5/m", per=("a", "b"), fair_by="c"), "replace"
+        ),
+        "debounce": flow.debounce("key", 1, at_most=2),
+        "inline": flow.inline(),
+        "search_by": flow.search_by("customer", ("order", "id")),
     }

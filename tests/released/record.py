@@ -1,158 +1,177 @@
 """Record what a released commit writes: ``python -m tests.released.record COMMIT``.
 
-That commit's worker and client bring a run into each condition on MariaDB and Redis. The worker is killed,
-and the database, the broker and the result backend are saved. The same commit then finishes the runs, and
-their outcomes are saved too, as what every later release must reach. So is its public surface.
+That commit's worker and client bring runs into each condition on MariaDB and Redis. The worker is killed,
+and the database, the broker and the result backend are saved, with what the commit reports of them and its
+exports. The same commit then finishes the runs and replays the exports. Those outcomes are saved too, as
+what every later release must reach. So is its public surface.
 """
 
 import json
 import re
 import shutil
 import sys
-from contextlib import suppress
+import sysconfig
+import time
 
-from tests.released.conditions import CONDITIONS, UNDOING, ending, move_on, work_done
-from tests.released.recordings import Recording
-from tests.released.releases import Release
+from tests.released.later_conditions import ENCRYPTED
+from tests.released.observing import keys_in, refused_in
+from tests.released.recordings import KEYS, Recording
+from tests.released.releases import FIRST, Release
+from tests.released.scenes import CONDITIONS, place
 from tests.released.workflows import TIMER_SECONDS
 from tests.support.lab import Lab
 from tests.support.site import PROJECT_ROOT
 from tests.support.waiting import wait_for
 
-# The countdown comes first, because the client publishes every other timer along with it.
-WITH_TIMERS = ("countdown_queued", "backing_off", "sleeping", "wait_times_out", "deadline_passes")
+THREADS = ("--pool=threads", "--concurrency=48")
+# With no horizon the worker's timers stay rows, while the client's become countdown messages.
+NO_TIMERS = {"queuety_countdown_horizon_seconds": 0, "queuety_embedded_relay": False}
+QUIET_SECONDS = 3
+ANONYMOUS = """
+import os, socket, sys
+socket.gethostname = lambda: "test"
+os.environ["LOGNAME"] = "operator"
+sys.path.insert(1, os.path.join(os.path.dirname(__file__), "libraries"))
+"""
 
 
 class Recorder:
-    def __init__(self, site, client):
-        self.site, self.client, self.runs = site, client, {}
+    def __init__(self, lab, recording):
+        settings = {"queuety_lease_seconds": 15, "queuety_republish_seconds": 20, **recording.settings}
+        self.site = lab.site("mariadb", settings=settings, migrate=False)
+        self.recording, self.mains = recording, {}
+        self.names = ENCRYPTED if recording.is_encrypted else list(CONDITIONS)
 
-    def dispatch(self, *names):
-        for name in names:
-            self.runs[name] = self.client.dispatch(name, CONDITIONS[name].payload)
+    def arrange(self, client, stage):
+        for name in self.names:
+            if stage == CONDITIONS[name].when or stage in CONDITIONS[name].later:
+                self.mains[name] = client.arrange(name, stage, self.mains.get(name))
 
-    def wait_for(self, name, status):
-        wait_for(lambda: self.client.workflow_status(self.runs[name])["status"] == status, 60, name)
-        return self.runs[name]
-
-    def misplaced(self):
-        """The runs that are not in their condition, and where they are."""
-        found = {}
+    def jobs(self):
         with self.site.engine.connect() as db:
-            jobs = db.exec_driver_sql("SELECT run_id, kind, status FROM queuety_outbox").all()
-        for name, run in self.runs.items():
-            status, condition = self.client.workflow_status(run), CONDITIONS[name]
-            place = " ".join(filter(None, map(status.get, ["status", "current_step_name", "compensation"])))
-            own = " ".join(f"{kind} {state}" for run_id, kind, state in jobs if run_id == run)
-            if place != condition.stopped or not re.fullmatch(condition.jobs, own):
-                found[name] = place, own
+            query = "SELECT run_id, kind, status, id FROM queuety_outbox"
+            return sorted(map(tuple, db.exec_driver_sql(query)))
+
+    def wait_until_quiet(self):
+        """Until no job has come, gone or changed hands for some time."""
+        last = {"jobs": None}
+
+        def is_quiet():
+            if (jobs := self.jobs()) != last["jobs"]:
+                last.update(jobs=jobs, at=time.monotonic())
+            return time.monotonic() - last["at"] > QUIET_SECONDS
+
+        wait_for(is_quiet, TIMER_SECONDS / 2 + QUIET_SECONDS, "the jobs to stand still", interval=0.2)
+
+    def misplaced(self, client):
+        """The runs that are not in their condition, and where they are."""
+        found, jobs = {}, self.jobs()
+        for name, run in self.mains.items():
+            condition, stopped = CONDITIONS[name], place(client.workflow_status(run))
+            own = " ".join(f"{kind} {state}" for run_id, kind, state, _ in jobs if run_id == run)
+            if not (re.fullmatch(condition.stopped, stopped) and re.fullmatch(condition.jobs, own)):
+                found[name] = stopped, own
         return found
 
-    def settle(self, seconds):
-        with suppress(TimeoutError):
-            wait_for(lambda: not self.misplaced(), seconds, interval=0.2)
-        assert not self.misplaced(), self.misplaced()
+    def begin_with(self, first):
+        with first.client(self.site) as client:
+            client.migrate()
+            worker = first.start_worker(self.site, "old", settings=NO_TIMERS)
+            self.arrange(client, "first release")
+            worker.stop()
 
-    def reach_conditions(self, start_worker):
-        site, client, runs = self.site, self.client, self.runs
-        for gate in ("slow", "item7", "stream", "pause", "late", "decline"):
+    def reach_conditions(self, release, client):
+        site = self.site
+        for gate in ("slow", "item7", "stream"):
             site.gates.hold(gate)
         site.faults.inject("flaky")
         site.faults.inject("fragile", permanent=True)
-        self.dispatch(*(name for name in CONDITIONS if name not in (*WITH_TIMERS, "unpublished")))
-        client.pause_workflow(runs["parked"])
-        worker = start_worker()
-
-        site.effects.wait_for(runs["paused"], "slow", timeout=120)
-        client.pause_workflow(runs["paused"])
-        site.gates.release("pause")
-        site.effects.wait_for(runs["failed_with_late_result"], "slow")
-        site.gates.release("decline")
-        self.wait_for("failed_with_late_result", "failed")
-        site.gates.release("late")
-
-        client.signal(
-            self.wait_for("some_signals", "waiting_for_signal"), "paid", {"order": 7}, signal_id="p"
-        )
-        client.signal(runs["early_signal"], "go", {"early": True})
-        for name in ("hook_pending", "cancelled"):
-            client.cancel_workflow(self.wait_for(name, "waiting_for_signal"))
-        client.signal(runs["rewound"], "go", {"first": True})
-        client.rewind_workflow(self.wait_for("rewound", "completed"), "reserve")
-        runs["forked"] = client.fork_workflow(self.wait_for("forked", "waiting_for_signal"))
-        export = client.export_workflow(self.wait_for("replayed", "waiting_for_signal"))
-        runs["replayed"] = client.replay_workflow(export)
-        client.put_artifact(runs["blobs_and_artifacts"], "note", "# Größe", "markdown")
-        self.settle(60)
-
-        self.dispatch(*WITH_TIMERS)
-        self.settle(TIMER_SECONDS / 2)
+        self.arrange(client, "idle")
+        # The worker encrypts under one key and the client under the other, as while a key is changed.
+        keys = {"queuety_encryption_keys": KEYS[::-1]} if self.recording.is_encrypted else {}
+        worker = release.start_worker(site, "old", *THREADS, without="ship@old", settings=NO_TIMERS | keys)
+        relay = release.start_relay(site)
+        self.arrange(client, "relaying")
+        self.wait_until_quiet()
+        relay.stop()
+        self.arrange(client, "working")
+        self.wait_until_quiet()
+        # These come first, because the client publishes every other timer along with them.
+        self.arrange(client, "countdowns")
+        self.arrange(client, "timers")
+        self.wait_until_quiet()
         worker.kill()
-        runs["unpublished"] = client.dispatch_in_transaction("unpublished")
-        self.settle(0)
+        self.arrange(client, "killed")
+        misplaced = self.misplaced(client)
+        assert not misplaced, misplaced
 
-    def describe(self, name, run):
-        client = self.client
-        return {
-            "name": name,
-            "id": run,
-            "status": client.workflow_status(run),
-            "timeline": [_without_none(event) for event in client.workflow_timeline(run)],
-            "artifacts": client.workflow_artifacts(run),
-            "undone": [effect for effect in self.site.effects.names(run) if effect in UNDOING],
+    def record(self, release, client):
+        site, recording = self.site, self.recording
+        mains = {name: self.mains[name] for name in self.names}
+        recording.save(site)
+        recording.write("mains", mains.items())
+        recording.write("runs", runs := client.observe("read_runs"))
+        newest = max(run["id"] for run in runs)
+        lists = [client.observe("read_lists", newest)]
+        recording.write("exports", exports := client.observe("export_runs", mains))
+
+        earlier = site.effects.all()
+        site.gates.release_all()
+        site.faults.mend()
+        release.start_worker(site, "old,new", *THREADS)
+        outcomes = client.observe("finish_runs", mains, newest, len(earlier))
+        recording.write("outcomes", outcomes)
+        recording.write("lists", [*lists, client.observe("read_lists", newest)])
+        assert {effect.details["package"] for effect in site.effects.all()[len(earlier) :]} == {
+            release.package
         }
 
-    def outcome(self, name, run, earlier_effects):
-        status = self.client.wait_until_finished(run, 120)
-        condition = CONDITIONS[name]
-        undone = tuple(effect for effect in self.site.effects.names(run) if effect in UNDOING)
-        if (ending(status), undone) != (condition.ends, condition.undone):
-            raise AssertionError(f"{name} ended as {ending(status)}, after {undone}")
-        later = [effect for effect in self.site.effects.all()[earlier_effects:] if effect.workflow_id == run]
-        return {"name": name, "state": status["state"], "work": work_done(later)}
+        replays = client.observe("replay_in_kit", exports, keys_in(outcomes))
+        recording.write("replays", replays)
+        beside = client.observe("replay_beside_sources", refused_in(replays, exports), keys_in(outcomes))
+        recording.write("replays_beside_sources", beside)
+        wrong = {one["name"]: one["ends"] for one in outcomes if one["ends"] != CONDITIONS[one["name"]].ends}
+        assert not wrong, wrong
 
 
-def _without_none(event):
-    return {key: value for key, value in event.items() if value is not None}
+def unpack(lab, commit):
+    """So that what it records names no host, no user, and no folder but a temporary one."""
+    folder = lab.directory / commit
+    release = Release.of_commit(commit, folder)
+    shutil.copytree(PROJECT_ROOT / "tests", folder / "tests")
+    (folder / "libraries").symlink_to(sysconfig.get_path("purelib"))
+    (folder / "sitecustomize.py").write_text(ANONYMOUS)
+    return release
 
 
-def record(commit):
-    recording = Recording(commit)
-    recording.folder.mkdir(exist_ok=True)
+def record_database(part):
+    recording = Recording(part)
+    recording.folder.mkdir(parents=True, exist_ok=True)
     with Lab() as lab:
-        release = Release.of_commit(commit, lab.directory / "release")
-        # Recorded tracebacks then name a temporary folder, and not this clone.
-        shutil.copytree(PROJECT_ROOT / "tests", lab.directory / "release" / "tests")
+        release, recorder = unpack(lab, part.partition("/")[0]), Recorder(lab, recording)
+        recorder.begin_with(unpack(lab, FIRST))
+        with release.client(recorder.site) as client:
+            client.migrate()
+            recorder.reach_conditions(release, client)
+            recorder.record(release, client)
+
+
+def record_surface_and_schemas(commit):
+    recording = Recording(commit)
+    with Lab() as lab:
+        release = unpack(lab, commit)
         described = lab.site("sqlite", migrate=False).run(*release.python, "-m", "tests.released.surface")
         assert described.returncode == 0, described.stdout
         recording.write("surface", json.loads(described.stdout.splitlines()[-1]))
-        with release.client(lab.site("sqlite", migrate=False)) as client:
-            recording.save_schema("sqlite", client.migrate())
-        settings = {"queuety_lease_seconds": 15, "queuety_republish_seconds": 20}
-        site = lab.site("mariadb", settings=settings, migrate=False)
-        with release.client(site) as client:
-            recording.save_schema("mysql", client.migrate())
-            threads = ("--pool=threads", "--concurrency=16")
-            # With no horizon the worker's timers stay rows, while the client's become countdown messages.
-            own = {"queuety_countdown_horizon_seconds": 0, "queuety_embedded_relay": False}
-            recorder = Recorder(site, client)
-            recorder.reach_conditions(
-                lambda: release.start_worker(site, "old", *threads, without="ship@old", settings=own)
-            )
-            runs = recorder.runs.items()
+        for dialect, database in [("sqlite", "sqlite"), ("mysql", "mariadb")]:
+            with release.client(lab.site(database, migrate=False)) as client:
+                recording.save_schema(dialect, client.migrate())
 
-            recording.save(site)
-            recording.write("runs", [recorder.describe(name, run) for name, run in runs])
-            recording.write("exports", [client.export_workflow(run) for _, run in runs])
 
-            earlier_effects = len(site.effects.all())
-            assert {effect.details["package"] for effect in site.effects.all()} == {release.package}
-            site.gates.release_all()
-            site.faults.mend()
-            release.start_worker(site, "old,new", *threads)
-            for name, run in runs:
-                move_on(client, name, run)
-            recording.write("outcomes", [recorder.outcome(name, run, earlier_effects) for name, run in runs])
+def record(commit):
+    record_database(commit)
+    record_database(f"{commit}/encrypted")
+    record_surface_and_schemas(commit)
 
 
 if __name__ == "__main__":

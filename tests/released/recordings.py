@@ -1,29 +1,54 @@
-"""A recording is a folder, named after a released commit, of what that commit wrote. All of it is text."""
+"""A recording is a folder, named after a released commit, of what that commit wrote. All of it is text.
+
+Large files are compressed: read them with ``zcat``.
+Its folder ``encrypted`` holds a second database, which was written under ``KEYS``.
+"""
 
 import base64
+import gzip
 import json
+from hashlib import sha256
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import redis
 import sqlalchemy
 
 FOLDER = Path(__file__).parent
-COMMITS = sorted(path.parent.name for path in FOLDER.glob("*/rows.jsonl"))
+COMMITS = sorted(path.parent.name for path in FOLDER.glob("*/rows.jsonl*"))
+PARTS = sorted(path.parent.relative_to(FOLDER).as_posix() for path in FOLDER.glob("**/rows.jsonl*"))
+KEYS = [
+    base64.urlsafe_b64encode(f"{which} key, for tests only".encode().ljust(32)).decode() for which in "AB"
+]
+_MOST_PLAIN_BYTES = 50_000
 
 
 class Recording:
-    def __init__(self, commit):
-        self.folder = FOLDER / commit
+    def __init__(self, part):
+        """``part`` is a commit, with or without ``/encrypted``."""
+        self.folder = FOLDER / part
+        self.is_encrypted = self.folder.name == "encrypted"
+        self.settings = {"queuety_encryption_keys": KEYS} if self.is_encrypted else {}
+        self._schemas = self.folder.parent if self.is_encrypted else self.folder
 
     def read(self, name):
-        return [json.loads(line) for line in (self.folder / f"{name}.jsonl").read_text().splitlines()]
+        (path,) = self.folder.glob(f"{name}.jsonl*")
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        return [json.loads(line) for line in data.splitlines()]
 
     def write(self, name, values):
-        (self.folder / f"{name}.jsonl").write_text("".join(json.dumps(value) + "\n" for value in values))
+        lines = "".join(json.dumps(value, separators=(",", ":")) + "\n" for value in values)
+        for earlier in self.folder.glob(f"{name}.jsonl*"):
+            earlier.unlink()
+        if len(lines) > _MOST_PLAIN_BYTES:
+            (self.folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
+        else:
+            (self.folder / f"{name}.jsonl").write_text(lines)
 
     def save_schema(self, dialect, statements):
         lines = "".join(f"{statement};\n\n" for statement in statements).rstrip().splitlines()
-        (self.folder / f"schema.{dialect}.sql").write_text("".join(f"{line.rstrip()}\n" for line in lines))
+        (self._schemas / f"schema.{dialect}.sql").write_text("".join(f"{line.rstrip()}\n" for line in lines))
 
     def save(self, site):
         with site.engine.connect() as db:
@@ -41,14 +66,36 @@ class Recording:
     def load(self, site):
         """Fill an empty site, with plain SQL and Redis commands."""
         with site.engine.begin() as db:
-            for statement in (self.folder / f"schema.{db.dialect.name}.sql").read_text().split(";")[:-1]:
+            for statement in (self._schemas / f"schema.{db.dialect.name}.sql").read_text().split(";")[:-1]:
                 db.exec_driver_sql(statement)
-            for table, row in self.read("rows"):
-                target = sqlalchemy.table(table, *map(sqlalchemy.column, row))
-                db.execute(target.insert(), {column: _as_stored(value) for column, value in row.items()})
+            for table, entries in groupby(self.read("rows"), key=itemgetter(0)):
+                rows = [{column: _as_stored(value) for column, value in row.items()} for _, row in entries]
+                db.execute(sqlalchemy.table(table, *map(sqlalchemy.column, rows[0])).insert(), rows)
+        identity = self._identity_in(site)
         for name, client in _redis_databases(site).items():
             for command in self.read(name):
+                if identity and name == "broker" and command[0] == "RPUSH":
+                    command[2] = _readdressed(command[2], identity)
                 client.execute_command(*command)
+
+    def _identity_in(self, site):
+        """What the release's messages would call the site's database. The first release's name none.
+
+        It depends on the database's name, and a worker turns away the messages of another database.
+        """
+        name = "" if site.engine.dialect.name == "sqlite" else site.engine.url.database
+        found = [(row["token"], name) for table, row in self.read("rows") if table == "queuety_identity"]
+        return sha256(repr(found).encode()).hexdigest()[:16] if found else None
+
+
+def _readdressed(text, identity):
+    """The body names the database too, in the join of a chord."""
+    message = json.loads(text)
+    if not (recorded := message["headers"].get("queuety_database")):
+        return text
+    body = base64.b64decode(message["body"]).replace(recorded.encode(), identity.encode())
+    message["headers"]["queuety_database"], message["body"] = identity, base64.b64encode(body).decode()
+    return json.dumps(message)
 
 
 def _as_text(value):

@@ -9,7 +9,7 @@ from functools import partial
 from tests.support.programs import MissingServer
 from tests.support.site import PROJECT_ROOT
 
-LATEST = "1fb8611"
+FIRST, LATEST = "1fb8611", "e17719a"
 
 
 class Release:

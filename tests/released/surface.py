@@ -20,7 +20,7 @@ from celery import Celery
 from click.testing import CliRunner
 
 import queuety_celery
-from queuety_celery import Queuety, QueuetyError, SetupError, step_context
+from queuety_celery import Limit, Queuety, QueuetyError, SetupError, step_context
 from queuety_celery.testing import WorkflowKit
 from tests.released import definitions
 
@@ -34,6 +34,8 @@ HANDLER_OPTIONS = {
     "priority": "high",
     "cost_units": 3,
     "transactional": True,
+    "no_retry_on": (KeyError,),
+    "limits": [Limit("limit", concurrency=1)],
 }
 REQUIRED = "required"
 
@@ -119,6 +121,7 @@ def parameters():
             # A builder comes from Queuety.workflow(), and not from its constructor.
             if inspect.isfunction(value.__init__) and value is not queuety_celery.WorkflowBuilder:
                 yield from _signature(f"{name}()", value.__init__)
+    yield from _signature("queuety_celery.Limit()", Limit)
     for option, value in HANDLER_OPTIONS.items():
         with suppress(QueuetyError, TypeError):
             _queuety().handler(**{option: value})(_handler)
@@ -149,6 +152,8 @@ def values():
     for name, value in _exported():
         if inspect.isclass(value) and issubclass(value, Enum):
             yield from ((f"{name}.{member.name}", [member.value, str(member)]) for member in value)
+        elif inspect.isclass(value) and dataclasses.is_dataclass(value):
+            yield from ((f"{name}.{field.name}", "field") for field in dataclasses.fields(value))
     with _kit() as (queuety, kit):
         run = kit.run(queuety.workflow("waits").wait_for_signal("go")).workflow_id
         queuety.put_artifact(run, "key", 1)

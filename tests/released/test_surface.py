@@ -77,8 +77,13 @@ def test_changes_to_the_builder_the_kit_and_the_step_context_are_caught(monkeypa
 
 def test_a_changed_enum_value_and_a_lost_field_are_caught(monkeypatch):
     monkeypatch.setattr(Priority.LOW, "_value_", "lowest")
-    monkeypatch.delitem(queuety_celery.model.Artifact.__dataclass_fields__, "metadata")
-    assert_only(broken("values"), "queuety_celery.Priority.LOW was", "workflow_artifact().metadata was")
+    monkeypatch.delitem(queuety_celery.Artifact.__dataclass_fields__, "metadata")
+    assert_only(
+        broken("values"),
+        "queuety_celery.Artifact.metadata was",
+        "queuety_celery.Priority.LOW was",
+        "workflow_artifact().metadata was",
+    )
 
 
 def test_a_command_or_flag_may_be_added_but_not_removed_or_required(monkeypatch):

@@ -136,7 +136,7 @@ def test_sqlite_is_written_to_and_has_no_limits(private_site):
 
 
 def test_workers_of_another_format_are_named(private_site):
-    """A worker of the first release has no row. mixed_workers.py has doctor find a real one."""
+    """A worker of the first release has no row."""
     site, database = private_site, private_site.queuety._engine.database
     for number, expected in [
         (FORMAT, "ok: Found 1 worker(s)"),
