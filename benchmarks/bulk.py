@@ -20,7 +20,7 @@ def batches(rig, rounds):
 
 def _timed_to_rest(rig, start):
     seconds = rig.timed(start, SIZE)
-    while rig.scalar("SELECT COUNT(*) FROM queuety_outbox"):  # the join is recorded after its report
+    while rig.scalar("SELECT COUNT(*) FROM queuety_jobs"):  # the join is recorded after its report
         time.sleep(0.05)
     return seconds
 

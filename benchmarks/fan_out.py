@@ -58,7 +58,7 @@ def three_bad_items_in_50_000(rig, size=50_000, window=50):
     began, most_out, neighbours = time.perf_counter(), 0, []
     run_id = flow.dispatch({"items": list(range(size))})
     while (run := rig.queuety.list_workflows(name="import")[0]).status != "completed":
-        most_out = max(most_out, rig.scalar(f"SELECT COUNT(*) FROM queuety_outbox WHERE run_id = {run_id}"))
+        most_out = max(most_out, rig.scalar(f"SELECT COUNT(*) FROM queuety_jobs WHERE run_id = {run_id}"))
         neighbours.append(rig.timed(rig.sequence(1), 1))
         if run.status == "failed":
             rig.reports.srem("bad", *(index for index in bad if f"item {index} is" in run.error))

@@ -11,7 +11,7 @@ import pymysql
 from pymysql.constants import CLIENT
 from sqlalchemy import make_url
 
-from queuety_celery.store.db.columns import Now
+from queuety_celery.store.db.dialects import Now
 
 TABLES = ("runs", "outbox", "events")
 _TEXT = "X'" + "20" * 110 + "'"  # about as long as a ledger, a job's details or an event's

@@ -8,9 +8,9 @@ from statistics import median
 
 from benchmarks.rig import Rig, ratios, spread
 from benchmarks.workload import CALLS
-from queuety_celery.engine.worker.delivery import Delivery
-from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.transport.loop import RelayLoop
+from queuety_celery.worker.delivery import Delivery
+from queuety_celery.worker.executor import Executor
 from tests.support.lab import Lab
 
 

@@ -31,7 +31,7 @@ def load_for(rig, seconds):
 def sleepers(rig):
     """For each table, the count and a checksum of the sleeping runs' rows."""
     found = {}
-    for table in (schema.runs, schema.outbox, schema.events, schema.blobs):
+    for table in (schema.runs, schema.jobs, schema.events, schema.blobs):
         key = "id" if table is schema.runs else "run_id"
         row = ", ".join(f"HEX({column.name})" for column in table.c)
         found[table.name] = rig.scalar(

@@ -24,7 +24,7 @@ def main():
         registry.register(QueuetyCollector(rig.queuety))
         report("Healthy", registry)
         with rig.sql.begin() as db:
-            db.exec_driver_sql("UPDATE queuety_outbox SET due_at = 1, check_at = 1")
+            db.exec_driver_sql("UPDATE queuety_jobs SET due_at = 1, check_at = 1")
         report("All overdue", registry)
 
 

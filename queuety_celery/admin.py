@@ -4,26 +4,27 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from .builder import WorkflowBuilder
 from .client import Queuety
 from .definition import Definition
-from .engine.operations import control, rekey, signalling
-from .engine.operations.sightings import MovedOn, Sighting, require_unmoved
-from .engine.transaction.actors import acting_as, of_this_process
-from .engine.transaction.change import Change
+from .engine.actors import acting_as, of_this_process
+from .engine.transaction import Change
 from .errors import InvalidTransition
 from .inspection import redacted
 from .inspection.explaining.actions import gate_takes, undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
+from .operations import control, rekey, signalling
+from .operations.stale_actions import MovedOn, Seen, require_unmoved
 from .transport import doctor
 from .transport.loop import RelayLoop
 from .values.clock import to_datetime
 from .values.redaction import Redactor
 
-__all__ = ["Admin", "LockedRun", "MovedOn", "Sighting", "acting_as", "doctor", "of_this_process"]
+__all__ = ["Admin", "LockedRun", "MovedOn", "Seen", "acting_as", "doctor", "of_this_process"]
 
 _OPERATIONS = {
     "retry_workflow": control.retry,
@@ -71,7 +72,13 @@ class Admin:
         return rekey.rekey(self._queuety._engine.database)
 
     def definition_of(self, template: WorkflowBuilder) -> Definition:
-        return template._definition()
+        return template._definition
+
+    def migrate(self, report: Callable[[str], None]) -> None:
+        """As ``Queuety.migrate``, with a sentence for each batch of runs that is converted."""
+        from .store.tables.migrate import migrate
+
+        migrate(self._queuety._engine.database, report)
 
     def check_schema(self) -> None:
         self._queuety._engine.database.check_schema()
@@ -95,7 +102,7 @@ class Admin:
         def apply(change: Change) -> None:
             run = change.run
             finished_at = to_datetime(run.finished_at) if run.finished_at else None
-            if not fits(LockedRun(run.status, run.compensation, run.error, run.ledger.undoing, finished_at)):
+            if not fits(LockedRun(run.status, run.compensation, run.error, run.undo.has_begun, finished_at)):
                 raise _NoLongerFits
             _OPERATIONS[method](change)
             reached[:] = change.tx.changes
@@ -106,18 +113,11 @@ class Admin:
             return []
         return reached
 
-    def unless_moved(self, seen: Sighting) -> Queuety:
+    def unless_moved(self, seen: Seen) -> Queuety:
         """A ``Queuety`` whose calls raise ``MovedOn``, under the run's lock, unless it is still as seen."""
 
-        def change_if_unmoved(id: int, operation: Callable[[Change], Any], *args: Any, **kwargs: Any) -> Any:
-            def apply(change: Change) -> Any:
-                require_unmoved(change, seen)
-                return operation(change)
-
-            return self._queuety._change(id, apply, *args, **kwargs)
-
         guarded = copy(self._queuety)
-        guarded._change = change_if_unmoved  # type: ignore[method-assign]
+        guarded._guard = partial(require_unmoved, seen=seen)
         return guarded
 
     def undone_by_cancel(self, run_id: int) -> str:
@@ -135,7 +135,7 @@ class Admin:
         """Answers are stored, so a second click or an old page would otherwise answer the next gate."""
 
         def apply(change: Change) -> None:
-            if not gate_takes(answer, change) or visit_number != change.run.ledger.activation:
+            if not gate_takes(answer, change) or visit_number != change.run.visit.number:
                 raise InvalidTransition(
                     f"Cannot {answer} workflow {run_id}: it is no longer waiting where that page showed it. "
                     "It may have been answered already. Look at the run again."

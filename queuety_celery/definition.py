@@ -1,9 +1,8 @@
-"""A whole workflow as a value: what a run stores at dispatch and keeps to its end."""
+"""A whole workflow as a value: stored once under its hash, and kept by each run to its end."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from hashlib import sha256
+from dataclasses import dataclass, fields
 from typing import Any
 
 from . import limit
@@ -13,26 +12,26 @@ from .steps.layout import Layout
 from .steps.run_workflow import RunWorkflow
 from .steps.signals import WaitForSignal
 from .steps.wait_for_workflows import WaitForWorkflows
-from .values import codec, formats
+from .values import codec
 
 MAX_NESTING = 10
+_to_text = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 class Definition:
     """Validated, with what the engine looks up worked out once."""
 
-    def __init__(self, plan: "Plan") -> None:
+    def __init__(self, plan: "Plan", stored_text: str | None = None) -> None:
         if not plan.steps:
             raise DefinitionError(f"Workflow {plan.name!r} has no steps. Add one with .then(handler).")
         if plan.on_deadline and not plan.deadline_seconds:
             raise DefinitionError(f"Workflow {plan.name!r} has on_deadline() but no must_complete_within().")
         self.plan = plan
         self.layout = Layout(plan.steps)
-        self.steps, self.index_of, self.step_after = (
-            self.layout.steps,
-            self.layout.index_of,
-            self.layout.step_after,
-        )
+        self.steps, self.index_of = self.layout.steps, self.layout.index_of
+        self.step_after = self.layout.step_after
+        self.step_names: list[str | None] = [*self.index_of, None]
+        """By index. A run that has passed the last step is at no step."""
         self.signal_handlers = plan.signal_handlers or {}
         for step in self.steps:
             step.check_among(self.steps)
@@ -45,33 +44,18 @@ class Definition:
             step.name: Definition.from_document(nested) for step in self.steps if (nested := step.nested())
         }
         # A leg goes to the queue that a plain branch would, unless it names its own.
-        lane = {
-            option: value
-            for option, value in without_defaults(plan).items()
-            if option in ("queue", "priority", "inline_seconds")
-        }
+        options = without_defaults(plan)
+        lane = {name: options[name] for name in options.keys() & {"queue", "priority", "inline_seconds"}}
         self.legs: dict[str, dict[int, Definition]] = {
             step.name: {place: Definition.from_document({**lane, **leg}) for place, leg in legs.items()}
             for step in self.steps
             if (legs := step.legs())
         }
-        self._nested = [
-            *self.children.values(),
-            *(leg for legs in self.legs.values() for leg in legs.values()),
-        ]
-        has_new_option = plan.inline_seconds is not None or any(
-            (plan.on_failure, plan.on_complete, plan.signal_handlers, plan.limits, plan.search_paths)
-        )
-        self.format: int = max(
-            *(step.format() for step in plan.steps),
-            *(inner.format for inner in self._nested),
-            2 if has_new_option else 1,
-        )
-        self.document = formats.numbered(
-            {**without_defaults(plan), "steps": [step.to_document() for step in plan.steps]}, self.format
-        )
-        self.text = json.dumps(self.document, sort_keys=True, separators=(",", ":"))
-        self.hash = sha256(codec.to_bytes(self.text)).hexdigest()
+        all_legs = [leg for legs in self.legs.values() for leg in legs.values()]
+        self._nested = [*self.children.values(), *all_legs]
+        self.document = {**without_defaults(plan), "steps": [step.to_document() for step in plan.steps]}
+        self.text = stored_text or _to_text(self.document)
+        self.hash = codec.hash_of(self.text)
         self.depth: int = max((inner.depth + 1 for inner in self._nested), default=0)
         self.own_handlers = frozenset(self._own_handlers())
         self.handlers: frozenset[str] = self.own_handlers.union(*(inner.handlers for inner in self._nested))
@@ -82,18 +66,22 @@ class Definition:
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> "Definition":
-        _, document = formats.read_number(document, "its definition")
-        steps = tuple(Step.from_document(step) for step in document["steps"])
-        return cls(Plan(**{**document, "steps": steps}))
+        return cls.from_text(_to_text(document))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Definition":
+        """A definition that was stored keeps its text, and so its hash."""
+        document = json.loads(text)
+        options = {field.name: document[field.name] for field in fields(Plan) if field.name in document}
+        options["steps"] = tuple(map(Step.from_document, document["steps"]))
+        return cls(Plan(**options), text)
 
     def _own_handlers(self) -> Iterator[str]:
-        yield from filter(
-            None, [self.plan.on_cancel, self.plan.on_deadline, self.plan.on_failure, self.plan.on_complete]
-        )
+        plan = self.plan
+        yield from filter(None, [plan.on_cancel, plan.on_deadline, plan.on_failure, plan.on_complete])
         yield from filter(None, (taking["handler"] for taking in self.signal_handlers.values()))
         for step in self.steps:
-            yield from filter(None, [*step.handlers(), step.compensation])
-            yield from (handler for _, handler in step.reminder_times())
+            yield from [*step.handlers(), *step.other_handlers()]
 
     def nested(self) -> Iterator[tuple["Definition", bool]]:
         """Each child and leg, and whether a run may wait for it."""
@@ -104,7 +92,8 @@ class Definition:
                 yield child, waits or isinstance(step, RunWorkflow)
 
     def step_name(self, index: int) -> str | None:
-        return self.steps[index].name if 0 <= index < len(self.steps) else None
+        """For an index from a run's history, which may name no step."""
+        return self.step_names[index] if 0 <= index < len(self.steps) else None
 
     def waits_for_runs(self, from_step: int = 0) -> Iterator[Step]:
         """Those from this step on, in the loops that lead back from there, and in the children of either."""

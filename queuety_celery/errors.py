@@ -40,10 +40,6 @@ class StepTimeout(QueuetyError, TimeoutError):
     """A handler ran past its ``timeout``."""
 
 
-class WorkerLost(QueuetyError):
-    """The process that ran a handler stopped renewing its lease."""
-
-
 class PermanentError(QueuetyError):
     """Raise from a handler to fail now, without further attempts."""
 
@@ -64,10 +60,13 @@ class RetryAfter(QueuetyError):
         return f"retry after {self.seconds:g} s"
 
 
-def describe(error: BaseException) -> str:
-    """The exception's type and message, short enough to store with every attempt."""
+def message_of(error: BaseException) -> str:
+    """The exception's message, short enough to store with every attempt."""
     try:
-        message = str(error)
+        return str(error)[:4000]
     except Exception:
-        message = "(its __str__ failed)"
-    return f"{type(error).__name__}: {message[:4000]}" if message else type(error).__name__
+        return "(its __str__ failed)"
+
+
+def describe(error: BaseException) -> str:
+    return ": ".join(filter(None, [type(error).__name__, message_of(error)]))

@@ -40,7 +40,7 @@ def about(workflow_id: int, step_name: str | None = None, attempt: int | None = 
 
 
 def about_job(job: Any) -> dict[str, Fields]:
-    return about(job.run_id, job.details.step, job.attempt or None)
+    return about(job.run_id, job.step, job.attempt or None)
 
 
 def get_logger(name: str) -> logging.Logger:

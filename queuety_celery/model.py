@@ -69,11 +69,8 @@ BackoffName = Literal["exponential", "linear", "fixed"]
 WaitType = Literal["signal", "workflow", "delay", "limit", "handler"]
 CompensationState = Literal["running", "completed", "failed"]
 
-ACTIVE: Final = (
-    WorkflowStatus.RUNNING,
-    WorkflowStatus.WAITING_FOR_SIGNAL,
-    WorkflowStatus.WAITING_FOR_WORKFLOWS,
-)
+_WAITING = (WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS)
+ACTIVE: Final = (WorkflowStatus.RUNNING, *_WAITING)
 LIVE: Final = (*ACTIVE, WorkflowStatus.PAUSED)
 COMPENSATION_STATES: Final = ("running", "completed", "failed")
 

@@ -7,7 +7,7 @@ from sqlalchemy import make_url, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from queuety_celery import InvalidTransition, SetupError, WorkflowNotFound
-from queuety_celery.store.db.pools import Pools
+from queuety_celery.store.db.database import Database
 from tests.support.tenants import request_of
 
 DRIVERS = {"sqlite": "sqlite+aiosqlite", "mariadb": "mysql+aiomysql", "mysql": "mysql+asyncmy"}
@@ -39,10 +39,10 @@ async def collect(iterator):
 def test_calls_join_an_async_sessions_transaction_and_never_use_the_loops_thread(
     bench, database, monkeypatch
 ):
-    aio, threads, connect = bench.queuety.aio, set(), Pools.connect
+    aio, threads, connect = bench.queuety.aio, set(), Database.connect
     flow = bench.queuety.workflow("order").wait_for_signal("paid", "payment")
     monkeypatch.setattr(
-        Pools, "connect", lambda *a, **k: threads.add(threading.current_thread()) or connect(*a, **k)
+        Database, "connect", lambda *a, **k: threads.add(threading.current_thread()) or connect(*a, **k)
     )
 
     async def main():

@@ -131,7 +131,7 @@ def test_unfinished_runs_are_counted_by_cause_up_to_a_bound(private_site, monkey
     assert causes() == {**others, "sleeping": 2, "unexamined": 2}
 
     with private_site.engine.begin() as db:
-        db.exec_driver_sql("UPDATE queuety_runs SET ledger = X'00' WHERE id = 1")
+        db.exec_driver_sql("UPDATE queuety_runs SET details = X'00' WHERE id = 1")
     assert causes() == {**others, "sleeping": 1, "unexamined": 3}
 
 

@@ -50,7 +50,7 @@ def test_a_wheel_installs_and_migrates_outside_the_checkout(tmp_path):
     ):
         assert str(installed / "queuety_celery" / "__init__.py") in run(*command, **outside)
     with closing(sqlite3.connect(shop / "shop.db")) as database:
-        assert database.execute("SELECT COUNT(*) FROM queuety_outbox").fetchone() == (0,)
+        assert database.execute("SELECT COUNT(*) FROM queuety_jobs").fetchone() == (0,)
     assert (installed / "queuety_celery" / "py.typed").exists()
     assert {path.name for path in installed.glob("*") if path.suffix != ".dist-info"} - {"__pycache__"} == {
         "bin",

@@ -53,11 +53,11 @@ def test_the_oldest_attempt_counts_and_a_new_or_lost_one_does_not(bench):
     for damage in (b"x\x00", b"\xff", b"[]", b'{"handler": 1}'):
         with bench.site.engine.begin() as db:
             db.exec_driver_sql(
-                f"UPDATE {schema.outbox.name} SET details = X'{damage.hex()}' WHERE run_id = {younger}"
+                f"UPDATE {schema.jobs.name} SET details = X'{damage.hex()}' WHERE run_id = {younger}"
             )
         assert scrape.of(RUNNING_IN) == {"slow": older}
     with bench.site.engine.begin() as db:
-        db.execute(schema.outbox.delete())
+        db.execute(schema.jobs.delete())
 
 
 def test_jobs_count_as_missing_their_handler_until_it_is_deployed(bench):

@@ -42,12 +42,13 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
                 "many dispatches, and can keep only one key. Leave one of them off."
             )
         keyed = type(self)(self._plan, self._registry, self._dispatch, key)
-        keyed._built = self._built
+        if "_definition" in vars(self):  # so that a key for each dispatch does not build it each time
+            keyed._definition = self._definition
         return keyed
 
     def dispatch(self, payload: Payload = None, *, connection: Any = None, headers: Headers = None) -> int:
         """Start a run and return its id. With ``connection``, it starts when that transaction commits."""
-        return self._dispatch.one(self._definition(), payload, self._key, headers, connection)
+        return self._dispatch.one(self._definition, payload, self._key, headers, connection)
 
     def dispatch_many(
         self,
@@ -58,7 +59,7 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
         headers: Headers = None,
     ) -> list[int]:
         """Start a run for each payload, all or none, and return their ids. ``keys`` are idempotency keys."""
-        definition = self._definition()
+        definition = self._definition
         if isinstance(self._key, str):
             raise DefinitionError(
                 "The builder has an idempotency key, which all these runs would share. Pass them as keys=."
@@ -71,12 +72,9 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
         listed = _listed("payloads", payloads)
         given = [None] * len(listed) if keys is None else _listed("keys", keys)
         if len(given) != len(listed):
-            raise InvalidPayload(
-                f"There are {len(listed):,} payloads and {len(given):,} keys. Give one for each."
-            )
-        checked = [
-            key if key is None else checks.key(f"keys[{index}]", key) for index, key in enumerate(given)
-        ]
+            message = f"There are {len(listed):,} payloads and {len(given):,} keys. Give one for each."
+            raise InvalidPayload(message)
+        checked = [None if key is None else checks.key(f"keys[{at}]", key) for at, key in enumerate(given)]
         return self._dispatch.many(definition, listed, checked, headers, connection)
 
 
@@ -85,7 +83,6 @@ def _listed(what: str, values: Iterable[Any]) -> list[Any]:
         raise checks.wrong(what, "a list", type(values), InvalidPayload)
     listed = list(islice(values, MOST_AT_ONCE + 1))
     if len(listed) > MOST_AT_ONCE:
-        raise InvalidPayload(
-            f"dispatch_many takes at most {MOST_AT_ONCE:,} {what}. Call it once for each part."
-        )
+        message = f"dispatch_many takes at most {MOST_AT_ONCE:,} {what}. Call it once for each part."
+        raise InvalidPayload(message)
     return listed

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 from typing_extensions import Self
 
-from .. import steps
 from ..definition import MAX_NESTING, Debounce, Definition, Plan
 from ..errors import DefinitionError, InvalidPayload
 from ..handlers.registry import HandlerRef, Registry
 from ..model import END, WaitMode, WaitModeName
-from ..steps.base import without_defaults
+from ..steps.base import Step, without_defaults
 from ..steps.targets import Target
+from ..steps.then import Then
 from ..values import checks, codec
 from ..values.checks import Seconds
 
@@ -27,25 +28,15 @@ class _Dataclass(Protocol):
 
 Payload = Mapping[str, Any] | _Model | _Dataclass | None
 Headers = Mapping[str, Any] | None
+Key = str | Debounce | None
+Keys = Sequence[str | None]
 
 
 class Dispatch(Protocol):
-    def one(
-        self,
-        definition: Definition,
-        payload: Payload,
-        key: str | Debounce | None,
-        given: Headers,
-        connection: Any,
-    ) -> int: ...
+    def one(self, definition: Definition, payload: Payload, key: Key, given: Headers, db: Any) -> int: ...
 
     def many(
-        self,
-        definition: Definition,
-        payloads: Sequence[Payload],
-        keys: Sequence[str | None],
-        given: Headers,
-        connection: Any,
+        self, definition: Definition, payloads: Sequence[Payload], keys: Keys, given: Headers, db: Any
     ) -> list[int]: ...
 
 
@@ -62,32 +53,27 @@ _METHODS = {
 
 
 class BuilderBase:
-    def __init__(
-        self, plan: Plan, registry: Registry, dispatch: Dispatch, key: str | Debounce | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, registry: Registry, dispatch: Dispatch, key: Key = None) -> None:
         self._plan = plan
         self._registry = registry
         self._dispatch = dispatch
         self._key = key
-        self._built: Definition | None = None
 
     def __repr__(self) -> str:
         return f"<WorkflowBuilder {self._plan.name!r}, {len(self._plan.steps)} steps>"
 
+    @cached_property
     def _definition(self) -> Definition:
-        if self._built is None:
-            self._built = Definition(self._plan)
-        return self._built
+        return Definition(self._plan)
 
     def _with(self, **changes: Any) -> Self:
         return type(self)(replace(self._plan, **changes), self._registry, self._dispatch, self._key)
 
-    def _add(self, kind: type[steps.Step], name: str | None, **fields: Any) -> Self:
+    def _add(self, kind: type[Step], name: str | None, **fields: Any) -> Self:
         name = str(len(self._plan.steps)) if name is None else checks.name("A step's name", name)
         if name == END or any(step.name == name for step in self._plan.steps):
-            raise DefinitionError(
-                f"The step name {name!r} is taken in {self._plan.name!r}. Pass another as name=..."
-            )
+            message = f"The step name {name!r} is taken in {self._plan.name!r}. Pass another as name=..."
+            raise DefinitionError(message)
         step = kind(name=name, **fields)
         step.check_after([earlier.name for earlier in self._plan.steps])
         return self._with(steps=(*self._plan.steps, step))
@@ -100,15 +86,14 @@ class BuilderBase:
         if not callable(target):
             raise checks.wrong(option, "a step's name, NEXT, END, CANCEL, a handler or a builder", target)
         handler = self._registry.name_of(target)
-        step = steps.Then(name=handler.rpartition(".")[2] or handler, handler=handler)
+        step = Then(name=handler.rpartition(".")[2] or handler, handler=handler)
         return {"name": "", "steps": [step.to_document()]}
 
     def _as_detour(self) -> Target:
         plan = self._plan
-        options = [
-            *(without_defaults(plan).keys() - {"name", "steps"}),
-            *(["debounce" if isinstance(self._key, Debounce) else "idempotency_key"] if self._key else []),
-        ]
+        options = list(without_defaults(plan).keys() - {"name", "steps"})
+        if self._key:
+            options.append("debounce" if isinstance(self._key, Debounce) else "idempotency_key")
         if options:
             raise DefinitionError(
                 f"The detour {plan.name!r} sets {_METHODS.get(min(options), min(options))}, "
@@ -116,13 +101,12 @@ class BuilderBase:
                 "A detour is part of the run that takes it, so set that on the workflow."
             )
         if not plan.steps:
-            raise DefinitionError(
-                f"The detour {plan.name!r} has no steps. Add one, or use NEXT as the target."
-            )
+            message = f"The detour {plan.name!r} has no steps. Add one, or use NEXT as the target."
+            raise DefinitionError(message)
         return {"name": plan.name, "steps": [step.to_document() for step in plan.steps]}
 
     def _as_child(self) -> Mapping[str, Any]:
-        definition = self._definition()
+        definition = self._definition
         if isinstance(self._key, Debounce) or definition.when_full.keys() - {"wait"}:
             raise DefinitionError(
                 f"The child {definition.plan.name!r} is debounced, skipped or replaced, which only a "
@@ -135,9 +119,8 @@ class BuilderBase:
                 "Leave it off: a step starts its children exactly once."
             )
         if definition.depth >= MAX_NESTING:
-            raise DefinitionError(
-                f"Workflows can be nested at most {MAX_NESTING} deep. Flatten one of the levels."
-            )
+            message = f"Workflows can be nested at most {MAX_NESTING} deep. Flatten one of the levels."
+            raise DefinitionError(message)
         return definition.document
 
     def _wait_options(

@@ -96,9 +96,8 @@ class Options(BuilderBase):
                 "needs a concurrency."
             )
         if when_full != "wait" and any(one["when_full"] != "wait" for one in others):
-            raise DefinitionError(
-                f"Only one limit of {self._plan.name!r} can skip or replace. Let {limit.name!r} wait."
-            )
+            message = f"Only one limit of {self._plan.name!r} can skip or replace. Let {limit.name!r} wait."
+            raise DefinitionError(message)
         self._registry.declare([limit])
         return self._with(limits=[*others, {"limit": to_document(limit), "when_full": when_full}])
 
@@ -118,10 +117,8 @@ class Options(BuilderBase):
 
     def search_by(self, *paths: str | tuple[str, ...]) -> Self:
         """Index the text or the integer at each of these paths, for ``list_workflows(where=...)``."""
-        listed = [
-            *(self._plan.search_paths or ()),
-            *(checks.path("A path to search by", one) for one in paths),
-        ]
+        new = [checks.path("A path to search by", one) for one in paths]
+        listed = [*(self._plan.search_paths or ()), *new]
         unique = [list(path) for path in dict.fromkeys(map(tuple, listed))]
         if not paths or len(unique) > _MOST_SEARCH_PATHS:
             raise checks.wrong("search_by's paths", f"1 to {_MOST_SEARCH_PATHS} state keys or tuples", paths)

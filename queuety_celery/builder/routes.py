@@ -6,11 +6,12 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import steps
 from ..errors import DefinitionError
+from ..failure import Failure, FailureKind
 from ..handlers.registry import class_names
 from ..steps import targets
-from ..steps.outcomes import Fail
+from ..steps.choose import Choose
+from ..steps.goto import Goto
 from ..values import checks, codec
 from .base import BuilderBase, TargetRef
 
@@ -20,7 +21,7 @@ Error = type[BaseException] | str
 class Routes(BuilderBase):
     def goto(self, target: TargetRef, name: str | None = None) -> Self:
         """Go to a step's name, ``NEXT``, ``END`` or ``CANCEL``, or through a handler or a builder."""
-        return self._add(steps.Goto, name, target=self._target("goto's target", target))
+        return self._add(Goto, name, target=self._target("goto's target", target))
 
     def choose(
         self,
@@ -31,14 +32,11 @@ class Routes(BuilderBase):
         name: str | None = None,
     ) -> Self:
         """Go to the target for the value at the path ``on``, or for the value that ``on(state)`` returns."""
-        if (
-            not isinstance(cases, Mapping)
-            or not cases
-            or not all(isinstance(getattr(key, "value", key), str | int | None) for key in cases)
-        ):
+        values = [getattr(key, "value", key) for key in cases] if isinstance(cases, Mapping) else []
+        if not values or not all(isinstance(value, str | int | None) for value in values):
             raise checks.wrong("cases", "a dict from text, integers, booleans or None to targets", cases)
         return self._add(
-            steps.Choose,
+            Choose,
             name,
             **({"handler": self._registry.name_of(on)} if callable(on) else {"path": checks.path("on", on)}),
             cases=[
@@ -67,16 +65,16 @@ class Routes(BuilderBase):
             )
         route = {
             "classes": [failure.raised[0] for failure in failures if failure.raised],
-            "names": [failure.error for failure in failures if not failure.raised],
+            "names": [failure.name for failure in failures if not failure.raised],
             "target": self._target("on_error's target", target),
             "error_key": checks.state_key("error_key", error_key),
         }
         return self._with(steps=(*earlier, replace(last, error_routes=[*last.error_routes, route])))
 
 
-def _as_failure(step_name: str, error: object) -> Fail:
+def _as_failure(step_name: str, error: object) -> Failure:
     if isinstance(error, type) and issubclass(error, BaseException):
-        return Fail(error.__name__, raised=class_names(error))
+        return Failure(FailureKind.EXCEPTION, "", exception=error.__name__, raised=class_names(error))
     if not isinstance(error, str) or not error.replace(".", "_").isidentifier():
         expected = "an exception class, the name of one, or a tuple of those"
         raise checks.wrong(f"What on_error catches at step {step_name!r}", expected, error)
@@ -85,4 +83,4 @@ def _as_failure(step_name: str, error: object) -> Fail:
             f"on_error at step {step_name!r} cannot catch {error}, which always stops the run. "
             "Use on_failure."
         )
-    return Fail(error)
+    return Failure(FailureKind.EXCEPTION, "", exception=error)

@@ -5,10 +5,10 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import steps
 from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
 from ..model import WaitMode, WaitModeName
+from ..steps.signals import WaitForApproval, WaitForDecision, WaitForInput, WaitForSignal, WaitForSignals
 from ..values import checks, records
 from ..values.checks import Seconds
 from .base import BuilderBase, Payload, Reminders, TargetRef, encoded
@@ -29,7 +29,7 @@ class SignalSteps(BuilderBase):
     ) -> Self:
         """Wait for a signal. Its data goes under ``result_key``, or else merges into the state."""
         options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
-        return self._add(steps.WaitForSignal, name, signals=[signal_name], **options)
+        return self._add(WaitForSignal, name, signals=[signal_name], **options)
 
     def wait_for_signals(
         self,
@@ -50,7 +50,7 @@ class SignalSteps(BuilderBase):
         options = self._options(
             result_key, timeout, on_timeout, reminders, match_payload, correlation_key, mode
         )
-        return self._add(steps.WaitForSignals, name, signals=list(signal_names), **options)
+        return self._add(WaitForSignals, name, signals=list(signal_names), **options)
 
     def wait_for_approval(
         self,
@@ -66,7 +66,7 @@ class SignalSteps(BuilderBase):
     ) -> Self:
         """Wait for ``approve_workflow``. ``reject_workflow`` fails the run."""
         options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
-        return self._add(steps.WaitForApproval, name, signals=[signal_name], **options)
+        return self._add(WaitForApproval, name, signals=[signal_name], **options)
 
     def wait_for_input(
         self,
@@ -82,7 +82,7 @@ class SignalSteps(BuilderBase):
     ) -> Self:
         """Wait for ``submit_workflow_input``."""
         options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
-        return self._add(steps.WaitForInput, name, signals=[signal_name], **options)
+        return self._add(WaitForInput, name, signals=[signal_name], **options)
 
     def wait_for_decision(
         self,
@@ -102,7 +102,7 @@ class SignalSteps(BuilderBase):
         options = self._options(
             result_key, timeout, on_timeout, reminders, match_payload, correlation_key, "any"
         )
-        return self._add(steps.WaitForDecision, name, signals=signals, **options)
+        return self._add(WaitForDecision, name, signals=signals, **options)
 
     def on_signal(
         self, signal_name: str, handler: HandlerRef | None = None, *, result_key: str | None = None
@@ -110,9 +110,8 @@ class SignalSteps(BuilderBase):
         """Take this signal at any point of the run, with ``handler(state, data)`` or by merging its data."""
         name, earlier = checks.name("A signal's name", signal_name), self._plan.signal_handlers or {}
         if name in earlier:
-            raise DefinitionError(
-                f"Workflow {self._plan.name!r} already has on_signal({name!r}). Keep one of them."
-            )
+            message = f"Workflow {self._plan.name!r} already has on_signal({name!r}). Keep one of them."
+            raise DefinitionError(message)
         taking = {
             "handler": None if handler is None else self._registry.name_of(handler),
             "result_key": None if result_key is None else checks.state_key("result_key", result_key),

@@ -5,9 +5,13 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .. import steps
 from ..handlers.registry import HandlerRef
 from ..model import ForEachMode, ForEachModeName
+from ..steps.delay import Delay
+from ..steps.for_each import ForEach
+from ..steps.parallel import Parallel
+from ..steps.repeat import Repeat
+from ..steps.then import Then
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase, encoded
@@ -16,13 +20,13 @@ from .base import BuilderBase, encoded
 class WorkSteps(BuilderBase):
     def then(self, handler: HandlerRef, name: str | None = None) -> Self:
         """Run ``handler(state)`` and merge the dict that it returns into the state."""
-        return self._add(steps.Then, name, handler=self._registry.name_of(handler))
+        return self._add(Then, name, handler=self._registry.name_of(handler))
 
     def parallel(self, handlers: Sequence[HandlerRef | BuilderBase], name: str | None = None) -> Self:
         """Run the handlers and legs side by side on the same state, and merge their outputs in this order."""
         if not isinstance(handlers, list | tuple):
             raise checks.wrong("handlers", "a list of handlers", handlers)
-        return self._add(steps.Parallel, name, branches=[self._branch(one) for one in handlers])
+        return self._add(Parallel, name, branches=[self._branch(one) for one in handlers])
 
     def _branch(self, given: HandlerRef | BuilderBase) -> str | Mapping[str, Any]:
         return given._as_child() if isinstance(given, BuilderBase) else self._registry.name_of(given)
@@ -44,7 +48,7 @@ class WorkSteps(BuilderBase):
     ) -> Self:
         """Run ``handler(state, item, index)``, or a leg, for each item of ``state[items_key]``."""
         return self._add(
-            steps.ForEach,
+            ForEach,
             name,
             items_key=items_key,
             handler=self._branch(handler),
@@ -94,16 +98,9 @@ class WorkSteps(BuilderBase):
         max_iterations: int | None,
         name: str | None,
     ) -> Self:
-        return self._add(
-            steps.Repeat,
-            name,
-            target=target,
-            until=until,
-            state_key=state_key,
-            expected=encoded("expected", expected),
-            condition=None if condition is None else self._registry.name_of(condition),
-            max_iterations=max_iterations,
-        )
+        fields = {"target": target, "until": until, "state_key": state_key, "max_iterations": max_iterations}
+        asks = None if condition is None else self._registry.name_of(condition)
+        return self._add(Repeat, name, expected=encoded("expected", expected), condition=asks, **fields)
 
     def delay(
         self,
@@ -117,4 +114,4 @@ class WorkSteps(BuilderBase):
     ) -> Self:
         """Wait for the sum of the arguments, or until the moment in ``state[until_key]``."""
         length = checks.duration("delay", seconds, minutes, hours, days)
-        return self._add(steps.Delay, name, seconds=length, until_key=until_key)
+        return self._add(Delay, name, seconds=length, until_key=until_key)

@@ -1,12 +1,15 @@
 """The steps that start other workflows and wait for them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from typing_extensions import Self
 
-from .. import steps
 from ..model import WaitMode, WaitModeName
+from ..steps.run_workflow import RunWorkflow
+from ..steps.start_workflows import StartWorkflows
+from ..steps.wait_for_workflows import WaitForWorkflows
 from ..values import checks
 from ..values.checks import Seconds
 from .base import BuilderBase, Reminders, TargetRef
@@ -18,7 +21,7 @@ class WorkflowSteps(BuilderBase):
 
         With ``compensate``, undoing this run also undoes a child that has completed.
         """
-        return self._add(steps.RunWorkflow, name, workflow=_as_child(workflow), compensate=bool(compensate))
+        return self._add(RunWorkflow, name, workflow=_as_child(workflow), compensate=bool(compensate))
 
     def start_workflows(
         self,
@@ -32,16 +35,9 @@ class WorkflowSteps(BuilderBase):
         name: str | None = None,
     ) -> Self:
         """Start an independent run for each item of ``state[items_key]``, and store their ids."""
-        return self._add(
-            steps.StartWorkflows,
-            name,
-            items_key=items_key,
-            workflow=_as_child(workflow),
-            result_key=result_key,
-            payload_key=payload_key,
-            inherit_state=bool(inherit_state),
-            group_key=group_key,
-        )
+        keys = {"items_key": items_key, "result_key": result_key, "payload_key": payload_key}
+        child = {"workflow": _as_child(workflow), "inherit_state": bool(inherit_state)}
+        return self._add(StartWorkflows, name, group_key=group_key, **keys, **child)
 
     def start_agents(
         self,
@@ -55,15 +51,8 @@ class WorkflowSteps(BuilderBase):
         name: str | None = None,
     ) -> Self:
         """``start_workflows`` with the defaults that ``wait_for_agents`` expects."""
-        return self.start_workflows(
-            items_key,
-            workflow,
-            result_key,
-            payload_key=payload_key,
-            inherit_state=inherit_state,
-            group_key=group_key,
-            name=name,
-        )
+        start = partial(self.start_workflows, items_key, workflow, result_key, name=name)
+        return start(payload_key=payload_key, inherit_state=inherit_state, group_key=group_key)
 
     def wait_for_workflow(
         self,
@@ -78,7 +67,7 @@ class WorkflowSteps(BuilderBase):
         """Wait for the run with this id, or with the id in this state key, to complete."""
         which = _which(workflow if isinstance(workflow, str) else [workflow])
         options = self._wait_options("all", result_key, timeout, on_timeout, reminders)
-        return self._add(steps.WaitForWorkflows, name, single=True, **which, **options)
+        return self._add(WaitForWorkflows, name, single=True, **which, **options)
 
     def wait_for_workflows(
         self,
@@ -94,7 +83,7 @@ class WorkflowSteps(BuilderBase):
     ) -> Self:
         """Wait for runs to complete. ``result_key`` gets ``{str(id): state}``."""
         options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
-        return self._add(steps.WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
+        return self._add(WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
 
     def wait_for_agents(
         self,
@@ -109,16 +98,8 @@ class WorkflowSteps(BuilderBase):
         reminders: Reminders | None = None,
     ) -> Self:
         """``wait_for_workflows`` with the defaults that fit ``start_agents``."""
-        return self.wait_for_workflows(
-            workflows,
-            mode,
-            result_key,
-            quorum=quorum,
-            name=name,
-            timeout=timeout,
-            on_timeout=on_timeout,
-            reminders=reminders,
-        )
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
+        return self._add(WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
 
     def wait_for_workflow_group(
         self,
@@ -134,7 +115,7 @@ class WorkflowSteps(BuilderBase):
     ) -> Self:
         """Wait for the runs that ``start_workflows`` started with this ``group_key``."""
         options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
-        return self._add(steps.WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
+        return self._add(WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
 
     def wait_for_agent_group(
         self,
@@ -149,16 +130,8 @@ class WorkflowSteps(BuilderBase):
         reminders: Reminders | None = None,
     ) -> Self:
         """``wait_for_workflow_group`` with the defaults that fit ``start_agents``."""
-        return self.wait_for_workflow_group(
-            group_key,
-            mode,
-            quorum,
-            result_key,
-            name=name,
-            timeout=timeout,
-            on_timeout=on_timeout,
-            reminders=reminders,
-        )
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
+        return self._add(WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
 
 
 def _which(workflows: object) -> dict[str, Any]:

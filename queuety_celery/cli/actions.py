@@ -13,9 +13,7 @@ from .app import as_operator, pass_queuety
 from .arguments import JSON_FILE, data_options, find_run, find_step, json_option, read_json
 from .runs import find_template
 
-signal_option = click.option(
-    "--signal", metavar="NAME", help="The signal, if not the one that the gate expects."
-)
+signal_option = click.option("--signal", metavar="NAME", help="The signal, if not the gate's own.")
 
 
 def print_status(queuety: Queuety, run_id: int, as_json: bool) -> None:

@@ -26,9 +26,8 @@ class AppOption:
     @property
     def app(self) -> Celery:
         if not self.name:
-            raise click.UsageError(
-                "Name your Celery app before the command, as in: queuety -A shop status 42"
-            )
+            message = "Name your Celery app before the command, as in: queuety -A shop status 42"
+            raise click.UsageError(message)
         try:
             found = find_app(self.name)
         except Exception as error:
@@ -49,9 +48,8 @@ def _find_queuety(app: Celery) -> Queuety:
         raise Failure(f"Cannot import the app's task modules: {describe(error)}") from None
     queuety = attached_to(app)
     if queuety is None:
-        raise click.ClickException(
-            "This Celery app has no Queuety. Add `queuety = Queuety(app, url)` where the app is made."
-        )
+        message = "This Celery app has no Queuety. Add `queuety = Queuety(app, url)` where the app is made."
+        raise click.ClickException(message)
     return queuety
 
 

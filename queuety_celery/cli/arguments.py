@@ -3,7 +3,6 @@
 import functools
 import json
 import sys
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import click
 
 from ..admin import Admin
 from ..client import Queuety
+from ..values import codec
 from . import output
 from .exits import Exit, Failure
 
@@ -39,10 +39,8 @@ def find_run(queuety: Queuety, given: str) -> int:
         )
     found = queuety.list_workflows(idempotency_key=key)
     if not found:
-        raise Failure(
-            f"No run has the key {key!r}. Check its case and spaces; or the run was purged.",
-            Exit.NOT_FOUND,
-        )
+        message = f"No run has the key {key!r}. Check its case and spaces; or the run was purged."
+        raise Failure(message, Exit.NOT_FOUND)
     if len(found) > 1:
         choices = ", ".join(f"{run.workflow_id} ({run.name}, {run.status})" for run in found)
         raise Failure(f"Several workflows have a run with the key {key!r}. Use an id: {choices}.", Exit.USAGE)
@@ -57,16 +55,9 @@ def find_step(queuety: Queuety, run_id: int, given: str) -> int | str:
     )
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} appears twice in one object")
-    return found
-
-
 def parse_json(raw: bytes, source: str) -> Any:
     try:
-        return json.loads(raw, object_pairs_hook=_without_repeats)
+        return json.loads(raw, object_pairs_hook=codec.without_repeats)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         if not error.doc.strip():

@@ -67,16 +67,14 @@ def _on_filter(
         confirm(f"{operation.verb.capitalize()} {everything}?")
     try:
         with as_operator(), output.progress_bar() as bar:
-            for _ in bar.track(
-                bulk.apply(queuety, operation, wanted, report), len(ids), description=operation.name
-            ):
+            applying = bulk.apply(queuety, operation, wanted, report)
+            for _ in bar.track(applying, len(ids), description=operation.name):
                 pass
     finally:  # after Ctrl-C or an outage, the operator most needs to know how far it got
         _print_report(operation, report, as_json)
     if report.refused:
-        raise Failure(
-            f"Could not {operation.verb} {output.counted(len(report.refused), 'run')}.", Exit.REFUSED
-        )
+        refused = output.counted(len(report.refused), "run")
+        raise Failure(f"Could not {operation.verb} {refused}.", Exit.REFUSED)
 
 
 def _print_report(operation: Operation, report: Report, as_json: bool) -> None:
@@ -86,9 +84,8 @@ def _print_report(operation: Operation, report: Report, as_json: bool) -> None:
     for refusal in report.refused:
         output.note(str(refusal["error"]))
     skipped = f" Skipped {len(report.skipped):,} that no longer matched." if report.skipped else ""
-    click.echo(
-        f"{operation.done} {len(report.changed):,} of {output.counted(len(report.matched), 'run')}.{skipped}"
-    )
+    matched = output.counted(len(report.matched), "run")
+    click.echo(f"{operation.done} {len(report.changed):,} of {matched}.{skipped}")
 
 
 COMMANDS = [_command(operation) for operation in bulk.OPERATIONS]

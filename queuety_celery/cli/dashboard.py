@@ -2,6 +2,7 @@
 
 import os
 import socket
+from typing import Any
 
 import click
 
@@ -46,9 +47,8 @@ def dashboard(
         from ..dashboard import create_app
         from ..dashboard.guard import is_loopback
     except ModuleNotFoundError:
-        raise click.ClickException(
-            "The dashboard needs Flask and waitress: pip install 'queuety_celery[dashboard]'"
-        ) from None
+        message = "The dashboard needs Flask and waitress: pip install 'queuety_celery[dashboard]'"
+        raise click.ClickException(message) from None
     credentials = _credentials()
     family, address = _resolve(host)
     if credentials is None and (allowed_hosts or not is_loopback(address)):
@@ -58,12 +58,9 @@ def dashboard(
         )
     is_everywhere = address in ("0.0.0.0", "::")
     name = "localhost" if is_everywhere else f"[{address}]" if ":" in host else host
+    hosts = [*allowed_hosts, name]
     app = create_app(
-        queuety,
-        credentials=credentials,
-        allowed_hosts=[*allowed_hosts, name],
-        read_only=read_only,
-        flower_url=flower_url,
+        queuety, credentials=credentials, allowed_hosts=hosts, read_only=read_only, flower_url=flower_url
     )
     Admin(queuety).check_schema()
     try:
@@ -75,13 +72,8 @@ def dashboard(
         ) from None
     prefix = f"/{url_prefix.strip('/')}".rstrip("/")
     # The guard must see a proxy's headers, to know that the visitor is not local.
-    server = create_server(
-        app,
-        sockets=[listener],
-        url_prefix=prefix,
-        clear_untrusted_proxy_headers=False,
-        max_request_body_size=65536,
-    )
+    options: dict[str, Any] = {"clear_untrusted_proxy_headers": False, "max_request_body_size": 65536}
+    server = create_server(app, sockets=[listener], url_prefix=prefix, **options)
     click.echo(printable(f"The dashboard is at http://{name}:{listener.getsockname()[1]}{prefix}/"))
     if is_everywhere and not allowed_hosts:
         click.echo("Other machines need --allowed-host, with the name that they reach it by.", err=True)

@@ -45,13 +45,10 @@ class EventPrinter:
             event.note,
             event.actor and f"by {event.actor}",
         ]
-        self._console.print(
-            Text.assemble(
-                (f"{event.created_at:%H:%M:%S}  ", "dim"),
-                (f"{output.one_line(event.kind):<22}  ", output.colour_of(event.kind)),
-                "  ".join(output.one_line(fact) for fact in facts if fact),
-            )
-        )
+        time = (f"{event.created_at:%H:%M:%S}  ", "dim")
+        kind = (f"{output.one_line(event.kind):<22}  ", output.colour_of(event.kind))
+        rest = "  ".join(output.one_line(fact) for fact in facts if fact)
+        self._console.print(Text.assemble(time, kind, rest))
         for detail in self._details(event):
             self._console.print(Padding.indent(detail, _INDENT))
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import click
-from rich.text import Text
 
 from ..client import Queuety
 from ..inspection.wording import path_words
@@ -54,15 +53,8 @@ def set_limit(
 
 
 def _print(found: Sequence[LimitStatus]) -> None:
-    rows = [
-        (
-            *(limit.name, limit.concurrency, limit.rate, path_words(limit.per), path_words(limit.fair_by)),
-            *(limit.running, limit.waiting, "override" if limit.overridden else "code"),
-        )
-        for limit in found
-    ]
-    if console := output.terminal():
-        output.print_table(console, _HEADERS, [[Text(output.one_line(cell)) for cell in row] for row in rows])
-    else:
-        for row in (_HEADERS, *rows):
-            output.print_row(row)
+    rows = []
+    for one in found:
+        declared = (one.name, one.concurrency, one.rate, path_words(one.per), path_words(one.fair_by))
+        rows.append((*declared, one.running, one.waiting, "override" if one.overridden else "code"))
+    output.print_rows(_HEADERS, rows)

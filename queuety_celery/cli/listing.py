@@ -14,12 +14,7 @@ from ..bulk import Filter
 from ..client import Queuety
 from ..errors import QueuetyError
 from ..inspection.filters import parse_moment, parse_where
-from ..model import (
-    COMPENSATION_STATES,
-    WaitType,
-    WorkflowStatus,
-    WorkflowSummary,
-)
+from ..model import COMPENSATION_STATES, WaitType, WorkflowStatus, WorkflowSummary
 from . import output
 from .app import pass_queuety
 from .arguments import json_option
@@ -67,9 +62,8 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--wait-type", type=click.Choice(get_args(WaitType)), help="What the run waits for.")
     @functools.wraps(command)
     def with_filter(queuety: Queuety, **arguments: Any) -> None:
-        wanted = Filter(
-            **{field.name: arguments.pop(field.name) for field in fields(Filter) if field.name in arguments}
-        )
+        names = [field.name for field in fields(Filter) if field.name in arguments]
+        wanted = Filter(**{name: arguments.pop(name) for name in names})
         command(queuety, wanted=wanted, **arguments)
 
     return with_filter
@@ -116,12 +110,6 @@ def _cells(run: WorkflowSummary, console: Console) -> list[Text]:
     status = Text(run.status.value, output.colour_of(run.status))
     if run.compensation:
         status.append(f"\nundo {run.compensation}", output.colour_of(run.compensation))
-    return [
-        Text(str(run.workflow_id), "bold"),
-        clipped(run.name),
-        clipped(run.idempotency_key),
-        status,
-        clipped(run.current_step_name),
-        Text(output.span(output.age(run.created_at))),
-        Text(output.one_line(run.error, 50)),
-    ]
+    names = clipped(run.name), clipped(run.idempotency_key)
+    age, error = Text(output.span(output.age(run.created_at))), Text(output.one_line(run.error, 50))
+    return [Text(str(run.workflow_id), "bold"), *names, status, clipped(run.current_step_name), age, error]

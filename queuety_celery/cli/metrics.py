@@ -41,9 +41,8 @@ def metrics(queuety: Queuety, host: str, port: int, timeout: float) -> None:
     try:
         server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
-        raise click.ClickException(
-            f"Cannot listen on {host!r}, port {port}: {error}. Choose another --host or --port."
-        ) from None
+        message = f"Cannot listen on {host!r}, port {port}: {error}. Choose another --host or --port."
+        raise click.ClickException(message) from None
     stopping = threading.Event()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: stopping.set())

@@ -14,6 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
+from ..inspection.wording import moment as moment
+
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
@@ -87,10 +89,6 @@ def age(then: datetime) -> float:
     return (datetime.now(timezone.utc) - then).total_seconds()
 
 
-def moment(then: datetime) -> str:
-    return f"{then:%Y-%m-%d %H:%M:%S} UTC"
-
-
 def moment_from_now(then: datetime) -> str:
     seconds = age(then)
     return f"{moment(then)} ({f'{span(seconds)} ago' if seconds >= 0 else f'in {span(-seconds)}'})"
@@ -115,9 +113,8 @@ def terminal() -> Console | None:
 def progress_bar() -> Progress:
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    )
+    is_hidden = not console.is_terminal
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=is_hidden)
 
 
 def print_fields(fields: dict[str, Any]) -> None:
@@ -138,6 +135,14 @@ def print_fields(fields: dict[str, Any]) -> None:
 def print_row(values: Iterable[Any]) -> None:
     """For ``grep`` and ``cut``: tabs and line breaks inside a value are escaped."""
     click.echo("\t".join(map(one_line, values)))
+
+
+def print_rows(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    if console := terminal():
+        print_table(console, headers, [[Text(one_line(value)) for value in row] for row in rows])
+    else:
+        for row in (headers, *rows):
+            print_row(row)
 
 
 def print_table(console: Console, headers: Sequence[str], rows: Sequence[Sequence[Text]]) -> None:

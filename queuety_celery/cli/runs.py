@@ -4,12 +4,11 @@ from functools import partial
 from pathlib import Path
 
 import click
-from rich.text import Text
 
 from ..admin import Admin
 from ..builder import WorkflowBuilder
 from ..client import Queuety
-from ..inspection import redacted
+from ..inspection import following, redacted
 from ..inspection.graph import mermaid
 from ..model import Artifact
 from ..values import codec
@@ -84,9 +83,8 @@ def artifacts(queuety: Queuety, run: str, key: str | None, path: Path | None, as
     if key is None:
         _list_artifacts([redact(one) for one in queuety.workflow_artifacts(run_id)], as_json)
     elif (found := queuety.workflow_artifact(run_id, key)) is None:
-        raise Failure(
-            f"Workflow {run_id} has no artifact {key!r}. Leave KEY out to list them.", Exit.NOT_FOUND
-        )
+        message = f"Workflow {run_id} has no artifact {key!r}. Leave KEY out to list them."
+        raise Failure(message, Exit.NOT_FOUND)
     elif path:
         path.write_bytes(_as_file(redact(found).content))
     elif as_json:
@@ -109,16 +107,10 @@ def _list_artifacts(found: list[Artifact], as_json: bool) -> None:
     rows = [
         [a.key, a.kind, len(_as_file(a.content)), a.step_name, output.moment(a.updated_at)] for a in found
     ]
-    if not rows:
-        output.note("The run has no artifacts.")
-    elif console := output.terminal():
-        output.print_table(
-            console, headers, [[Text(output.one_line(value)) for value in row] for row in rows]
-        )
+    if rows:
+        output.print_rows(headers, rows)
     else:
-        output.print_row(headers)
-        for row in rows:
-            output.print_row(row)
+        output.note("The run has no artifacts.")
 
 
 def find_template(queuety: Queuety, name: str) -> WorkflowBuilder:
@@ -140,7 +132,7 @@ def graph(queuety: Queuety, run: str | None, template: str | None) -> None:
     """Print a run or a template as a Mermaid flowchart."""
     if run is not None and template is None:
         reader = Admin(queuety).inspector.run(find_run(queuety, run))
-        chart = mermaid(reader.definition, reader.step_marks())
+        chart = mermaid(reader.definition, following.step_marks(reader.view))
     elif template is not None and run is None:
         chart = mermaid(Admin(queuety).definition_of(find_template(queuety, template)))
     else:

@@ -10,9 +10,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from ..inspection.following import Chunk
 from ..inspection.run_reader import BranchCounts
-from ..model import Explanation, WorkflowEvent, WorkflowState
+from ..model import Explanation, WorkflowEvent, WorkflowState, WorkflowUpdate
 from . import events, output
 from .status import sentence, summary
 
@@ -38,25 +37,19 @@ class Screen:
         self._end_line()
         events.print_event_row(event)
 
-    def chunk(self, chunk: Chunk) -> None:
+    def chunk(self, chunk: WorkflowUpdate) -> None:
         # The margin keeps streamed text from passing for an event.
-        for piece in output.printable(chunk.text).splitlines(keepends=True):
+        for piece in output.printable(chunk.text or "").splitlines(keepends=True):
             click.echo(piece if self._in_line else _MARGIN + piece, nl=False)
             self._in_line = not piece.endswith("\n")
 
     def status(self, now: StatusUpdate) -> None:
-        facts = [
-            now.run.status,
-            now.run.current_step_name,
-            now.words,
-            now.explanation.cause,
-            now.explanation.message,
-        ]
+        run, explanation = now.run, now.explanation
+        facts = [run.status, run.current_step_name, now.words, explanation.cause, explanation.message]
         if facts != self._last and not self._in_line:
             self._last = facts
-            output.print_row(
-                [datetime.now(timezone.utc).isoformat(timespec="milliseconds"), "status", *facts]
-            )
+            moment = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+            output.print_row([moment, "status", *facts])
 
     def end(self, run: WorkflowState, explanation: Explanation) -> None:
         pass
@@ -77,19 +70,15 @@ class JsonScreen(Screen):
     def event(self, event: WorkflowEvent) -> None:
         self._print("event", vars(event))
 
-    def chunk(self, chunk: Chunk) -> None:
-        self._print("chunk", vars(chunk))
+    def chunk(self, chunk: WorkflowUpdate) -> None:
+        self._print("chunk", {"step_name": chunk.step_name, "text": chunk.text})
 
     def status(self, now: StatusUpdate) -> None:
         self.end(now.run, now.explanation)
 
     def end(self, run: WorkflowState, explanation: Explanation) -> None:
-        values = {
-            **summary(run),
-            "waiting_for": run.waiting_for,
-            "progress": run.progress,
-            "explanation": explanation,
-        }
+        facts = {"waiting_for": run.waiting_for, "progress": run.progress, "explanation": explanation}
+        values = {**summary(run), **facts}
         if values != self._last:
             self._last = values
             self._print("status", values)
@@ -114,8 +103,8 @@ class TerminalScreen(Screen):
         self._end_line()
         self._events.print(event)
 
-    def chunk(self, chunk: Chunk) -> None:
-        *lines, pending = (self._pending + output.printable(chunk.text)).split("\n")
+    def chunk(self, chunk: WorkflowUpdate) -> None:
+        *lines, pending = (self._pending + output.printable(chunk.text or "")).split("\n")
         width = max(self._console.width - len(_MARGIN), 1)
         while len(pending) > width:
             cut = pending.rfind(" ", 0, width) + 1 or width
@@ -126,15 +115,11 @@ class TerminalScreen(Screen):
             self._console.print(Text("\n".join(_MARGIN + line for line in lines)))
 
     def status(self, now: StatusUpdate) -> None:
-        footer: list[RenderableType] = [
-            Text(sentence(now.run), "bold"),
-            Text(output.one_line(now.explanation.message)),
-            Text(output.one_line(now.words)),
-        ]
+        footer: list[RenderableType] = [Text(sentence(now.run), "bold")]
+        footer += [Text(output.one_line(now.explanation.message)), Text(output.one_line(now.words))]
         if now.branches:
-            footer.append(
-                ProgressBar(now.branches.total, now.branches.succeeded + now.branches.failed, width=50)
-            )
+            ended = now.branches.succeeded + now.branches.failed
+            footer.append(ProgressBar(now.branches.total, ended, width=50))
         self._footer = footer
 
     def close(self) -> None:

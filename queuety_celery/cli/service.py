@@ -17,7 +17,7 @@ from .arguments import json_option
 @pass_queuety
 def migrate(queuety: Queuety) -> None:
     """Create or upgrade the tables."""
-    queuety.migrate()
+    Admin(queuety).migrate(output.note)
     click.echo(f"The workflow tables in {Admin(queuety).database_name} are up to date.")
 
 

@@ -8,24 +8,14 @@ from typing import Any
 
 from rich.text import Text
 
+from ..inspection.following import expected_data
 from ..inspection.jobs import JobSummary
 from ..inspection.run_reader import RunReader
 from ..model import Explanation, WorkflowState, WorkflowSummary
 from . import output
 
 MOST_JOBS = 5
-_JOB_KEYS = (
-    "name",
-    "branch",
-    "status",
-    "attempts",
-    "queue",
-    "task_id",
-    "worker",
-    "due_at",
-    "error",
-    "progress",
-)
+_JOB_KEYS = ("name", "branch", "status", "attempts", "queue", "task_id", "worker", "due_at", "error")
 _CAUSES_FOR_DOCTOR = ("queued", "no_consumer", "no_relay", "worker_lost", "handler_missing")
 _MOST_KEYS, _MOST_NAMES, _MOST_CHARACTERS = 15, 10, 200
 _JOB_WORDS = {
@@ -44,7 +34,7 @@ def summary(run: WorkflowSummary) -> dict[str, Any]:
 
 
 def job_fields(job: JobSummary) -> dict[str, Any]:
-    return {key: getattr(job, key) for key in _JOB_KEYS}
+    return {key: getattr(job, key) for key in (*_JOB_KEYS, "progress")}
 
 
 def sentence(run: WorkflowSummary) -> str:
@@ -56,7 +46,7 @@ def sentence(run: WorkflowSummary) -> str:
 def status_fields(run: WorkflowState, reader: RunReader, *, full: bool) -> dict[str, Any]:
     most = None if full else _MOST_CHARACTERS
     step = run.current_step_name and f"{run.current_step_name} ({run.current_step + 1} of {run.total_steps})"
-    expected, jobs, explanation = reader.expected_data(), reader.jobs(MOST_JOBS), reader.explain()
+    expected, jobs, explanation = expected_data(reader.view), reader.jobs(MOST_JOBS), reader.explain()
     commands = _next_commands(run, explanation, jobs, needs_data=bool(expected))
     deadline = None if run.finished_at else run.budget["deadline"]
     return {

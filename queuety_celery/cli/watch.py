@@ -9,8 +9,8 @@ import click
 from ..admin import Admin
 from ..client import Queuety
 from ..errors import DatabaseUnavailable
-from ..inspection import following
 from ..inspection.run_reader import RunReader
+from ..inspection.updates import Cursor
 from ..model import WorkflowState, WorkflowStatus
 from . import output, screens, status
 from .app import pass_queuety
@@ -26,7 +26,7 @@ class _Watch:
         self._admin = Admin(queuety)
         self._inspector = self._admin.inspector
         self._screen = screen
-        self._follower = following.Follower()
+        self._cursor = Cursor()
         self._seen: object = None
         self._next_status = 0.0
         self.run: WorkflowState = self._admin.status(run_id)
@@ -34,11 +34,16 @@ class _Watch:
     def look(self) -> bool:
         """Show what is new, and say whether the run is over."""
         reader = self._inspector.run(self.run.workflow_id)
-        for news in reader.news(self._follower):
-            if isinstance(news, following.Chunk):
-                self._screen.chunk(news)
-            else:
-                self._screen.event(news)
+        while True:
+            page = reader.news(self._cursor)
+            self._cursor = page.cursor
+            for update in page.updates:
+                if update.event:
+                    self._screen.event(update.event)
+                else:
+                    self._screen.chunk(update)
+            if not page.is_full:
+                break
         if reader.is_over:
             self.run = self._admin.status(reader.id)
             if (self.run.status, self.run.compensation) != (reader.status, reader.compensation):
@@ -58,9 +63,8 @@ class _Watch:
             self._seen = (reader.revision, jobs)
         run, branches = self.run, reader.branches if reader.is_live else None
         if branches:
-            words = (
-                f"{branches.succeeded:,} of {branches.total:,} branches succeeded, {branches.failed:,} failed"
-            )
+            words = f"{branches.succeeded:,} of {branches.total:,} branches succeeded"
+            words += f", {branches.failed:,} failed"
         elif waiting := status.waiting(run):
             words = f"waiting {waiting}"
         elif run.progress is not None:

@@ -14,11 +14,7 @@ from ..errors import DefinitionError, SetupError
 from ..handlers.middleware import Middleware
 from ..handlers.registry import Handler
 from ..limit import Limit
-from ..model import (
-    BackoffName,
-    Priority,
-    PriorityName,
-)
+from ..model import BackoffName, Priority, PriorityName
 from ..transport import bootstep, task_step, tasks
 from ..values import checks, records
 from ..values.checks import Seconds
@@ -60,9 +56,8 @@ class Queuety(Reading, Signalling, Managing, Mending):
         if not isinstance(app, Celery):
             raise checks.wrong("Queuety's first argument", "your Celery app", type(app), SetupError)
         if attached_to(app) is not None:
-            raise SetupError(
-                "This Celery app already has a Queuety. Import that one instead of making another."
-            )
+            message = "This Celery app already has a Queuety. Import that one instead of making another."
+            raise SetupError(message)
         setattr(app, _ATTRIBUTE, self)
         super().__init__(app, url)
         self._templates: dict[str, WorkflowBuilder] = {}
@@ -112,7 +107,7 @@ class Queuety(Reading, Signalling, Managing, Mending):
         """Keep ``builder`` as a template under its name, replacing any earlier one."""
         if not isinstance(builder, WorkflowBuilder):
             raise checks.wrong("A template", "a builder from queuety.workflow(name)", builder)
-        self._templates[builder._definition().plan.name] = builder
+        self._templates[builder._definition.plan.name] = builder
         return builder
 
     def run_workflow(

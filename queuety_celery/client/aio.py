@@ -129,9 +129,8 @@ class AsyncQueuety:
         headers: Headers = None,
     ) -> list[int]:
         """As ``flow.dispatch_many``."""
-        return await _call(
-            _builder(flow).dispatch_many, payloads, keys=keys, connection=connection, headers=headers
-        )
+        dispatch = _builder(flow).dispatch_many
+        return await _call(dispatch, payloads, keys=keys, connection=connection, headers=headers)
 
     async def run_workflow(
         self,
@@ -168,14 +167,13 @@ class AsyncQueuety:
 
             def read(cursor: updates.Cursor, is_first: bool) -> updates.Page:
                 view = engine.view(id) if is_first else streams.patiently(partial(engine.view, id))
-                return updates.page(engine, view, cursor)
+                return streams.patiently(partial(updates.page, view, cursor))
 
             page = await watcher.read(partial(read, cursor, True))
             while True:
                 for update in page.updates:
                     yield update
-                if page.updates:
-                    cursor = updates.Cursor.parse(page.updates[-1].cursor)
+                cursor = page.cursor
                 if not page.is_full:
                     if page.is_over:
                         return

@@ -7,15 +7,13 @@ from celery import Celery
 from sqlalchemy import URL, Engine
 
 from ..engine.core import Engine as WorkflowEngine
-from ..engine.operations import (
-    held_signals,
-)
-from ..engine.transaction.change import Change, Transaction, not_found
+from ..engine.transaction import Change, Transaction, not_found
 from ..errors import QueuetyError
 from ..handlers.registry import Registry
 from ..inspection.inspector import Inspector
-from ..runtime import Runtime
+from ..operations import held_signals
 from ..transport.run_headers import RunHeaders
+from ..transport.runtime import Runtime
 from ..values import checks
 
 T = TypeVar("T")
@@ -29,6 +27,8 @@ class Client:
         self._run_headers = RunHeaders(app)
         self._built: list[Runtime] = []
         self._test_engine: WorkflowEngine | None = None
+        self._guard: Callable[[Change], None] | None = None
+        """Called with each run that a call changes, under its lock. It raises to refuse the call."""
 
     def _runtime(self) -> Runtime:
         # No lock, which a fork could inherit: if two threads race, both use the first.
@@ -59,7 +59,13 @@ class Client:
     def _change(
         self, id: int, operation: Callable[[Change], T], connection: Any = None, *, repeatable: bool = False
     ) -> T:
-        return self._write(lambda tx: operation(tx.lock(as_run_id(id))), connection, repeatable=repeatable)
+        def work(tx: Transaction) -> T:
+            change = tx.lock(as_run_id(id))
+            if self._guard:
+                self._guard(change)
+            return operation(change)
+
+        return self._write(work, connection, repeatable=repeatable)
 
 
 def as_run_id(value: object) -> int:
@@ -69,6 +75,5 @@ def as_run_id(value: object) -> int:
 
 
 def as_run_key(name: str, key: str) -> held_signals.RunKey:
-    return held_signals.RunKey.of(
-        checks.name("name", name, QueuetyError), checks.key("key", key, QueuetyError)
-    )
+    name, key = checks.name("name", name, QueuetyError), checks.key("key", key, QueuetyError)
+    return held_signals.RunKey.of(name, key)

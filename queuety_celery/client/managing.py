@@ -5,14 +5,8 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
-from ..engine.flow import artifacts
-from ..engine.operations import (
-    control,
-    export,
-    overrides,
-    purge,
-    rewinding,
-)
+from ..engine import artifacts
+from ..operations import control, export, overrides, purge, replaying, rewinding
 from ..values.checks import Seconds
 from .base import Client, as_run_id
 
@@ -60,7 +54,7 @@ class Managing(Client):
     def replay_workflow(self, data: Mapping[str, Any] | str | bytes, *, connection: Any = None) -> int:
         """Make a new run that goes on from an export, given as the document or as its JSON text."""
         run = export.open_document(data)
-        return self._write(lambda tx: export.replay(tx, run), connection, repeatable=False)
+        return self._write(lambda tx: replaying.replay(tx, run), connection, repeatable=False)
 
     def delete_workflow(self, id: int) -> None:
         """Erase a finished run, with its legs and its ``run_workflow`` children."""

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from ..builder import WorkflowBuilder
 from ..builder.base import Payload
-from ..engine.flow import launch
-from ..engine.operations import dispatching, mending, upgrading
+from ..engine import launch, limits
 from ..errors import InvalidPayload
+from ..operations import mending, upgrading
 from ..steps.outcomes import Advance
 from ..values import checks, records
 from ..values.state import public_entries
@@ -35,9 +35,9 @@ class Mending(Client):
         """Move the run to another definition, at the step with the same name."""
         if not isinstance(workflow, WorkflowBuilder):
             raise checks.wrong("workflow", "a builder from queuety.workflow(name)", workflow)
-        definition, why = workflow._definition(), _checked(reason)
+        definition, why = workflow._definition, _checked(reason)
         if definition.limits_runs:
-            dispatching.refuse_nested_limits(definition, self._registry)
+            limits.refuse_nesting(definition, self._registry)
         routes = launch.routes_for(definition, self._registry)
         self._change(id, lambda change: upgrading.upgrade(change, definition, routes, why))
 

@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from ..engine.flow import artifacts
-from ..engine.operations import (
-    history,
-)
+from ..engine import artifacts
 from ..errors import QueuetyError
-from ..inspection import reading, streams, updates
+from ..inspection import events, limits, reading, streams, updates
 from ..inspection.filters import Where
 from ..model import (
     Artifact,
@@ -25,6 +22,7 @@ from ..model import (
     WorkflowSummary,
     WorkflowUpdate,
 )
+from ..operations import history
 from ..store.queries import runs
 from ..values import checks
 from ..values.checks import Seconds
@@ -90,7 +88,7 @@ class Reading(Client):
 
     def workflow_timeline(self, id: int) -> list[WorkflowEvent]:
         """Everything that happened to the run, oldest first."""
-        return history.timeline(self._engine.view(as_run_id(id)))
+        return events.all_of(self._engine.view(as_run_id(id)))
 
     def workflow_signals(self, id: int) -> list[WorkflowSignal]:
         """Every signal that the run was sent, oldest first."""
@@ -108,7 +106,7 @@ class Reading(Client):
 
     def list_limits(self) -> list[LimitStatus]:
         """By name, each with the numbers that count now."""
-        return self._inspector.limits()
+        return limits.statuses(self._engine)
 
     def workflow_artifact(self, id: int, key: str) -> Artifact | None:
         """The run's artifact with this key, or None."""

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from ..engine.operations import (
-    held_signals,
-    signalling,
-)
-from ..engine.operations.signalling import NewSignal
 from ..errors import InvalidPayload, QueuetyError
+from ..operations import held_signals, signalling
+from ..operations.signalling import NewSignal
 from ..values import checks
 from ..values.checks import Seconds
 from .base import Client, as_run_key

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..admin import Admin, Sighting
+from ..admin import Admin, Seen
 from ..client import Queuety
 from ..errors import InvalidPayload
 from ..model import Explanation
@@ -50,18 +50,15 @@ ACTIONS = {
 
 
 def offered(explanation: Explanation) -> dict[str, Action]:
-    return {
-        name: action
-        for name, action in ACTIONS.items()
-        if action.method in explanation.actions and name not in mending.FORMS
-    }
+    buttons = {name: action for name, action in ACTIONS.items() if name not in mending.FORMS}
+    return {name: action for name, action in buttons.items() if action.method in explanation.actions}
 
 
 def perform(queuety: Queuety, run_id: int, name: str, form: Mapping[str, str]) -> None:
     action, visit = ACTIONS[name], addresses.number("activation", form)
     if (events := addresses.number("seen", form)) is not None:
         is_about_step = action.answers_gate or name in mending.FORMS
-        seen = Sighting(events, visit if is_about_step else None, despite_signals=name == "pause")
+        seen = Seen(events, visit if is_about_step else None, despite_signals=name == "pause")
         queuety = Admin(queuety).unless_moved(seen)
     if action.answers_gate:
         comment = form.get("comment", "").strip()

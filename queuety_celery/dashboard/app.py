@@ -13,6 +13,7 @@ from werkzeug.exceptions import HTTPException
 from ..admin import Admin, MovedOn, acting_as
 from ..client import Queuety
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
+from ..inspection import event_pages
 from ..values import checks
 from . import actions, addresses, bulk_page, formats, mending, notices, outages, run_list, run_page
 from .guard import Authenticate, Guard
@@ -49,12 +50,8 @@ def create_app(
     admin, guard = Admin(queuety), Guard(authenticate, credentials, allowed_hosts, read_only)
     app = Flask(__package__)
     app.config["MAX_CONTENT_LENGTH"] = 65536
-    app.jinja_options = {
-        "finalize": formats.visible,
-        "undefined": StrictUndefined,
-        "trim_blocks": True,
-        "lstrip_blocks": True,
-    }
+    app.jinja_options = {"finalize": formats.visible, "undefined": StrictUndefined}
+    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(formats.FILTERS)
     app.jinja_env.globals.update(here=addresses.here, read_only=read_only, flower_url=_flower(flower_url))
     app.jinja_env.globals.update(all_actions=actions.ACTIONS, admin=admin, mending=mending)
@@ -101,7 +98,7 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
 
     @app.get("/limits")
     def limits() -> ResponseReturnValue:
-        return render_template("limits.html", limits=admin.inspector.limits())
+        return render_template("limits.html", limits=queuety.list_limits())
 
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:
@@ -132,9 +129,8 @@ def _add_bulk_pages(app: Flask, queuety: Queuety) -> None:
         app.update_template_context(values)
         # Not stream_template: the server's thread sends the page, and this view runs in another.
         parts, context = app.jinja_env.get_template("bulk_progress.html").generate(values), copy_context()
-        return Response(
-            iter(partial(context.run, next, parts, None), None), headers={"X-Accel-Buffering": "no"}
-        )
+        body = iter(partial(context.run, next, parts, None), None)
+        return Response(body, headers={"X-Accel-Buffering": "no"})
 
 
 def _add_whole_values(app: Flask, admin: Admin) -> None:
@@ -142,9 +138,8 @@ def _add_whole_values(app: Flask, admin: Admin) -> None:
 
     def as_json(text: str) -> Response:
         # A lone surrogate becomes its JSON escape.
-        return Response(
-            text.encode(errors="backslashreplace"), content_type="application/json; charset=utf-8"
-        )
+        body = text.encode(errors="backslashreplace")
+        return Response(body, content_type="application/json; charset=utf-8")
 
     @app.get(f"{_RUN}/state")
     def state(run_id: int) -> Response:
@@ -158,7 +153,7 @@ def _add_whole_values(app: Flask, admin: Admin) -> None:
 
     @app.get(f"{_RUN}/outputs/<int(max={addresses.LARGEST_NUMBER}):number>")
     def output(run_id: int, number: int) -> Response:
-        if (text := admin.inspector.run(run_id).output_as_json(number)) is None:
+        if (text := event_pages.output_as_json(admin.inspector.run(run_id).view, number)) is None:
             abort(404, f"Event {number} of run {run_id} has no output.")
         return as_json(text)
 

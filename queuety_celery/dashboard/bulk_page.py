@@ -23,13 +23,8 @@ def preview(queuety: Queuety, name: str) -> dict[str, Any]:
     operation, wanted = OPERATIONS[name], _wanted()
     now = Admin(queuety).inspector.now()
     found = list(islice(operation.candidates(queuety, wanted), MOST_AT_ONCE + 1))
-    return {
-        "operation": operation,
-        "runs": found[:_SHOWN],
-        "ids": [run.workflow_id for run in found[:MOST_AT_ONCE]],
-        "has_more": len(found) > MOST_AT_ONCE,
-        "now": now,
-    }
+    ids, has_more = [run.workflow_id for run in found[:MOST_AT_ONCE]], len(found) > MOST_AT_ONCE
+    return {"operation": operation, "runs": found[:_SHOWN], "ids": ids, "has_more": has_more, "now": now}
 
 
 def _wanted() -> bulk.Filter:
@@ -43,9 +38,8 @@ class Progress:
 
     def __init__(self, queuety: Queuety, name: str, actor: str) -> None:
         words = request.form.get("ids", "").split()
-        if len(words) > MOST_AT_ONCE or not all(
-            word.isascii() and word.isdigit() and len(word) < 19 for word in words
-        ):
+        are_ids = all(word.isascii() and word.isdigit() and len(word) < 19 for word in words)
+        if len(words) > MOST_AT_ONCE or not are_ids:
             abort(400, "That is not the list of runs that the preview gave. Open the preview again.")
         self.operation = OPERATIONS[name]
         self.report = bulk.Report(matched=sorted(set(map(int, words))))

@@ -9,6 +9,7 @@ from ..definition import Definition
 from ..inspection.fan_outs import FanOut
 from ..inspection.jobs import JobSummary
 from ..inspection.route import Route
+from ..inspection.route import read as read_route
 from ..inspection.run_reader import Compensation, RunReader
 from ..model import WorkflowStatus
 from ..steps.base import Step
@@ -30,10 +31,7 @@ _UNDO_STATES = {"failed": "undo_failed", "running": "undoing", "done": "undone"}
 # How a step ends that neither times out nor fails.
 _ORDINARY = {"completed", "skipped", "interrupted"}
 _KINDS = {"then": "", "workflows": "wait for runs", "run_workflow": "child", "start_workflows": "start"}
-_STATES = {
-    WorkflowStatus.WAITING_FOR_SIGNAL: "waiting",
-    WorkflowStatus.WAITING_FOR_WORKFLOWS: "waiting",
-}
+_STATES = dict.fromkeys([WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS], "waiting")
 
 
 @dataclass(frozen=True)
@@ -110,12 +108,8 @@ def compensations(run: RunReader, jobs: Sequence[JobSummary]) -> list[Compensati
 
 def _undoing(undos: Sequence[Compensation]) -> dict[str, str]:
     """The state of each step that compensation has reached."""
-    return {
-        undo.step_name: state
-        for status, state in reversed(_UNDO_STATES.items())
-        for undo in undos
-        if undo.status == status
-    }
+    states = reversed(_UNDO_STATES.items())
+    return {undo.step_name: state for status, state in states for undo in undos if undo.status == status}
 
 
 def draw(
@@ -136,14 +130,11 @@ def draw(
     for box in boxes.values():
         box.top, top = top, top + box.height + _GAP
     middle = _BOX_WIDTH // 2
-    arrows = [
-        Arrow(
-            f"M{middle} {boxes[index].top + boxes[index].height}v{_GAP - 2}",
-            _went(route, index, below, _ORDINARY),
-        )
-        for index, below in pairwise(boxes)
-        if steps[index].falls_through and run.definition.step_after(index, None) == below
-    ]
+    arrows = []
+    for index, below in pairwise(boxes):
+        if steps[index].falls_through and run.definition.step_after(index, None) == below:
+            path = f"M{middle} {boxes[index].top + boxes[index].height}v{_GAP - 2}"
+            arrows.append(Arrow(path, _went(route, index, below, _ORDINARY)))
     jumps = _jumps(run, route, boxes)
     width = _BOX_WIDTH + 4 + _LANE * min(len(jumps), _MOST_LANES) + (14 if jumps else 0)
     return Drawing(list(boxes.values()), arrows + jumps, width, top - _GAP + 2, shown)
@@ -163,9 +154,8 @@ def _jumps(run: RunReader, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
         lane = _BOX_WIDTH + _LANE * (number % _MOST_LANES + 1)
         start, end = boxes[source].top + 34, boxes[target].top + 13
         turn = 8 if end > start else -8
-        path = (
-            f"M{_BOX_WIDTH} {start}H{lane - 8}q8 0 8 {turn}V{end - turn}q0 {turn} -8 {turn}H{_BOX_WIDTH + 2}"
-        )
+        path = f"M{_BOX_WIDTH} {start}H{lane - 8}q8 0 8 {turn}"
+        path += f"V{end - turn}q0 {turn} -8 {turn}H{_BOX_WIDTH + 2}"
         label_at = (lane + 4, (start + end) // 2)
         whys = reasons[source, target]
         true = [why for why, taken in whys.items() if taken]
@@ -279,7 +269,7 @@ def _parts(run: RunReader, index: int, state: str) -> list[Part]:
             outcomes = [one if run.is_live or one != "pending" else "unfinished" for one in outcomes]
         return _some([Part(*part) for part in zip_longest(names, outcomes, fillvalue="")])
     if index == run.step and (child := run.child()):
-        route, undoing = child.route(), _undoing(compensations(child, child.jobs(1)))
+        route, undoing = read_route(child.view, None), _undoing(compensations(child, child.jobs(1)))
         order, steps = child.definition.layout.order, child.definition.steps
         parts = [
             Part(steps[one].name, undoing.get(steps[one].name) or _state(child, route, one)) for one in order

@@ -114,11 +114,8 @@ class Guard:
             response.headers["Content-Security-Policy"] += "; script-src 'self'"
         if request.endpoint != "static":
             response.headers["Cache-Control"] = "no-store"
-        if (
-            request.endpoint in FORM_PAGES
-            and "csrf_token" in g
-            and request.cookies.get(_COOKIE) != g.csrf_token
-        ):
+        is_form = request.endpoint in FORM_PAGES and "csrf_token" in g
+        if is_form and request.cookies.get(_COOKIE) != g.csrf_token:
             path = f"{request.script_root}/"
             secure = request.is_secure or request.headers.get("X-Forwarded-Proto") == "https"
             response.set_cookie(

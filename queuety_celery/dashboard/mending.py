@@ -1,7 +1,6 @@
 """The forms that mend a run: which ones it gets, and what they do."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..client import Queuety
 from ..errors import DefinitionError, InvalidPayload
 from ..inspection.run_reader import RunReader
 from ..model import WorkflowStatus
+from ..values import codec
 
 
 def offered(admin: Admin, run: RunReader) -> list[str]:
@@ -53,16 +53,9 @@ def _reason(form: Mapping[str, str]) -> str:
 
 def _object(form: Mapping[str, str], field: str) -> dict[str, Any]:
     try:
-        value = json.loads(form.get(field, "").strip() or "{}", object_pairs_hook=_without_repeats)
+        value = json.loads(form.get(field, "").strip() or "{}", object_pairs_hook=codec.without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidPayload(f"The {field} must be valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InvalidPayload(f'The {field} must be a JSON object, such as {{"amount": 5}}.')
     return value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r:.80} is given twice")
-    return dict(pairs)

@@ -65,9 +65,8 @@ def read(queuety: Queuety) -> dict[str, Any]:
 
 def _counts(queuety: Queuety, scope: Filter) -> dict[str, Count]:
     if scope == Filter(name=scope.name, key=scope.key, parent_id=scope.parent_id):
-        return Admin(queuety).inspector.counts(
-            name=scope.name, idempotency_key=scope.key, parent_id=scope.parent_id
-        )
+        equal = {"name": scope.name, "idempotency_key": scope.key, "parent_id": scope.parent_id}
+        return Admin(queuety).inspector.counts(**equal)
     tally: Counter[str] = Counter()
     for run in islice(scope.runs(queuety), _MOST_FOUND_COUNTED):
         tally.update(["all", run.status.value, f"compensation_{run.compensation}"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from flask import request
 
-from ..inspection import fan_outs
+from ..inspection import attachments, fan_outs, route
 from ..inspection.inspector import Inspector
 from ..inspection.run_reader import RunReader
 from . import actions, addresses, drawing, timeline
@@ -33,8 +33,8 @@ def read(inspector: Inspector, run_id: int) -> dict[str, Any]:
     whole = addresses.choice("steps", ["all"]) is not None
     first_key = addresses.number("keys") or 0
     page = timeline.read(run)
-    route = run.route(page.step_history)
-    fans = run.fan_outs(route, _place("fan", "failures"))
+    taken = route.read(run.view, page.step_history)
+    fans = fan_outs.read(run.view, taken, _place("fan", "failures"))
     tone = _TONES.get(diagnosis.explanation.cause, "bad")
     children = inspector.runs(_CHILDREN, parent_id=run_id)
     return {
@@ -44,7 +44,7 @@ def read(inspector: Inspector, run_id: int) -> dict[str, Any]:
         "diagnosis": diagnosis,
         "tone": "waiting" if tone == "good" and any(fan.failed for fan in fans.values()) else tone,
         "actions": actions.offered(diagnosis.explanation),
-        "drawing": drawing.draw(run, route, undos, fans, whole=whole),
+        "drawing": drawing.draw(run, taken, undos, fans, whole=whole),
         "fan_outs": list(fans.values()),
         "failures_per_page": fan_outs.PAGE,
         "jobs": jobs,
@@ -60,15 +60,15 @@ def read(inspector: Inspector, run_id: int) -> dict[str, Any]:
 
 
 def _attachments(run: RunReader) -> dict[str, Any]:
-    first_artifact = addresses.number("artifacts") or 0
-    artifacts = run.artifacts(first_artifact, _ARTIFACTS + 1, request.args.get("artifact"))
-    signals = run.unused_signals(_SIGNALS + 1, addresses.number("signals"))
+    first = addresses.number("artifacts") or 0
+    artifacts = attachments.artifact_previews(run.view, first, _ARTIFACTS + 1, request.args.get("artifact"))
+    signals = attachments.unused_signals(run.view, _SIGNALS + 1, addresses.number("signals"))
     return {
-        "payload": run.payload(_PAYLOAD_KEYS),
+        "payload": attachments.payload(run.view, _PAYLOAD_KEYS),
         "artifacts": artifacts[:_ARTIFACTS],
-        "first_artifact": first_artifact,
+        "first_artifact": first,
         "has_more_artifacts": len(artifacts) > _ARTIFACTS,
-        "streams": run.streams(_STREAMS, _place("stream", "chunks")),
+        "streams": attachments.streams(run.view, _STREAMS, _place("stream", "chunks")),
         "signals": signals[:_SIGNALS],
         "has_older_signals": len(signals) > _SIGNALS,
     }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..inspection import event_pages
 from ..inspection.event_pages import PagedEvent
 from ..inspection.route import Numbered
 from ..inspection.run_reader import RunReader
@@ -11,17 +12,8 @@ from . import addresses
 
 PAGE = 50
 _SHORT = 25
-PROBLEMS = (
-    "attempt_failed",
-    "compensation_failed",
-    "failed",
-    "handler_missing",
-    "hook_failed",
-    "leg_failed",
-    "reminder_failed",
-    "step_failed",
-    "step_timed_out",
-)
+_FAILING = ("attempt", "compensation", "hook", "leg", "reminder", "step")
+PROBLEMS = ("failed", *(f"{what}_failed" for what in _FAILING), "handler_missing", "step_timed_out")
 _SELECTIONS: dict[str, dict[str, Any]] = {
     "all": {},
     "steps": {"without": ["branch_completed"]},
@@ -55,7 +47,7 @@ def read(run: RunReader) -> Timeline:
     before, after = addresses.number("before"), addresses.number("after")
     default = "all" if run.event_count <= _SHORT else "steps"
     selection = addresses.choice("events", _SELECTIONS) or default
-    found = run.events(PAGE + 1, before=before, after=after, **_SELECTIONS[selection])
+    found = event_pages.read(run.view, PAGE + 1, before=before, after=after, **_SELECTIONS[selection])
     if after is None:
         return Timeline(selection, found[-PAGE:], len(found) > PAGE, before is not None)
     return Timeline(selection, found[:PAGE], after > 0, len(found) > PAGE)

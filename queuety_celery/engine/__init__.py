@@ -1,1 +1,1 @@
-"""The rules of a run. It reads and writes through the store, and knows nothing of Celery."""
+"""What happens next in a run. It knows nothing of Celery, and reads no events."""

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
@@ -12,13 +12,12 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 @lru_cache(maxsize=4096)
-def _classes(target: Callable[..., Any], method: str) -> tuple[Any, Any]:
+def classes(target: Callable[..., Any], method: str) -> tuple[Any, Any]:
     """For the state, and for the item or the data. None where a plain value is wanted."""
     function: Any = getattr(target, method, None) if inspect.isclass(target) else target
     try:
-        parameters = [
-            one for one in inspect.signature(function).parameters.values() if one.kind in _POSITIONAL
-        ]
+        declared = inspect.signature(function).parameters.values()
+        parameters = [one for one in declared if one.kind in _POSITIONAL]
     except (TypeError, ValueError):
         return None, None
     if inspect.isclass(target) and inspect.isfunction(inspect.getattr_static(target, method)):
@@ -40,11 +39,8 @@ def _class_of(annotation: Any, function: Any) -> Any:
     return annotation if records.classes_in(annotation) else None
 
 
-def convert(
-    target: Callable[..., Any], method: str, state: Mapping[str, Any], extra: tuple[Any, ...]
-) -> tuple[Any, tuple[Any, ...]]:
+def convert(of_state: Any, of_second: Any, state: Any, extra: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """Raises ``records.Mismatch``."""
-    of_state, of_second = _classes(target, method)
     what, kind = "state", of_state
     try:
         typed = state if of_state is None else records.from_state(of_state, state)
@@ -52,7 +48,6 @@ def convert(
             what, kind = "item" if len(extra) > 1 else "data", of_second
             extra = (records.from_value(of_second, extra[0]), *extra[1:])
     except records.Mismatch as problem:
-        raise records.Mismatch(
-            f"the {what} does not fit {records.name_of(kind)}: {problem}"
-        ) from problem.__cause__
+        message = f"the {what} does not fit {records.name_of(kind)}: {problem}"
+        raise records.Mismatch(message) from problem.__cause__
     return typed, extra

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from typing import Any
 
 from ..errors import PermanentError
@@ -10,11 +10,6 @@ from . import context, coroutines, middleware, timeouts
 from .context import RunningStep
 from .middleware import Middleware
 from .registry import Handler
-
-
-def streaming_method(handler: Handler) -> str:
-    """The method that a class serves with, in a step that may stream."""
-    return "stream" if inspect.isclass(handler.target) and hasattr(handler.target, "stream") else "handle"
 
 
 def call(
@@ -48,7 +43,7 @@ def call(
 
 
 def _call(handler: Handler, method: str, state: Any, extra: tuple[Any, ...], step: RunningStep) -> Any:
-    with timeouts.limited_to(handler.timeout):
+    with timeouts.limited_to(handler.timeout) if handler.timeout else nullcontext():
         target = handler.target
         if inspect.isclass(target):
             if method == "stream":
@@ -60,9 +55,8 @@ def _call(handler: Handler, method: str, state: Any, extra: tuple[Any, ...], ste
         if not (inspect.isgenerator(value) or inspect.isasyncgen(value)):
             return _awaited(handler, value, step)
         if not step.may_stream:
-            raise PermanentError(
-                f"{handler.name} is a generator, and only a step added with then() can stream."
-            )
+            message = f"{handler.name} is a generator, and only a step added with then() can stream."
+            raise PermanentError(message)
         return _or_chunks(_stream(handler, value, step), step)
 
 

@@ -45,6 +45,10 @@ class Handler:
         checked = {key: _CHECKS[key](value) for key, value in options.items() if value is not None}
         return cls(qualified_name(target) if name is None else checks.name("name", name), target, **checked)
 
+    @property
+    def is_streaming_class(self) -> bool:
+        return inspect.isclass(self.target) and hasattr(self.target, "stream")
+
 
 def _exception_classes(given: Any) -> tuple[type[BaseException], ...]:
     classes = tuple(given) if isinstance(given, list | tuple) else (given,)
@@ -99,9 +103,8 @@ def _is_reimport(old: Callable[..., Any], new: Callable[..., Any], *, file_runs_
     Nor do two wrappers that one import makes around one function.
     """
     qualname = getattr(new, "__qualname__", "<")
-    same_name = (
-        "<" not in qualname and hasattr(old, "__qualname__") and qualified_name(old) == qualified_name(new)
-    )
+    has_names = "<" not in qualname and hasattr(old, "__qualname__")
+    same_name = has_names and qualified_name(old) == qualified_name(new)
     return same_name and (file_runs_again or _body(old) is not _body(new))
 
 
@@ -124,20 +127,13 @@ class Registry:
         return frames[-1].f_code if frames else None
 
     def add(self, handler: Handler) -> None:
-        old, before, now = (
-            self._by_name.get(handler.name),
-            self._registered_by.get(handler.name),
-            self._note_module(),
-        )
+        old, before = self._by_name.get(handler.name), self._registered_by.get(handler.name)
+        now = self._note_module()
         again = bool(before and now and before is not now and before.co_filename == now.co_filename)
-        if (
-            old
-            and old.target != handler.target
-            and not _is_reimport(old.target, handler.target, file_runs_again=again)
-        ):
-            raise DefinitionError(
-                f"Another handler is already named {handler.name!r}. Give this one its own name=..."
-            )
+        is_another = old is not None and old.target != handler.target
+        if old and is_another and not _is_reimport(old.target, handler.target, file_runs_again=again):
+            message = f"Another handler is already named {handler.name!r}. Give this one its own name=..."
+            raise DefinitionError(message)
         self.declare(handler.limits)
         self._by_name[handler.name], self._registered_by[handler.name] = handler, now
         self._names_by_target.setdefault(handler.target, set()).add(handler.name)

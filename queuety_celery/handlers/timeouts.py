@@ -29,11 +29,8 @@ def _interrupt(signum: int, frame: FrameType | None) -> None:
 @contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
     # Signals reach only the main thread, and there is one timer, which its first user keeps.
-    if (
-        not hasattr(signal, "setitimer")
-        or threading.current_thread() is not threading.main_thread()
-        or signal.getitimer(signal.ITIMER_REAL)[0]
-    ):
+    has_alarm = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    if not has_alarm or signal.getitimer(signal.ITIMER_REAL)[0]:
         yield
         return
     previous = signal.signal(signal.SIGALRM, _interrupt)

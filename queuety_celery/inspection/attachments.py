@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from ..engine.operations.history import MILESTONES
-from ..engine.transaction.view import View
+from ..engine.view import View
 from ..model import WorkflowStatus
-from ..steps import WaitForSignal
-from ..store.queries import artifacts, attachments, browsing, chunks
-from ..store.tables.records import Row
+from ..steps.signals import WaitForSignal
+from ..store.db.columns import Row
+from ..store.queries import artifacts, attachments, chunks, timeline
+from ..store.queries.timeline import MILESTONES
 from ..values import codec
 from ..values.clock import to_datetime
 from . import previews
@@ -43,7 +43,7 @@ class ArtifactPreview:
 class Stream:
     step_name: str | None
     """None if an upgrade has removed the step."""
-    activation: int
+    visit: int
     numbers: range
     text: str
     is_cut: bool
@@ -63,7 +63,7 @@ class UnusedSignal:
 
 def payload(view: View, most_keys: int) -> Payload | None:
     """Of a debounced run, the one that it was last given."""
-    page = partial(browsing.page_of_events, run_id=view.run.id, limit=1)
+    page = partial(timeline.read, run_id=view.run.id, limit=1, brief=True)
     # The search ends where the run began to move.
     moved = view.query(partial(page, only=[*MILESTONES, "branch_completed"], after=1))
     found = view.query(partial(page, only=_PAYLOADS, before=moved[0].number + 1 if moved else None))
@@ -88,67 +88,60 @@ def artifact_previews(view: View, start: int, most: int, whole: str | None) -> l
             value = redactor.value(body["content"], row.name)
             content = value if isinstance(value, str) else previews.readable(value)
             metadata = previews.readable(redactor.value(body["metadata"])) if body["metadata"] else None
-        return ArtifactPreview(
-            row.name, row.kind, row.step_name, to_datetime(row.updated_at), content, metadata
-        )
+        updated_at = to_datetime(row.updated_at)
+        return ArtifactPreview(row.name, row.kind, row.step_name, updated_at, content, metadata)
 
-    if not view.run.ledger.has_artifacts:
+    if not view.run.has_artifacts:
         return []
     return list(map(preview, view.query(lambda db: attachments.page_of_artifacts(db, run_id, start, most))))
 
 
 def streams(view: View, most: int, before: dict[int, int]) -> list[Stream]:
-    """The end of each step's last stream. ``before`` has, by activation, a chunk to stop at instead."""
+    """The end of each step's last stream. ``before`` has, by visit, a chunk to stop at instead."""
     latest = view.query(lambda db: attachments.latest_streams(db, view.run.id, most))
-    return [_stream(view, step, activation, before.get(activation) or None) for step, activation in latest]
+    return [_stream(view, chunks.Stream(*one), before.get(one.visit) or None) for one in latest]
 
 
-def _stream(view: View, step: int, activation: int, before: int | None) -> Stream:
-    run_id = view.run.id
-    rows = view.query(lambda db: attachments.last_chunks(db, run_id, step, activation, before, _CHUNKS))
+def _stream(view: View, stream: chunks.Stream, before: int | None) -> Stream:
+    rows = view.query(lambda db: attachments.last_chunks(db, stream, before, _CHUNKS))
     end, texts, length = rows[0].number + 1 if rows else 0, list[str](), 0
     for number, content in rows:
         if texts and (content is None or length > _STREAM_CHARACTERS):
             break
         # At most one long chunk is read.
-        read = partial(chunks.read, run_id=run_id, step=step, activation=activation, start=number, most=1)
-        texts.append(codec.decode(content or next(iter(view.query(read)), '""')))
+        whole = [] if content else view.query(partial(chunks.read, stream=stream, start=number, most=1))
+        texts.append(codec.decode(content or next((row.content for row in whole), '""')))
         length += len(texts[-1])
     text = "".join(reversed(texts))
     shown = text if before else text[-2 * _STREAM_CHARACTERS :]
-    name = view.definition.step_name(step) if step >= 0 else None
-    return Stream(name, activation, range(end - len(texts), end), shown, len(shown) < len(text))
+    name = view.definition.step_name(stream.step)
+    return Stream(name, stream.visit, range(end - len(texts), end), shown, len(shown) < len(text))
 
 
 def unused_signals(view: View, most: int, before: int | None) -> list[UnusedSignal]:
     """The newest first."""
     redactor = view.context.settings.redactor
-    return [
-        UnusedSignal(
-            row.number,
-            row.name,
-            row.data and previews.brief(redactor.encoded(row.data, row.name)),
-            to_datetime(row.received_at),
-            *_outlook(view, row.name, row.number),
+    found = []
+    rows = view.query(lambda db: attachments.unconsumed_signals(db, view.run.id, before, most))
+    for number, name, data, received_at in rows:
+        shown = data and previews.brief(redactor.encoded(data, name))
+        found.append(
+            UnusedSignal(number, name, shown, to_datetime(received_at), *_outlook(view, name, number))
         )
-        for row in view.query(lambda db: attachments.unconsumed_signals(db, view.run.id, before, most))
-    ]
+    return found
 
 
 def _outlook(view: View, name: str, number: int) -> tuple[bool, str]:
     """Whether anything is yet to take the signal, and the same in words."""
     run, definition, wait = view.run, view.definition, view.run.visit.wait
-    if not run.live and (run.status is not WorkflowStatus.FAILED or run.ledger.undoing):
+    if not run.live and (run.status is not WorkflowStatus.FAILED or run.undo.has_begun):
         return False, "The run ended without it."
     if name in definition.signal_handlers:
         return True, "It waits for its handler."
     if wait and number in wait.matched.values():
         return True, f"Step “{view.step.name}” has accepted it."
-    takers = [
-        index
-        for index in definition.layout.order
-        if isinstance(step := definition.steps[index], WaitForSignal) and name in step.signals
-    ]
+    steps = [(index, definition.steps[index]) for index in definition.layout.order]
+    takers = [index for index, step in steps if isinstance(step, WaitForSignal) and name in step.signals]
     is_refused = wait is not None and run.step in takers and wait.seen >= number
     for index in takers:
         if definition.layout.precedes(run.step, index) or (index == run.step and not is_refused):

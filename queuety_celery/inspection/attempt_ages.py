@@ -1,7 +1,6 @@
 """How long handlers have been running, from one look at the database to the next.
 
-No row says when its attempt began. Remembering the claims here costs a step nothing, and works with the
-workers of any release.
+No row says when its attempt began. Remembering the claims here costs a step nothing.
 """
 
 from collections.abc import Iterable

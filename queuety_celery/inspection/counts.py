@@ -22,25 +22,18 @@ class Count:
         return f"{self.runs:,}{'+' if self.at_least else ''}"
 
 
-def by_status(
-    db: Connection, name: str | None, idempotency_key: str | None, parent_id: int | None
-) -> dict[str, Count]:
-    """Also under "all" and "compensation_failed"."""
-    scope = {"name": name, "idempotency_key": idempotency_key, "parent_id": parent_id}
+def by_status(db: Connection, **scope: str | int | None) -> dict[str, Count]:
+    """Also under "all" and "compensation_failed". ``scope`` has a name, an idempotency key or a parent."""
     tally: Counter[str] = Counter()
-    if idempotency_key is None and parent_id is None:
+    if scope.get("idempotency_key") is None and scope.get("parent_id") is None:
         sampled = False
         for status in _STATUSES:
             tally[status] = browsing.count_runs(db, MOST_COUNTED + 1, **scope, status=status)
         tally["all"] = tally.total()
-        tally["compensation_failed"] = browsing.count_runs(
-            db, MOST_COUNTED + 1, **scope, compensation="failed"
-        )
+        failed = browsing.count_runs(db, MOST_COUNTED + 1, **scope, compensation="failed")
+        tally["compensation_failed"] = failed
     else:
         for row in browsing.tally_newest_runs(db, MOST_COUNTED + 1, **scope):
             tally.update(dict.fromkeys(["all", row.status, f"compensation_{row.compensation}"], row.runs))
         sampled = tally["all"] > MOST_COUNTED
-    return {
-        group: Count(min(tally[group], MOST_COUNTED), sampled or tally[group] > MOST_COUNTED)
-        for group in GROUPS
-    }
+    return {one: Count(min(tally[one], MOST_COUNTED), sampled or tally[one] > MOST_COUNTED) for one in GROUPS}

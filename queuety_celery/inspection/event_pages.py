@@ -1,21 +1,19 @@
 """A run's events a page at a time, with only the beginnings of their outputs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from ..engine.operations import history
-from ..engine.transaction.view import View
+from ..engine.view import View
 from ..model import WorkflowEvent
 from ..steps.parallel import Parallel
-from ..store.queries import browsing, events
-from ..store.tables.records import Event
+from ..store.queries import timeline
+from ..store.queries.events import Event
 from ..values import codec
-from ..values.clock import to_datetime
 from ..values.state import State
-from . import previews
+from . import events, previews
 
 _OUTPUT_KEYS = 10
-_FACTS = {field.name for field in fields(WorkflowEvent)} - {"output", "before"}
+_LARGEST_BRANCH_OUTPUT = 8192
 
 
 @dataclass(frozen=True)
@@ -32,13 +30,8 @@ class PagedEvent:
     """The first of the keys that an operator removed, or that were pruned."""
 
 
-def without_output(event: Event) -> WorkflowEvent:
-    facts = {key: value for key, value in event.details.items() if key in _FACTS}
-    return WorkflowEvent(event.kind, to_datetime(event.created_at), **facts)
-
-
 def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
-    page = view.query(lambda db: browsing.page_of_events(db, view.run.id, limit, **selection))
+    page = view.query(lambda db: timeline.read(db, view.run.id, limit, brief=True, **selection))
     outputs = [previews.some(_output(view, event), 0, _OUTPUT_KEYS) for event in page]
     befores = [previews.some(event.details.get("before", {}), 0, _OUTPUT_KEYS) for event in page]
     begun, redactor = previews.beginnings(view, outputs + befores), view.context.settings.redactor
@@ -46,9 +39,9 @@ def read(view: View, limit: int, **selection: Any) -> list[PagedEvent]:
         # A large branch's event comes without details.
         PagedEvent(
             event.number,
-            without_output(event),
+            events.without_values(event),
             previews.shown(output, begun, redactor),
-            bool(output) or not event.details,
+            bool(output) or not event.details or not isinstance(event.details.get("branch_output", ""), str),
             previews.shown(before, begun, redactor) if "before" in event.details else None,
             len(event.details.get("before", ())),
             event.details.get("pruned", [])[:_OUTPUT_KEYS],
@@ -61,17 +54,18 @@ def _output(view: View, event: Event) -> Any:
     details = event.details
     if "branch_output" not in details:
         return details.get("output", {})
-    if (index := details.get("step_index")) is not None and isinstance(
-        view.definition.steps[index], Parallel
-    ):
-        return codec.load_json(details["branch_output"])
+    index = details.get("step_index")
+    if index is not None and isinstance(view.definition.steps[index], Parallel):
+        entry = details["branch_output"]
+        is_large = not isinstance(entry, str) and entry[1] > _LARGEST_BRANCH_OUTPUT
+        return {} if is_large else codec.load_json(view.state.text(entry))
     return {"": details["branch_output"]}
 
 
 def output_as_json(view: View, number: int) -> str | None:
-    details = view.query(lambda db: events.details(db, view.run.id, number))
+    details = view.query(lambda db: timeline.details(db, view.run.id, number))
     redactor = view.context.settings.redactor
     if "branch_output" in details:
-        return codec.encode_trusted(redactor.value(history.branch_output(view, details)))
+        return codec.encode_trusted(redactor.value(events.branch_output(view, details)))
     entries = details.get("output", details.get("state"))  # an event that starts a run holds its payload
     return None if entries is None else previews.as_one_object(State(entries, view.fetch), redactor)

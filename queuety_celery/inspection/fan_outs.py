@@ -10,11 +10,11 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from ..engine.operations.history import MILESTONES
-from ..engine.transaction.view import View
+from ..engine.view import View
 from ..steps.for_each import ForEach
-from ..store.queries import attachments, browsing, events
-from ..store.tables.records import Fan
+from ..store.queries import attachments, blobs, timeline
+from ..store.queries.timeline import MILESTONES
+from ..store.tables.run import Fan
 from ..values import codec
 from ..values.redaction import HIDDEN
 from ..values.state import Entry
@@ -69,7 +69,7 @@ def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
         step = view.definition.steps[index]
         if index in found or not isinstance(step, ForEach):
             continue
-        details = view.query(partial(events.details, run_id=run.id, number=numbers[-1]))
+        details = view.query(partial(timeline.details, run_id=run.id, number=numbers[-1]))
         entry = details.get("output", {}).get(step.aggregate_key)
         if entry is None or not (counts := _COUNTS.match(_beginning(view, entry))):
             found[index] = _from_events(view, index, numbers)
@@ -79,42 +79,32 @@ def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
         failures = []
         if failed and (index in asked or size <= budget):
             budget -= size
-            failures = [
-                _failed_item(
-                    view, index, one["index"], codec.encode_trusted(one["item"]), one["error_message"]
-                )
-                for one in _failures(view, entry)[start : start + PAGE]
-            ]
+            for one in _failures(view, entry)[start : start + PAGE]:
+                item = codec.encode_trusted(one["item"])
+                failures.append(_failed_item(view, index, one["index"], item, one["error_message"]))
         found[index] = FanOut(index, step.name, total, succeeded, failed, failures, start)
     return found
 
 
 def _beginning(view: View, entry: Entry) -> str:
-    if isinstance(entry, str) or view.context.keys:  # a part of an encrypted value cannot be read
-        return view.state.text(entry)
-    begun = view.query(lambda db: browsing.blob_beginnings(db, view.run.id, [entry[0]], 200))
+    if isinstance(entry, str):
+        return entry
+    begun = view.query(lambda db: blobs.beginnings(db, view.run.id, {entry[0]}, 200))
     return begun.get(entry[0], b"").decode(errors="replace")
 
 
 def _failures(view: View, entry: Entry) -> list[dict[str, Any]]:
     """A reducer may have returned a tally of its own making."""
     listed = codec.decode(view.state.text(entry)).get("failures")
-    return [
-        one
-        for one in (listed if isinstance(listed, list) else ())
-        if isinstance(one, dict) and one.keys() >= {"index", "item", "error_message"}
-    ]
+    found = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    return [one for one in found if one.keys() >= {"index", "item", "error_message"}]
 
 
 def _from_events(view: View, index: int, numbers: range) -> FanOut:
-    kinds = view.query(lambda db: attachments.tally_events(db, view.run.id, numbers))
-    return FanOut(
-        index,
-        view.definition.steps[index].name,
-        None,
-        kinds.get("branch_completed", 0),
-        failed_attempts=kinds.get("attempt_failed", 0) + kinds.get("leg_failed", 0),
-    )
+    kinds = view.query(lambda db: timeline.tally(db, view.run.id, numbers))
+    name, succeeded = view.definition.steps[index].name, kinds.get("branch_completed", 0)
+    failed_attempts = kinds.get("attempt_failed", 0) + kinds.get("leg_failed", 0)
+    return FanOut(index, name, None, succeeded, failed_attempts=failed_attempts)
 
 
 def _current(view: View, fan: Fan, start: int) -> FanOut:
@@ -122,27 +112,19 @@ def _current(view: View, fan: Fan, start: int) -> FanOut:
     rows = view.query(lambda db: attachments.failed_branches(db, run.id, start, PAGE)) if fan.failed else ()
     errors, has_more = _last_errors(view) if fan.succeeded + fan.failed < fan.total else ({}, False)
     still_open = view.query(lambda db: attachments.open_branches(db, run.id, errors)) if errors else ()
-    return FanOut(
-        run.step,
-        view.step.name,
-        fan.total,
-        fan.succeeded,
-        fan.failed,
-        [_failed_item(view, run.step, *row) for row in rows],
-        start,
-        [_failed_item(view, run.step, position, item, errors[position]) for position, item in still_open],
-        has_more,
-    )
+    failures = [_failed_item(view, run.step, *row) for row in rows]
+    faltering = [_failed_item(view, run.step, at, item, errors[at]) for at, item in still_open]
+    counts = fan.total, fan.succeeded, fan.failed
+    return FanOut(run.step, view.step.name, *counts, failures, start, faltering, has_more)
 
 
 def _last_errors(view: View) -> tuple[dict[int, str], bool]:
     """By branch, and whether this visit has failed attempts that were not read."""
     kinds = ["attempt_failed", *MILESTONES]
-    found = view.query(lambda db: browsing.page_of_events(db, view.run.id, _ATTEMPTS_READ, only=kinds))
+    found = view.query(lambda db: timeline.read(db, view.run.id, _ATTEMPTS_READ, only=kinds))
     attempts = list(takewhile(lambda event: event.kind not in MILESTONES, reversed(found)))
-    errors = {
-        one.details["branch"]: one.details["error"] for one in attempts[::-1] if "branch" in one.details
-    }
+    details = [event.details for event in reversed(attempts)]
+    errors = {one["branch"]: one["error"] for one in details if "branch" in one}
     return errors, len(attempts) == _ATTEMPTS_READ
 
 
@@ -150,8 +132,8 @@ def _failed_item(view: View, index: int, position: int, item: str | None, error:
     step, redactor = view.definition.steps[index], view.context.settings.redactor
     shown: str | None
     if not isinstance(step, ForEach):
-        leg, fan = view.definition.legs.get(step.name, {}).get(position), view.run.visit.fan
-        shown = leg.plan.name if leg else fan.handlers[position] if fan else None
+        work = view.fan_step.work()[position]
+        shown = work if isinstance(work, str) else work["name"]
     elif any(map(redactor.hides, [step.items_key, step.item_key, step.aggregate_key])):
         shown = HIDDEN
     else:

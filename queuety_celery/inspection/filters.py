@@ -35,9 +35,8 @@ def checked(
     if compensation not in (None, *COMPENSATION_STATES):
         raise checks.wrong("compensation", "'running', 'completed' or 'failed'", compensation, QueuetyError)
     if wait_type not in (None, *get_args(WaitType)):
-        raise checks.wrong(
-            "wait_type", f"one of {', '.join(map(repr, get_args(WaitType)))}", wait_type, QueuetyError
-        )
+        expected = f"one of {', '.join(map(repr, get_args(WaitType)))}"
+        raise checks.wrong("wait_type", expected, wait_type, QueuetyError)
     if not isinstance(where, Mapping | None):
         raise checks.wrong("where", "a dict from paths to values", where, QueuetyError)
     equal = {
@@ -47,14 +46,10 @@ def checked(
         "compensation": compensation,
         "parent_id": parent_id,
     }
-    return search.Filters(
-        equal,
-        [_terms(path, values) for path, values in (where or {}).items()],
-        None if key_prefix is None else checks.key("key_prefix", key_prefix, QueuetyError),
-        _moment("created_after", created_after),
-        _moment("created_before", created_before),
-        wait_type,
-    )
+    terms = [_terms(path, values) for path, values in (where or {}).items()]
+    prefix = None if key_prefix is None else checks.key("key_prefix", key_prefix, QueuetyError)
+    period = _moment("created_after", created_after), _moment("created_before", created_before)
+    return search.Filters(equal, terms, prefix, *period, wait_type)
 
 
 def _terms(path: object, given: object) -> list[bytes]:
@@ -87,9 +82,8 @@ def parse_where(pairs: Sequence[str]) -> dict[tuple[str, ...], list[SearchValue]
     for pair in pairs:
         path, equals, text = (part.strip() for part in pair.partition("="))
         if not (path and equals and text):
-            raise checks.wrong(
-                "A field to search by", "like customer=7 or address.city=Oslo", pair, QueuetyError
-            )
+            expected = "like customer=7 or address.city=Oslo"
+            raise checks.wrong("A field to search by", expected, pair, QueuetyError)
         keys = tuple(key.replace("\\.", ".") for key in re.split(r"(?<!\\)\.", path))
         number = [int(text)] if re.fullmatch(r"0|-?[1-9][0-9]{0,99}", text) else []
         where.setdefault(keys, []).extend([text, *number])

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ..definition import Definition
-from ..steps import WaitForSignal
 from ..steps.base import Step
+from ..steps.signals import WaitForSignal
 
 _STYLES = {
     "completed": "fill:#d3f2dc,stroke:#1a7f37",
@@ -28,16 +28,9 @@ _SPECIAL = re.compile(r"[^\w -]|(?<![^\W_])[_-]|[_-](?![^\W_])|(?<=direction) ")
 def mermaid(definition: Definition, marks: Mapping[int, str] | None = None) -> str:
     """``marks`` colours steps by index: completed, running, waiting, failed or undone."""
     marks = marks or {}
-    lines = [
-        f"start(({_title(definition)})) --> s0",
-        *_steps(definition, "s"),
-        *(f"class s{index} {mark}" for index, mark in sorted(marks.items())),
-        *(
-            f"classDef {mark} {style},color:#1f2328"
-            for mark, style in _STYLES.items()
-            if mark in marks.values()
-        ),
-    ]
+    lines = [f"start(({_title(definition)})) --> s0", *_steps(definition, "s")]
+    lines += [f"class s{index} {mark}" for index, mark in sorted(marks.items())]
+    lines += [f"classDef {mark} {_STYLES[mark]},color:#1f2328" for mark in _STYLES if mark in marks.values()]
     return "\n    ".join(["flowchart TD", *lines])
 
 

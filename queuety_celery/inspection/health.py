@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..engine.core import Engine
-from ..engine.flow import owed
 from ..errors import WorkflowNotFound
 from ..model import CAUSES, LIVE, LimitStatus, WorkflowStatus
 from ..store.queries import browsing, health
@@ -15,7 +14,6 @@ from ..values.formats import Damaged, Unreadable
 from . import limits
 from .explaining import runs
 from .explaining.deployment import Deployment
-from .reading import is_over
 
 UNEXAMINED = "unexamined"
 RUNS_PER_GROUP = 50
@@ -39,11 +37,8 @@ def read(engine: Engine, deployment: Deployment) -> Report:
     for (_, status), count in found.runs.items():
         if status in LIVE:
             totals[status] += count
-    return Report(
-        **vars(found),
-        unfinished=_by_cause(engine, deployment, totals, republish),
-        limits=limits.statuses(engine),
-    )
+    unfinished = _by_cause(engine, deployment, totals, republish)
+    return Report(**vars(found), unfinished=unfinished, limits=limits.statuses(engine))
 
 
 def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], republish: int) -> dict[str, int]:
@@ -56,7 +51,7 @@ def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], repu
             seen.add(run_id)
             try:
                 view = engine.view(run_id)
-                if is_over(view.run.status, view.run.compensation):
+                if view.run.is_over:
                     continue
                 cause = runs.examine(view, deployment).cause
             except (WorkflowNotFound, Damaged, Unreadable):
@@ -70,7 +65,7 @@ def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], repu
         if group in _PLAIN:
             causes[_PLAIN[group]] += max(left[group], 0)
         elif left[group] > 0:
-            equal = {"compensation": owed.RUNNING} if group == _COMPENSATING else {"status": group}
+            equal = {"compensation": "running"} if group == _COMPENSATING else {"status": group}
             oldest = engine.database.run(partial(browsing.oldest_ids, most=RUNS_PER_GROUP, equal=equal))
             examine(oldest)
             causes[UNEXAMINED] += max(left[group], 0)

@@ -7,11 +7,12 @@ from typing import Any
 
 from ..engine.core import Engine
 from ..errors import WorkflowNotFound
-from ..model import Explanation, LimitStatus, WorkflowSummary
+from ..model import Explanation, WorkflowSummary
 from ..store.db.database import read_clock
+from ..store.queries import runs
 from ..values.clock import to_datetime
 from ..values.formats import Damaged, MissingKey, Unreadable
-from . import counts, filters, following, health, limits, reading
+from . import counts, filters, health, reading
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
 
@@ -43,19 +44,16 @@ class Inspector:
         """Newest first. It takes the arguments of ``filters.checked``."""
         return reading.summaries(self._engine, filters.checked(**wanted), limit, before)
 
-    def counts(
-        self, *, name: str | None = None, idempotency_key: str | None = None, parent_id: int | None = None
-    ) -> dict[str, counts.Count]:
-        return self._engine.database.run(lambda db: counts.by_status(db, name, idempotency_key, parent_id))
+    def counts(self, **scope: Any) -> dict[str, counts.Count]:
+        return self._engine.database.run(lambda db: counts.by_status(db, **scope))
 
     def undone(self, run_ids: Sequence[int]) -> set[int]:
-        return following.undone(self._engine, run_ids)
+        """Those that have begun to undo their steps, and so cannot be retried."""
+        found = self._engine.database.run(lambda db: runs.without_state(db, run_ids))
+        return {run.id for run in found.values() if run.undo.has_begun}
 
     def health(self) -> health.Report:
         return health.read(self._engine, self._deployment())
-
-    def limits(self) -> list[LimitStatus]:
-        return limits.statuses(self._engine)
 
     def now(self) -> datetime:
         """On the database's clock."""

@@ -4,23 +4,24 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, Literal
 
-from ..engine.transaction.view import View
-from ..store.queries import browsing
-from ..store.tables.job_details import (
-    STEP_JOBS,
-    TIME_LIMITS,
-    BatchDetails,
-    BranchDetails,
-    JobKind,
-    UndoDetails,
-)
-from ..store.tables.records import Job, JobStatus
+from ..engine.view import View
+from ..store.queries import browsing, jobs
+from ..store.tables import job as kinds
+from ..store.tables.job import BRANCH_JOBS, TIME_LIMITS, Job, JobStatus, JobTypes
 from ..values import codec
 from ..values.clock import to_datetime
 
 Role = Literal["step", "compensation", "hook", "signal", "start", "time_limit", "wake"]
 Status = Literal["running", "lost", "parked", "limited", "scheduled", "queued", "unpublished"]
 _FEW = 8
+_ROLES: dict[Role, JobTypes] = {
+    "step": kinds.VISIT_JOBS,
+    "hook": (kinds.HookJob,),
+    "compensation": (kinds.CompensationJob,),
+    "signal": (kinds.SignalJob,),
+    "start": (kinds.StartJob,),
+    "time_limit": TIME_LIMITS,
+}
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,10 @@ def as_datetime(moment: int) -> datetime:
 
 def summarize(view: View, job: Job, default_queue: str, progress: str | None = None) -> JobSummary:
     return JobSummary(
-        name=job.details.label,
+        name=job.label,
         role=_role(job),
-        step=job.details.step,
-        branch=job.details.branch if isinstance(job.details, BranchDetails | BatchDetails) else None,
+        step=job.step,
+        branch=job.position if isinstance(job, BRANCH_JOBS) else None,
         handler=job.handler,
         status=_status(view, job),
         attempts=job.attempt,
@@ -63,20 +64,14 @@ def summarize(view: View, job: Job, default_queue: str, progress: str | None = N
         task_id=job.task_id or job.next_task_id,
         worker=job.worker,
         due_at=as_datetime(job.due_at) if job.due_at else None,
-        error=job.details.error,
-        handler_missing=job.details.missing_since is not None and job.status is not JobStatus.RUNNING,
+        error=str(job.failure) if job.failure else None,
+        handler_missing=job.missing_since is not None and job.status is not JobStatus.RUNNING,
         progress=None if progress is None else view.context.settings.redactor.value(codec.decode(progress)),
     )
 
 
 def _role(job: Job) -> Role:
-    if isinstance(job.details, UndoDetails):
-        return "hook" if job.details.is_hook else "compensation"
-    if job.kind is JobKind.SIGNAL:
-        return "signal"
-    if job.kind is JobKind.START:
-        return "start"
-    return "step" if job.kind in STEP_JOBS else "time_limit" if job.kind in TIME_LIMITS else "wake"
+    return next((role for role, types in _ROLES.items() if isinstance(job, types)), "wake")
 
 
 def _status(view: View, job: Job) -> Status:
@@ -100,7 +95,7 @@ def busiest(view: View, default_queue: str, most: int, *, time_limits: bool) -> 
 
 def representative(view: View) -> list[Job]:
     """All of the run's jobs or, of a fan-out's many, one in each condition."""
-    found = view.query(lambda db: browsing.first_jobs(db, view.run.id, _FEW + 1))
+    found = view.query(lambda db: jobs.sample(db, view.run.id, _FEW + 1))
     if len(found) <= _FEW:
-        return found
+        return [job for job, _ in found]
     return view.query(lambda db: browsing.one_job_per_condition(db, view.run.id, view.now))

@@ -17,6 +17,5 @@ def statuses(engine: Engine) -> list[LimitStatus]:
 
 def _status(numbers: Numbers, running: int, waiting: int) -> LimitStatus:
     limit, allowance = numbers.declared, (numbers.concurrency, numbers.rate_text)
-    return LimitStatus(
-        limit.name, *allowance, limit.per, limit.fair_by, bool(numbers.override), running, waiting
-    )
+    is_overridden = bool(numbers.override)
+    return LimitStatus(limit.name, *allowance, limit.per, limit.fair_by, is_overridden, running, waiting)

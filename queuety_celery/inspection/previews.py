@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ..engine.transaction.view import View
-from ..store.queries import browsing
+from ..engine.view import View
+from ..store.queries import blobs
 from ..values import codec
 from ..values.redaction import HIDDEN, Redactor
 from ..values.state import Entries, State, long_digests
@@ -49,10 +49,10 @@ def some(entries: Entries, start: int, count: int) -> Entries:
 
 def beginnings(view: View, groups: Iterable[Entries]) -> dict[str, bytes]:
     digests = {digest for entries in groups for digest in long_digests(entries)}
-    if view.context.keys or view.context.settings.redactor:  # neither works on a part of a value
+    if view.context.settings.redactor:  # which does not work on a part of a value
         redact = view.context.settings.redactor.encoded
         return {digest: codec.to_bytes(redact(view.fetch(digest)))[:WHOLE_BYTES] for digest in digests}
-    return view.query(lambda db: browsing.blob_beginnings(db, view.run.id, digests, WHOLE_BYTES))
+    return view.query(lambda db: blobs.beginnings(db, view.run.id, digests, WHOLE_BYTES))
 
 
 def shown(entries: Entries, begun: Mapping[str, bytes], redactor: Redactor) -> list[Preview]:
@@ -69,9 +69,8 @@ def shown(entries: Entries, begun: Mapping[str, bytes], redactor: Redactor) -> l
         if len(data) == size or 0 < len(data) < WHOLE_BYTES:
             found.append(Preview(key, brief(codec.from_bytes(data))))
         else:
-            found.append(
-                Preview(key, data.decode(errors="replace")[:_PREVIEW_CHARACTERS] + "…", digest, size)
-            )
+            beginning = data.decode(errors="replace")[:_PREVIEW_CHARACTERS]
+            found.append(Preview(key, f"{beginning}…", digest, size))
     return found
 
 

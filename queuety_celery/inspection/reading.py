@@ -9,21 +9,24 @@ from typing import Any
 from sqlalchemy import Connection
 
 from .. import log_context
+from ..engine import budgets
 from ..engine.core import Engine
-from ..engine.flow import guardrails, owed, waits
-from ..engine.operations import gates
-from ..engine.transaction.change import not_found
-from ..engine.transaction.view import Context, View
-from ..engine.worker.record import missing_handler_error
+from ..engine.transaction import not_found
+from ..engine.view import Context, View
+from ..engine.visits import wait as wait_visit
 from ..errors import DatabaseUnavailable
 from ..model import LIVE, WaitType, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
+from ..operations import gates
 from ..steps.outcomes import AwaitSignals
+from ..store.db.columns import Row, member
 from ..store.db.database import read_clock
 from ..store.queries import artifacts, jobs, runs, search, signals, tickets
-from ..store.tables.records import Job, JobStatus, Ledger, Row, Run, Wait, member
+from ..store.tables.job import Job, JobStatus
+from ..store.tables.run import Run, Wait
 from ..values import codec
 from ..values.clock import to_datetime
 from ..values.formats import Damaged
+from ..worker.recording import missing_handler_failure
 
 log = log_context.get_logger(__name__)
 
@@ -64,9 +67,8 @@ def summaries(
     while len(found) < limit:
         wanted = limit - len(found) if filters.wait_type is None else max(limit, _CANDIDATES_AT_ONCE)
         rows = engine.database.run(partial(search.newest, filters=filters, limit=wanted, before=before))
-        fitting = (
-            engine.database.run(partial(_waiting_so, filters.wait_type, rows)) if filters.wait_type else rows
-        )
+        wait_type = filters.wait_type
+        fitting = engine.database.run(partial(_waiting_so, wait_type, rows)) if wait_type else rows
         for row in fitting:
             try:
                 found.append(WorkflowSummary(**_summary_fields(row)))
@@ -80,12 +82,12 @@ def summaries(
 
 
 def _waiting_so(wait_type: WaitType, rows: Sequence[Row], db: Connection) -> list[Row]:
-    ledgers, now = runs.ledgers(db, [row.id for row in rows]), read_clock(db).reading
+    found, now = runs.without_state(db, [row.id for row in rows]), read_clock(db).reading
 
     def fits(row: Row) -> bool:
-        if row.id not in ledgers:
+        if row.id not in found:
             return False
-        if own := _wait_type_of(ledgers[row.id], row.status in LIVE, now):
+        if own := _wait_type_of(found[row.id], now):
             return own == wait_type
         if wait_type in ("handler", "limit") and _missing_handlers(jobs.sample(db, row.id)):
             return wait_type == "handler"
@@ -94,23 +96,23 @@ def _waiting_so(wait_type: WaitType, rows: Sequence[Row], db: Connection) -> lis
     return list(filter(fits, rows))
 
 
-def _wait_type_of(ledger: Ledger, is_live: bool, now: int) -> WaitType | None:
-    """As far as the ledger tells. A run that waits for nothing of these may wait for a handler or a limit."""
-    visit = ledger.visit
-    if visit.fan or not is_live:
+def _wait_type_of(run: Run, now: int) -> WaitType | None:
+    """As far as its row tells. A run that waits for nothing of these may wait for a handler or a limit."""
+    visit = run.visit
+    if visit.fan or not run.live:
         return None
-    if visit.entered and visit.wait:
-        return "signal" if visit.wait.for_signals else "workflow"
-    return "delay" if visit.due_at or (ledger.starts_at or 0) > now else None
+    if visit.status is not WorkflowStatus.RUNNING:
+        return "signal" if visit.status is WorkflowStatus.WAITING_FOR_SIGNAL else "workflow"
+    return "delay" if visit.due_at or (run.start.at or 0) > now else None
 
 
 def _missing_handlers(sample: Sequence[tuple[Job, str | None]]) -> list[str]:
-    waiting = (job for job, _ in sample if job.status is not JobStatus.RUNNING and not job.details.lacks_key)
-    return [job.handler for job in waiting if job.details.missing_since and job.handler]
+    waiting = (job for job, _ in sample if job.status is not JobStatus.RUNNING and not job.lacks_key)
+    return [job.handler for job in waiting if job.missing_since and job.handler]
 
 
 def summary_of(view: View) -> WorkflowSummary:
-    row = view.query(lambda db: runs.whole(db, view.run.id))
+    row = view.query(lambda db: runs.summary(db, view.run.id))
     if row is None:
         raise not_found(view.run.id)
     return WorkflowSummary(**_summary_fields(row))
@@ -121,61 +123,38 @@ def of_run(engine: Engine, run_id: int) -> WorkflowState:
 
 
 def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
-    row = runs.whole(db, run_id)
-    if row is None:
+    if (found := runs.with_summary(db, run_id)) is None:
         raise not_found(run_id)
-    run = Run(
-        run_id,
-        WorkflowStatus(row.status),
-        row.compensation,
-        row.revision,
-        row.step,
-        row.definition_hash,
-        row.error,
-        row.finished_at,
-        row.state,
-        Ledger.loads(row.ledger),
-    )
-    view = View(context, run, read_clock(db), lambda work: work(db))
-    fields: dict[str, Any] = {
-        **_summary_fields(row),
-        "state": view.state.to_dict(),
-        "wait_type": None,
-        "wait_mode": None,
-        "waiting_for": [],
-        "wait_details": None,
-        "progress": None,
-        "budget": guardrails.budget(view),
-        "artifact_keys": artifacts.names(db, run_id) if run.ledger.has_artifacts else [],
-    }
-    errors = [
-        run.error,
-        None if (run.ledger.undo_error or "") in (run.error or "") else run.ledger.undo_error,
-    ]
-    if run.live or run.compensation == owed.RUNNING:
+    row, run, clock = found
+    view = View(context, run, clock, lambda work: work(db))
+    fields: dict[str, Any] = dict.fromkeys(["wait_type", "wait_mode", "wait_details", "progress"])
+    fields.update(_summary_fields(row), state=view.values(run.entries), budget=budgets.summary(view))
+    fields.update(waiting_for=[], artifact_keys=artifacts.names(db, run_id) if run.has_artifacts else [])
+    errors = [run.error, None if (run.undo.error or "") in (run.error or "") else run.undo.error]
+    if run.live or run.compensation == "running":
         for job, progress in (sample := jobs.sample(db, run_id)):
             if progress is not None:
                 fields["progress"] = codec.decode(progress)
-            if job.details.lacks_key and job.status is not JobStatus.RUNNING:
-                errors.append(f"MissingKey: {job.details.lacks_key}")
+            if job.lacks_key and job.status is not JobStatus.RUNNING:
+                errors.append(f"MissingKey: {job.lacks_key}")
         for handler in _missing_handlers(sample):
-            errors.append(missing_handler_error(handler))
+            errors.append(str(missing_handler_failure(handler)))
             fields.update(wait_type="handler", waiting_for=[handler])
-    wait_type = _wait_type_of(run.ledger, run.live, view.now)
+    wait_type = _wait_type_of(run, view.now)
     if fan := run.visit.fan:
         fields["progress"] = {"total": fan.total, "succeeded": fan.succeeded, "failed": fan.failed}
     elif wait_type == "delay":
-        until = to_datetime(run.visit.due_at or run.ledger.starts_at or 0)
+        until = to_datetime(run.visit.due_at or run.start.at or 0)
         fields.update(wait_type="delay", wait_details={"until": until})
-    elif wait_type and run.visit.wait:
-        fields.update(_wait_fields(view, run.visit.wait))
-    if run.ledger.has_tickets and not fields["wait_type"] and (names := tickets.awaited_limits(db, run_id)):
+    elif wait_type:
+        fields.update(_wait_fields(view), wait_type=wait_type)
+    if run.slots.has_tickets and not fields["wait_type"] and (names := tickets.awaited_limits(db, run_id)):
         fields.update(wait_type="limit", waiting_for=names)
     return WorkflowState(**{**fields, "error": "\n".join(dict.fromkeys(filter(None, errors))) or None})
 
 
-def _wait_fields(view: View, wait: Wait) -> dict[str, Any]:
-    awaited = waits.awaited_by(view)
+def _wait_fields(view: View) -> dict[str, Any]:
+    awaited, wait = wait_visit.awaited_by(view), view.run.visit.wait or Wait(for_signals=False)
     lost: set[str] = set()
     details = dict(awaited.details)
     if isinstance(awaited, AwaitSignals):
@@ -185,33 +164,25 @@ def _wait_fields(view: View, wait: Wait) -> dict[str, Any]:
         statuses = view.query(lambda db: runs.statuses(db, awaited.ids))
         everything = [str(run_id) for run_id in awaited.ids]
         matched = {str(run_id) for run_id, status in statuses.items() if status is WorkflowStatus.COMPLETED}
-        lost = {str(run_id) for run_id, status in statuses.items() if status in waits.LOST}
+        lost = {str(run_id) for run_id, status in statuses.items() if status in wait_visit.LOST}
         details["failed"] = [one for one in everything if one in lost]
-    return {
-        "wait_type": "signal" if wait.for_signals else "workflow",
-        "wait_mode": awaited.mode,
-        "waiting_for": everything,
-        "wait_details": {
-            "matched": [one for one in everything if one in matched],
-            "remaining": [one for one in everything if one not in matched and one not in lost],
-            "result_key": None,
-            **details,
-            "timeout_at": to_datetime(wait.timeout_at) if wait.timeout_at else None,
-        },
-    }
+    details["matched"] = [one for one in everything if one in matched]
+    details["remaining"] = [one for one in everything if one not in matched and one not in lost]
+    details["timeout_at"] = to_datetime(wait.timeout_at) if wait.timeout_at else None
+    details.setdefault("result_key", None)
+    return {"wait_mode": awaited.mode, "waiting_for": everything, "wait_details": details}
 
 
 def signals_of(view: View) -> list[WorkflowSignal]:
+    rows = view.query(lambda db: signals.of_run(db, view.run.id))
     return [
         WorkflowSignal(name, codec.decode(data), signal_id, to_datetime(received_at), consumed)
-        for name, data, signal_id, received_at, consumed in view.query(
-            lambda db: signals.of_run(db, view.run.id)
-        )
+        for name, data, signal_id, received_at, consumed in rows
     ]
 
 
-def is_over(status: WorkflowStatus, compensation: str | None) -> bool:
-    return status not in LIVE and compensation != owed.RUNNING
+def _is_over(status: WorkflowStatus, compensation: str | None) -> bool:
+    return status not in LIVE and compensation != "running"
 
 
 class Finish:
@@ -228,7 +199,7 @@ class Finish:
             if (seen := engine.database.run(lambda db: runs.status_of(db, run_id))) is None:
                 raise not_found(run_id)
             self._last_seen = seen
-            if is_over(*seen) and is_over((state := of_run(engine, run_id)).status, state.compensation):
+            if _is_over(*seen) and _is_over((state := of_run(engine, run_id)).status, state.compensation):
                 return state
         except DatabaseUnavailable:
             # Runs outlive an outage, so a wait that has begun does too.
@@ -238,7 +209,7 @@ class Finish:
 
     def timed_out(self, timeout: float) -> TimeoutError:
         status, compensation = self._last_seen or ("not finished", None)
-        doing = f"{status}, and compensating" if compensation == owed.RUNNING else status
+        doing = f"{status}, and compensating" if compensation == "running" else status
         return TimeoutError(f"Workflow {self._run_id} is still {doing} after {timeout:g} s.")
 
 

@@ -12,20 +12,14 @@ def status(redactor: Redactor, run: WorkflowState) -> WorkflowState:
     if details and "correlation_key" in details:
         hidden = redactor.value(details["correlation_value"], details["correlation_key"])
         details = {**details, "correlation_value": hidden}
-    return replace(
-        run, state=redactor.value(run.state), progress=redactor.value(run.progress), wait_details=details
-    )
+    state, progress = redactor.value(run.state), redactor.value(run.progress)
+    return replace(run, state=state, progress=progress, wait_details=details)
 
 
 def event(redactor: Redactor, shown: WorkflowEvent) -> WorkflowEvent:
-    return (
-        replace(shown, output=redactor.value(shown.output), before=redactor.value(shown.before))
-        if redactor
-        else shown
-    )
+    return replace(shown, output=redactor.value(shown.output), before=redactor.value(shown.before))
 
 
 def artifact(redactor: Redactor, found: Artifact) -> Artifact:
-    return replace(
-        found, content=redactor.value(found.content, found.key), metadata=redactor.value(found.metadata)
-    )
+    content = redactor.value(found.content, found.key)
+    return replace(found, content=content, metadata=redactor.value(found.metadata))

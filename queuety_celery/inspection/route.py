@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 
-from ..engine.operations.history import MILESTONES
-from ..engine.transaction.view import View
+from ..engine.view import View
 from ..model import WorkflowEvent
-from ..store.queries import browsing
-from ..store.tables.records import Event
-from .event_pages import without_output
+from ..store.queries import timeline
+from ..store.queries.events import Event
+from ..store.queries.timeline import MILESTONES
+from ..store.tables.run import Phase
+from .events import without_values
 
 _EVENTS_AT_EACH_END = 300
 
@@ -62,11 +64,8 @@ def read(view: View, history: Sequence[Numbered] | None) -> Route:
     """``history`` that is at hand saves a second pass over a large fan-out's events."""
 
     def events(after: int | None) -> list[Event]:
-        return view.query(
-            lambda db: browsing.page_of_events(
-                db, view.run.id, _EVENTS_AT_EACH_END, only=MILESTONES, after=after
-            )
-        )
+        read = partial(timeline.read, run_id=view.run.id, limit=_EVENTS_AT_EACH_END, only=MILESTONES)
+        return view.query(partial(read, after=after))
 
     route = Route()
     found = events(None) if history is None else []
@@ -81,10 +80,10 @@ def read(view: View, history: Sequence[Numbered] | None) -> Route:
     milestones = [one for one in history or _numbered(found) if one[1].kind in MILESTONES]
     last = route.follow(milestones)
     # A step that chose CANCEL leaves the run where it was.
-    if last is not None and not (last == view.run.step and view.run.visit.closed):
+    if last is not None and not (last == view.run.step and view.run.visit.phase is Phase.CLOSED):
         route.add_move(last, view.run.step)
     return route
 
 
 def _numbered(events: Sequence[Event]) -> list[Numbered]:
-    return [(event.number, without_output(event)) for event in events]
+    return [(event.number, without_values(event)) for event in events]

@@ -5,10 +5,10 @@ from functools import partial
 from typing import TypeVar
 
 from ..engine.core import Engine
-from ..engine.transaction.view import View
-from ..engine.worker.backlog import through_outage
+from ..engine.view import View
 from ..store.queries import chunks
 from ..values import codec
+from ..worker.backlog import through_outage
 
 T = TypeVar("T")
 
@@ -31,23 +31,21 @@ def pages(engine: Engine, view: View, step: int, start: int) -> Iterator[list[st
     None says that there is nothing more until the run changes.
     """
     run_id = view.run.id
-    latest = partial(engine.database.run, partial(chunks.latest_activation, run_id=run_id, step=step))
+    latest = partial(engine.database.run, partial(chunks.latest_visit, run_id=run_id, step=step))
     before = latest() if view.run.live and view.definition.layout.precedes(view.run.step, step) else None
-    while (
-        view.run.live and view.definition.layout.precedes(view.run.step, step) and patiently(latest) == before
-    ):
+    precedes = view.definition.layout.precedes
+    while view.run.live and precedes(view.run.step, step) and patiently(latest) == before:
         yield None
         view = patiently(partial(engine.view, run_id))
-    activation = view.run.ledger.activation if view.run.step == step else patiently(latest)
+    visit = view.run.visit.number if view.run.step == step else patiently(latest)
+    stream = chunks.Stream(run_id, step, visit)
     while True:
         # The run is read before the chunks, so none can slip in between the last read and the end.
-        # It may even have been read before the step began, when its activation was lower.
-        ended = not view.run.live or view.run.ledger.activation > activation
-        read = partial(
-            chunks.read, run_id=run_id, step=step, activation=activation, start=start, most=_CHUNKS_PER_READ
-        )
+        # It may even have been read before the step began, when its visit was lower.
+        ended = not view.run.live or view.run.visit.number > visit
+        read = partial(chunks.read, stream=stream, start=start, most=_CHUNKS_PER_READ)
         found = patiently(partial(engine.database.run, read))
-        yield [codec.decode(text) for text in found]
+        yield [codec.decode(chunk.content) for chunk in found]
         start += len(found)
         if len(found) < _CHUNKS_PER_READ:
             if ended:

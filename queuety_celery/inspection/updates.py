@@ -1,31 +1,30 @@
-"""``follow_workflow``: a run's events and chunks as one sequence that can be resumed anywhere."""
+"""A run's events and chunks as one resumable sequence, for ``follow_workflow`` and ``watch``."""
 
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..engine.core import Engine
-from ..engine.operations import history
-from ..engine.transaction.view import View
+from ..engine.view import View
 from ..errors import QueuetyError
 from ..model import WorkflowUpdate
-from ..store.queries import chunks, events, following
-from ..store.tables.records import Event, Row
+from ..store.db.columns import Row
+from ..store.queries import chunks, timeline
 from ..values import checks, codec
-from .reading import is_over
+from . import events
 from .streams import POLL_SECONDS, patiently
 
 _PER_READ = 200
-_ENDINGS = ("completed", "failed", "cancelled")
 
 
 class Cursor(NamedTuple):
     """Events and chunks are each in order, so a place in both says what has been given."""
 
     event: int = 0
-    activation: int = 0
+    visit: int = 0
     chunks: int = 0
 
     @classmethod
@@ -40,76 +39,58 @@ class Cursor(NamedTuple):
         return ".".join(map(str, self))
 
 
-def follow(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdate]:
-    while True:
-        for update in _news(engine, view, cursor):
-            cursor = Cursor.parse(update.cursor)
-            yield update
-        if is_over(view.run.status, view.run.compensation):
-            return
-        engine.wait(POLL_SECONDS)
-        view = patiently(partial(engine.view, view.run.id))
-
-
 class Page(NamedTuple):
     updates: list[WorkflowUpdate]
+    cursor: Cursor
+    """Where the next page begins."""
     is_full: bool
     """There may be more at once."""
     is_over: bool
 
 
-def page(engine: Engine, view: View, cursor: Cursor) -> Page:
-    found = list(islice(_news(engine, view, cursor), _PER_READ))
-    return Page(found, len(found) == _PER_READ, is_over(view.run.status, view.run.compensation))
+def follow(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdate]:
+    while True:
+        found = patiently(partial(page, view, cursor))
+        yield from found.updates
+        cursor = found.cursor
+        if not found.is_full:
+            if found.is_over:
+                return
+            engine.wait(POLL_SECONDS)
+            view = patiently(partial(engine.view, view.run.id))
 
 
-def _news(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdate]:
-    # The run is read first, so every chunk that precedes one of its events is there to be read.
-    run, ledger = view.run, view.run.ledger
-    waiting = _events(engine, run.id, cursor.event, ledger.events)
-    event = next(waiting, None)
-    for step, activation, chunk in chain(_chunks(engine, view, cursor), [(0, 0, None)]):
-        while event and (chunk is None or _precedes(event, activation, chunk)):
-            cursor = cursor._replace(event=event.number)
-            shown = patiently(partial(history.public_event, view, event))
-            yield WorkflowUpdate(event.kind, shown.step_name, None, str(cursor), shown)
-            event = next(waiting, None)
-        if chunk is None or (chunk.after_event or 0) > ledger.events:
+def page(view: View, cursor: Cursor, without: Collection[str] = ()) -> Page:
+    """What the run had after the cursor when it was read. ``without`` names kinds of event to leave out."""
+    updates = list(islice(_after(view, cursor, without), _PER_READ))
+    is_full, cursor = len(updates) == _PER_READ, Cursor.parse(updates[-1].cursor) if updates else cursor
+    if not is_full:
+        cursor = cursor._replace(event=max(cursor.event, view.run.events))
+    return Page(updates, cursor, is_full, view.run.is_over)
+
+
+def _after(view: View, cursor: Cursor, without: Collection[str]) -> Iterator[WorkflowUpdate]:
+    # The run was read first, so every chunk that precedes one of its events is there to be read.
+    run = view.run
+    period: dict[str, Any] = {"after": cursor.event, "before": run.events + 1}
+    read = partial(timeline.read, run_id=run.id, limit=_PER_READ, without=without, **period)
+    waiting = deque(view.query(read) if cursor.event < run.events else ())
+    for step, visit, chunk in chain(_chunks(view, cursor), [(0, 0, None)]):
+        while waiting and (chunk is None or waiting[0].number <= chunk.after_event):
+            cursor = cursor._replace(event=waiting[0].number)
+            shown = events.public(view, waiting.popleft())
+            yield WorkflowUpdate(shown.kind, shown.step_name, None, str(cursor), shown)
+        if chunk is None or chunk.after_event > run.events:
             break
-        cursor = cursor._replace(activation=activation, chunks=chunk.number + 1)
-        yield WorkflowUpdate(
-            "chunk", view.definition.step_name(step), codec.decode(chunk.content), str(cursor), None
-        )
+        cursor = cursor._replace(visit=visit, chunks=chunk.number + 1)
+        text = codec.decode(chunk.content)
+        yield WorkflowUpdate("chunk", view.definition.step_name(step), text, str(cursor), None)
 
 
-def _precedes(event: Event, activation: int, chunk: Row) -> bool:
-    if chunk.after_event is not None:
-        return bool(event.number <= chunk.after_event)
-    # The first release noted no place, so its chunks go just before the end of their visit.
-    return event.details.get("activation", 0) < activation and event.kind not in _ENDINGS
-
-
-def _events(engine: Engine, run_id: int, after: int, last: int) -> Iterator[Event]:
-    for start in range(after, last, _PER_READ):
-        read = partial(events.after, run_id=run_id, number=start, last=min(start + _PER_READ, last))
-        yield from patiently(partial(engine.database.run, read))
-
-
-def _chunks(engine: Engine, view: View, cursor: Cursor) -> Iterator[tuple[int, int, Row]]:
-    run_id = view.run.id
-    passes = patiently(partial(engine.database.run, partial(following.streams, run_id=run_id)))
-    for step, activation, last in sorted(passes, key=lambda one: one[1]):
-        if cursor.activation <= activation <= view.run.ledger.activation:
-            for start in range(cursor.chunks if activation == cursor.activation else 0, last + 1, _PER_READ):
-                most = min(_PER_READ, last + 1 - start)
-                read = partial(
-                    chunks.with_places,
-                    run_id=run_id,
-                    step=step,
-                    activation=activation,
-                    start=start,
-                    most=most,
-                )
-                yield from (
-                    (step, activation, chunk) for chunk in patiently(partial(engine.database.run, read))
-                )
+def _chunks(view: View, cursor: Cursor) -> Iterator[tuple[int, int, Row]]:
+    """A page's worth of each stream, with its step and its visit."""
+    for stream, last in view.query(lambda db: chunks.streams(db, [view.run.id])).items():
+        start = cursor.chunks if stream.visit == cursor.visit else 0
+        if cursor.visit <= stream.visit <= view.run.visit.number and start <= last:
+            read = partial(chunks.read, stream=stream, start=start, most=min(_PER_READ, last + 1 - start))
+            yield from ((stream.step, stream.visit, chunk) for chunk in view.query(read))

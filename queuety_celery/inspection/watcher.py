@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ..engine.core import Engine
 from ..errors import QueuetyError
 from ..process import PerProcess
-from ..store.queries import following
+from ..store.queries import chunks
 from .streams import POLL_SECONDS
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ class Watcher:
         """If the poll fails, each task looks for itself now and then, and meets the error."""
         try:
             self.engine.wait(POLL_SECONDS)
-            found = self.engine.database.run(partial(following.marks, run_ids=run_ids))
+            found = self.engine.database.run(partial(chunks.marks, run_ids=run_ids))
         except Exception as error:
             pause = _LOOK_ANYWAY_SECONDS if isinstance(error, QueuetyError) else POLL_SECONDS
             return dict.fromkeys(run_ids, time.monotonic() // pause)

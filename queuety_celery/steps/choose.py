@@ -8,16 +8,16 @@ from typing import Any
 
 from typing_extensions import Self
 
+from ..failure import Failure, FailureKind
 from .base import RunView, Step
-from .outcomes import Advance, Call, Fail
+from .outcomes import Advance, Call
 from .targets import Target
 
 
 def _is_same(value: Any, case: Any) -> bool:
     """``1`` is neither ``True`` nor ``1.0``. An enum of text or integers counts as its value."""
-    return (
-        isinstance(value, type(case)) and isinstance(value, bool) == isinstance(case, bool) and value == case
-    )
+    is_same_type = isinstance(value, type(case)) and isinstance(value, bool) == isinstance(case, bool)
+    return is_same_type and value == case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +31,6 @@ class Choose(Step):
     """A value and its target each."""
     otherwise: Target | None = None
 
-    def format(self) -> int:
-        return 2
-
     def handlers(self) -> list[str]:
         return [self.handler] if self.handler else []
 
@@ -43,28 +40,29 @@ class Choose(Step):
 
     def with_targets(self, new: Callable[[Target], Target]) -> Self:
         cases = [[value, new(target)] for value, target in self.cases]
-        return replace(
-            super().with_targets(new), cases=cases, otherwise=self.otherwise and new(self.otherwise)
-        )
+        otherwise = self.otherwise and new(self.otherwise)
+        return replace(super().with_targets(new), cases=cases, otherwise=otherwise)
 
-    def enter(self, run: RunView) -> Call | Advance | Fail:
+    def enter(self, run: RunView) -> Call | Advance | Failure:
         if self.handler:
             return Call(self.handler)
         try:
             value = run.state.at(self.path)
         except LookupError as missing:
-            return Fail(
-                f"InvalidState: step {self.name!r} chooses on {missing.args[0]}, which is missing. "
-                "Put it in the payload, or return it from an earlier step."
+            return Failure(
+                FailureKind.INVALID_STATE,
+                f"step {self.name!r} chooses on {missing.args[0]}, which is missing. "
+                "Put it in the payload, or return it from an earlier step.",
             )
         return self.finish(run, value)
 
-    def finish(self, run: RunView, value: Any) -> Advance | Fail:
+    def finish(self, run: RunView, value: Any) -> Advance | Failure:
         value = value.value if isinstance(value, Enum) else value
         if target := next((target for case, target in self.cases if _is_same(value, case)), self.otherwise):
             return Advance(goto=str(target))
         cases = ", ".join(repr(case) for case, _ in self.cases)
-        return Fail(
-            f"InvalidState: step {self.name!r} has no case for {reprlib.repr(value)}. Its cases are "
-            f"{cases:.1000}. Add one, or pass otherwise=."
+        return Failure(
+            FailureKind.INVALID_STATE,
+            f"step {self.name!r} has no case for {reprlib.repr(value)}. Its cases are "
+            f"{cases:.1000}. Add one, or pass otherwise=.",
         )

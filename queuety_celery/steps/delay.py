@@ -7,9 +7,10 @@ from typing import Any
 from dateutil.parser import isoparse
 
 from ..errors import DefinitionError
+from ..failure import Failure
 from ..values import checks, clock
 from .base import RunView, Step
-from .outcomes import Fail, Sleep
+from .outcomes import Sleep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +24,10 @@ class Delay(Step):
         if self.until_key is not None:
             checks.state_key("until_key", self.until_key)
             if self.seconds:
-                raise DefinitionError(
-                    "delay() takes a length of time or until_key, not both. Use two delays."
-                )
+                message = "delay() takes a length of time or until_key, not both. Use two delays."
+                raise DefinitionError(message)
 
-    def enter(self, run: RunView) -> Sleep | Fail:
+    def enter(self, run: RunView) -> Sleep | Failure:
         if self.until_key is None:
             return Sleep(run.now + clock.micros(self.seconds))
         if self.until_key not in run.state:
@@ -35,13 +35,11 @@ class Delay(Step):
         value = run.state.get(self.until_key)
         moment = _as_datetime(value)
         if moment is None:
-            return self.misfit(
-                self.until_key, value, "an aware datetime or an ISO 8601 string with an offset"
-            )
+            expected = "an aware datetime or an ISO 8601 string with an offset"
+            return self.misfit(self.until_key, value, expected)
         if moment.utcoffset() is None:
-            return self.misfit(
-                self.until_key, value, "a time zone or a UTC offset, since a naive datetime is ambiguous"
-            )
+            expected = "a time zone or a UTC offset, since a naive datetime is ambiguous"
+            return self.misfit(self.until_key, value, expected)
         return Sleep(clock.from_datetime(moment), follows_state=True)
 
 

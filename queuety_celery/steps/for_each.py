@@ -1,19 +1,20 @@
 """``for_each``: a branch for each item of a list in the state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import DefinitionError, InvalidPayload
-from ..model import ForEachMode
+from ..failure import Failure, FailureKind
 from ..values import checks, codec
 from ..values.state import Entries, State, public_entries
-from .base import RunView, Step, check_quorum
-from .outcomes import Advance, Fail, FanOut
+from .base import RunView, check_quorum
+from .fan_out import FanOutStep
+from .outcomes import Advance, FanOut
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForEach(Step):
+class ForEach(FanOutStep):
     kind = "for_each"
     method = "reduce"
     branch_method = "handle_item"
@@ -25,7 +26,6 @@ class ForEach(Step):
     result_key: str | None = None
     mode: str = "all"
     quorum: int | None = None
-    reducer: str | None = None
     max_concurrency: int | None = None
     keep_results: bool = True
     batch_size: int = 1
@@ -48,68 +48,50 @@ class ForEach(Step):
                 "Leave it out, and use inline() on the leg to save tasks."
             )
 
-    def format(self) -> int:
-        return 2 if self.batch_size > 1 else super().format()
-
     @property
     def aggregate_key(self) -> str:
         return f"{self.name}_results" if self.result_key is None else self.result_key
 
-    def handlers(self) -> list[str]:
-        return [handler for handler in (self.handler, self.reducer) if isinstance(handler, str)]
+    def work(self) -> Sequence[str | Mapping[str, Any]]:
+        return [self.handler]
 
-    def legs(self) -> dict[int, Mapping[str, Any]]:
-        return {} if isinstance(self.handler, str) else {0: self.handler}
+    def place_of(self, position: int) -> int:
+        return 0
 
     def leg_state(self, state: State, item: str | None) -> State:
         return state.without([self.items_key]).merged({self.item_key: str(item)})
 
-    def enter(self, run: RunView) -> FanOut | Fail:
+    def enter(self, run: RunView) -> FanOut | Failure:
         items = self.items(run, self.items_key)
-        if isinstance(items, Fail):
+        if isinstance(items, Failure):
             return items
-        needed = {
-            ForEachMode.ALL: len(items),
-            ForEachMode.ALL_SETTLED: None,
-            ForEachMode.FIRST_SUCCESS: 1,
-            ForEachMode.QUORUM: self.quorum,
-        }[ForEachMode(self.mode)]
+        by_mode = {"all": len(items), "all_settled": None, "first_success": 1, "quorum": self.quorum}
+        needed = by_mode[self.mode]
         if needed is not None and needed > len(items):
-            return Fail(
-                f"OutOfReach: step {self.name!r} is in {self.mode} mode and needs {needed} to succeed, "
-                f"but state[{self.items_key!r}] has {len(items)} items."
+            return Failure(
+                FailureKind.OUT_OF_REACH,
+                f"step {self.name!r} is in {self.mode} mode and needs {needed} to succeed, "
+                f"but state[{self.items_key!r}] has {len(items)} items.",
             )
-        encoded = [codec.encode(item) for item in items]
-        return FanOut(
-            [self.handler if isinstance(self.handler, str) else None],
-            needed,
-            encoded,
-            self.max_concurrency,
-            self.reducer,
-            self.batch_size,
-        )
-
-    def arguments(self, run: RunView) -> tuple[Any, ...]:
-        return (self._aggregate(run),)
+        return FanOut([codec.encode(item) for item in items], needed, self.max_concurrency, self.batch_size)
 
     def finish(self, run: RunView, value: Any) -> Advance:
         reduced = Advance.returning(value)
         if self.aggregate_key in reduced.output:
             return reduced
         try:
-            aggregate = self._aggregate(run, with_results=self.keep_results)
+            aggregate = self.aggregate(run, with_results=self.keep_results)
             stored = public_entries({self.aggregate_key: aggregate}, "state")
         except InvalidPayload as error:
-            raise InvalidPayload(
-                f"{error} With keep_results=False, only a reducer sees the results."
-            ) from None
+            message = f"{error} With keep_results=False, only a reducer sees the results."
+            raise InvalidPayload(message) from None
         return Advance({**stored, **reduced.output}, reduced.goto)
 
     def output_so_far(self, run: RunView) -> Entries:
         # An undo needs every result, whatever the state would have had room for.
-        return {self.aggregate_key: codec.encode_trusted(self._aggregate(run))}
+        return {self.aggregate_key: codec.encode_trusted(self.aggregate(run))}
 
-    def _aggregate(self, run: RunView, *, with_results: bool = True) -> dict[str, Any]:
+    def aggregate(self, run: RunView, *, with_results: bool = True) -> dict[str, Any]:
         succeeded = [branch for branch in run.branches() if branch.output is not None]
         failed = [branch for branch in run.branches() if branch.error is not None]
         results = [

@@ -25,9 +25,6 @@ class Goto(Step):
                 "Put on_error right after the step that fails."
             )
 
-    def format(self) -> int:
-        return 2
-
     def targets(self) -> list[tuple[str, Target]]:
         return [("goto", self.target)]
 

@@ -32,7 +32,6 @@ class Layout:
         """The indexes as a reader meets them: each step, and then its detours."""
         self._add(own_steps, ("",), None)
         self._place = {index: place for place, index in enumerate([*self.order, len(self.steps)])}
-        self.has_detours = len(self.steps) > len(own_steps)
         self._check()
 
     def _add(self, steps: Sequence[Step], prefixes: tuple[str, ...], afterwards: int | None) -> None:
@@ -40,12 +39,10 @@ class Layout:
         for index, step in zip(indexes, steps, strict=True):
             name = prefixes[0] + step.name
             if name in self.index_of or len(name) > checks.MAX_NAME_LENGTH:
-                problem = (
-                    "is taken" if name in self.index_of else f"is over {checks.MAX_NAME_LENGTH} characters"
-                )
-                raise DefinitionError(
-                    f"The name {name!r} of a detour's step {problem}. Rename the step or the detour."
-                )
+                too_long = f"is over {checks.MAX_NAME_LENGTH} characters"
+                problem = "is taken" if name in self.index_of else too_long
+                message = f"The name {name!r} of a detour's step {problem}. Rename the step or the detour."
+                raise DefinitionError(message)
             self.index_of[name] = index
             self.steps.append(replace(step, name=name) if prefixes[0] else step)
             self._prefixes.append(prefixes)
@@ -76,9 +73,8 @@ class Layout:
             for _, target in step.targets():
                 if not self.knows(index, str(target)):
                     names = ", ".join(self.index_of)
-                    raise checks.wrong(
-                        f"Where step {step.name!r} goes", f"NEXT, END, CANCEL or a step ({names})", target
-                    )
+                    expected = f"NEXT, END, CANCEL or a step ({names})"
+                    raise checks.wrong(f"Where step {step.name!r} goes", expected, target)
                 if target != CANCEL:
                     reached.add(self.step_after(index, str(target)))
             if step.falls_through:
@@ -97,9 +93,8 @@ class Layout:
         if name.startswith(_FROM_THE_TOP):
             return self.index_of.get(name.removeprefix(_FROM_THE_TOP))
         prefixes = self._prefixes[index] if index < len(self.steps) else ("",)
-        return next(
-            (self.index_of[prefix + name] for prefix in prefixes if prefix + name in self.index_of), None
-        )
+        candidates = (prefix + name for prefix in prefixes)
+        return next((self.index_of[one] for one in candidates if one in self.index_of), None)
 
     def knows(self, index: int, target: str) -> bool:
         return target in (NEXT, END, CANCEL) or self._find(index, target) is not None

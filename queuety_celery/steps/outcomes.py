@@ -1,93 +1,20 @@
-"""What a step asks the engine to do. The engine applies these and never asks which kind of step spoke."""
+"""What a step asks the engine to do. The engine applies these, and never asks which kind of step it has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from ..errors import InvalidPayload
+from ..failure import Failure
 from ..values.state import Entries, public_entries
 
 
-@dataclass(frozen=True)
-class Call:
-    """Run a handler, then give its value to ``Step.finish``."""
-
-    handler: str
-
-
-@dataclass(frozen=True)
-class Sleep:
-    """Call ``Step.finish`` at this moment."""
-
-    until: int
-    follows_state: bool = False
-
-
-@dataclass(frozen=True)
-class FanOut:
-    """Run a branch per handler or, with ``items``, per item. Then the reducer, then ``Step.finish``."""
-
-    handlers: Sequence[str | None]
-    """None stands for one of ``Step.legs``."""
-    needed: int | None
-    """How many must succeed. None waits for all, however they end."""
-    items: Sequence[str] | None = None
-    window: int | None = None
-    reducer: str | None = None
-    batch_size: int = 1
-
-    @property
-    def total(self) -> int:
-        return len(self.handlers if self.items is None else self.items)
-
-    @property
-    def leg_count(self) -> int:
-        return self.handlers.count(None) * (1 if self.items is None else self.total)
-
-
-@dataclass(frozen=True)
-class AwaitSignals:
-    """Give ``Step.signalled`` the oldest signals that ``Step.accepts``: one of each name, or of any."""
-
-    names: Sequence[str]
-    mode: str
-    timeout: float | None
-    details: Mapping[str, Any]
-    """For the run's status."""
-    match_key: int | None = None
-    """Every signal that the step accepts is stored under this key, or under none."""
-
-
-@dataclass(frozen=True)
-class AwaitRuns:
-    """Call ``Step.runs_completed`` once ``needed`` of these runs have completed."""
-
-    ids: Sequence[int]
-    needed: int
-    mode: str = "all"
-    timeout: float | None = None
-    details: Mapping[str, Any] = field(default_factory=dict)
-    group: str | None = None
-
-
-@dataclass(frozen=True)
-class StartRuns:
-    """Start ``Step.nested`` with each payload laid over ``shared``, and give the ids to ``Step.finish``."""
-
-    shared: Entries
-    payloads: Sequence[Entries]
-
-
-@dataclass(frozen=True)
-class RunChild:
-    """Start ``Step.nested`` with this run's state and await it. It stops and retries with its parent."""
-
-
-@dataclass(frozen=True)
-class Advance:
+class Advance(Struct, frozen=True, omit_defaults=True):
     """Complete the step, merge ``output`` and go to the step named ``goto``, or to the next."""
 
-    output: Entries = field(default_factory=dict)
+    output: Entries = {}
     goto: str | None = None
     repeating: bool = False
     timed_out: bool = False
@@ -103,19 +30,88 @@ class Advance:
 
 
 @dataclass(frozen=True)
-class Fail:
-    error: str
-    undo: bool = True
-    """False for a fault of the deployed code, which is no reason to compensate."""
-    raised: Sequence[str] = ()
-    """If a handler raised it: the qualified names of its class and that class's bases."""
-    is_passed_on: bool = False
-    """It has failed a leg or a child already."""
+class Call:
+    """Run a handler, then give its value to ``Step.finish``."""
 
-    def to_dict(self, step_name: str | None) -> dict[str, Any]:
-        """As users get it."""
-        kind, _, message = self.error.partition(": ")
-        return {"type": kind, "message": message, "step": step_name}
+    handler: str
 
 
-Outcome = Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | Advance | Fail
+@dataclass(frozen=True)
+class Sleep:
+    """Call ``Step.finish`` at this moment."""
+
+    until: int
+    follows_state: bool = False
+    """The moment comes from the state, and so moves when the state changes."""
+
+
+@dataclass(frozen=True)
+class FanOut:
+    """Run the branches of a ``FanOutStep``, then its reducer, and give that one's value to ``finish``."""
+
+    items: Sequence[str | None]
+    """Encoded, one for each branch. None for a branch that gets only the state."""
+    needed: int | None
+    """How many must succeed. None waits for all, however they end."""
+    window: int | None = None
+    batch_size: int = 1
+
+
+class Signal(NamedTuple):
+    number: int
+    name: str
+    data: str
+    rejects: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Await:
+    """What both kinds of wait have."""
+
+    mode: str = "all"
+    timeout: float | None = None
+    on_timeout: Advance | Failure | None = None
+    reminders: Sequence[Sequence[Any]] = ()
+    """The seconds and the handler of each."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """For the run's status."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AwaitSignals(Await):
+    """Give ``Step.finish`` the oldest signals that are accepted: one of each name, or of any."""
+
+    names: Sequence[str]
+    accepts: Callable[[Signal], bool]
+    match_key: int | None = None
+    """Every signal that is accepted is stored under this key, or under none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AwaitRuns(Await):
+    """Once ``needed`` of these runs have completed, give ``Step.finish`` their states by id."""
+
+    ids: Sequence[int]
+    needed: int
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class StartRuns:
+    """Start ``Step.nested`` with each payload laid over ``shared``, and give the ids to ``Step.finish``."""
+
+    shared: Entries
+    """A part of the run's own state."""
+    payloads: Sequence[Entries]
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class RunChild:
+    """Start ``Step.nested`` with this run's state, and give ``Step.finish`` what the child changed."""
+
+    is_part: bool
+    """Whether the child is undone with the run even after it has completed."""
+
+
+Outcome = Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | Advance | Failure

@@ -7,12 +7,13 @@ from typing import Any
 from ..errors import DefinitionError
 from ..values import codec
 from ..values.state import Entries, public_entries
-from .base import RunView, Step
+from .base import RunView
+from .fan_out import FanOutStep
 from .outcomes import Advance, FanOut
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parallel(Step):
+class Parallel(FanOutStep):
     kind = "parallel"
 
     branches: Sequence[str | Mapping[str, Any]]
@@ -22,16 +23,14 @@ class Parallel(Step):
         if not self.branches:
             raise DefinitionError("parallel() needs at least one handler.")
 
-    def handlers(self) -> list[str]:
-        return [branch for branch in self.branches if isinstance(branch, str)]
+    def work(self) -> Sequence[str | Mapping[str, Any]]:
+        return self.branches
 
-    def legs(self) -> dict[int, Mapping[str, Any]]:
-        return {place: branch for place, branch in enumerate(self.branches) if not isinstance(branch, str)}
+    def place_of(self, position: int) -> int:
+        return position
 
     def enter(self, run: RunView) -> FanOut:
-        return FanOut(
-            [one if isinstance(one, str) else None for one in self.branches], needed=len(self.branches)
-        )
+        return FanOut([None] * len(self.branches), needed=len(self.branches))
 
     def branch_output(self, value: Any) -> str:
         return codec.dump_json(public_entries(value, "output"))

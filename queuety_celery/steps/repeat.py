@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import DefinitionError
+from ..failure import Failure, FailureKind
 from ..values import checks, codec
 from .base import RunView, Step
-from .outcomes import Advance, Call, Fail
+from .outcomes import Advance, Call
 from .targets import Target
 
 
@@ -15,6 +16,7 @@ from .targets import Target
 class Repeat(Step):
     kind = "repeat"
     method = "matches"
+    asks_yes_or_no = True
 
     target: str
     until: bool
@@ -43,20 +45,18 @@ class Repeat(Step):
     def targets(self) -> list[tuple[str, Target]]:
         return [("until" if self.until else "while", self.target), *super().targets()]
 
-    def enter(self, run: RunView) -> Call | Advance | Fail:
+    def enter(self, run: RunView) -> Call | Advance | Failure:
         if self.condition:
             return Call(self.condition)
         return self.finish(run, run.state.get(str(self.state_key)) == codec.decode(self.expected))
 
-    def returned(self, value: Any) -> bool:
-        return bool(value)
-
-    def finish(self, run: RunView, value: Any) -> Advance | Fail:
+    def finish(self, run: RunView, value: Any) -> Advance | Failure:
         if bool(value) == self.until:
             return Advance()
         if self.max_iterations is not None and run.repeats >= self.max_iterations:
-            return Fail(
-                f"BudgetExceeded: step {self.name!r} has gone back to {self.target!r} "
-                f"{run.repeats} times, which is its max_iterations."
+            return Failure(
+                FailureKind.BUDGET_EXCEEDED,
+                f"step {self.name!r} has gone back to {self.target!r} "
+                f"{run.repeats} times, which is its max_iterations.",
             )
         return Advance(goto=self.target, repeating=True)

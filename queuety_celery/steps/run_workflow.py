@@ -16,21 +16,13 @@ class RunWorkflow(Step):
     workflow: Mapping[str, Any]
     compensate: bool = False
 
-    def format(self) -> int:
-        return 2 if self.compensate else super().format()
-
-    def undoes_child(self) -> bool:
-        return self.compensate
-
     def nested(self) -> Mapping[str, Any]:
         return self.workflow
 
     def enter(self, run: RunView) -> RunChild:
-        return RunChild()
+        return RunChild(is_part=self.compensate)
 
-    def runs_completed(self, run: RunView, states: Mapping[int, State]) -> Advance:
-        (final,) = states.values()
+    def finish(self, run: RunView, value: State) -> Advance:
         before = run.state.entries
-        return Advance(
-            {key: final.text(entry) for key, entry in final.entries.items() if entry != before.get(key)}
-        )
+        changed = {key: entry for key, entry in value.entries.items() if entry != before.get(key)}
+        return Advance({key: value.text(entry) for key, entry in changed.items()})

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, time
 from decimal import Decimal
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from ..errors import DefinitionError
+from ..failure import Failure, FailureKind
 from ..values import checks, codec
 from ..values.state import public_entries
-from .base import RunView, Signal, Step
-from .outcomes import Advance, AwaitSignals, Fail
+from .base import RunView, Step
+from .outcomes import Advance, AwaitSignals, Signal
 from .waiting import Waiting
 
 _MATCHES_NOTHING = -1
@@ -73,17 +75,21 @@ class WaitForSignal(Waiting):
         if self.correlation_key is not None:
             checks.state_key("correlation_key", self.correlation_key)
 
-    def enter(self, run: RunView) -> AwaitSignals | Fail:
+    def enter(self, run: RunView) -> AwaitSignals | Failure:
         if self.correlation_key and self.correlation_key not in run.state:
             return self.lacks(self.correlation_key, "the value that its signal must carry")
-        details = {
-            "gate": self.kind,
-            "result_key": self.result_key,
-            "correlation_key": self.correlation_key,
-            "correlation_value": run.state.get(self.correlation_key) if self.correlation_key else None,
-        }
-        match_key = self._match_key(details["correlation_value"])
-        return AwaitSignals(self.signals, self.mode, self.timeout, details, match_key)
+        value = run.state.get(self.correlation_key) if self.correlation_key else None
+        details = {"gate": self.kind, "result_key": self.result_key}
+        details |= {"correlation_key": self.correlation_key, "correlation_value": value}
+        accepts, key = partial(self.accepts, run), self._match_key(value)
+        return AwaitSignals(
+            names=self.signals,
+            accepts=accepts,
+            match_key=key,
+            mode=self.mode,
+            details=details,
+            **self.timing(),
+        )
 
     def _match_key(self, correlation_value: Any) -> int:
         rule = codec.dump_json([self.match_payload, self.correlation_key, _canonical(correlation_value)])
@@ -117,16 +123,17 @@ class WaitForSignal(Waiting):
         data, key = codec.decode(signal.data), self.correlation_key
         return _contains(data, expected) and (key is None or data[key] == expected[key])
 
-    def signalled(self, run: RunView, signals: Sequence[Signal]) -> Advance | Fail:
+    def finish(self, run: RunView, value: Sequence[Signal]) -> Advance | Failure:
         if self.result_key:
-            return Advance(public_entries({self.result_key: self._result(signals)}, "state"))
+            return Advance(public_entries({self.result_key: self._result(value)}, "state"))
         merged: dict[str, Any] = {}
-        for signal in signals:
+        for signal in value:
             data = self._mergeable(signal)
             if not isinstance(data, Mapping):
-                return Fail(
-                    f"InvalidPayload: step {self.name!r} merges signal {signal.name!r} into the state, so "
-                    f"its data must be a dict, not {type(data).__name__}. Retry the run, and send it again."
+                return Failure(
+                    FailureKind.INVALID_PAYLOAD,
+                    f"step {self.name!r} merges signal {signal.name!r} into the state, so "
+                    f"its data must be a dict, not {type(data).__name__}. Retry the run, and send it again.",
                 )
             merged.update(data)
         return Advance(public_entries(merged, "signal"))
@@ -161,11 +168,12 @@ class WaitForApproval(WaitForSignal):
     def signal_for(self, answer: str) -> str | None:
         return self.signals[0] if answer in ("approve", "reject") else None
 
-    def signalled(self, run: RunView, signals: Sequence[Signal]) -> Advance | Fail:
-        if not signals[0].rejects:
-            return super().signalled(run, signals)
-        reason = codec.decode(signals[0].data)
-        return Fail(f"Rejected: step {self.name!r} was rejected" + (f": {reason!r:.1000}" if reason else "."))
+    def finish(self, run: RunView, value: Sequence[Signal]) -> Advance | Failure:
+        if not value[0].rejects:
+            return super().finish(run, value)
+        reason = codec.decode(value[0].data)
+        ending = f": {reason!r:.1000}" if reason else "."
+        return Failure(FailureKind.REJECTED, f"step {self.name!r} was rejected{ending}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..failure import Failure
 from ..values import checks
 from ..values.state import public_entries
 from .base import RunView, Step
-from .outcomes import Advance, Fail, StartRuns
+from .outcomes import Advance, StartRuns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,16 +31,13 @@ class StartWorkflows(Step):
     def nested(self) -> Mapping[str, Any]:
         return self.workflow
 
-    def starts_group(self) -> str | None:
-        return self.group_key
-
-    def enter(self, run: RunView) -> StartRuns | Fail:
+    def enter(self, run: RunView) -> StartRuns | Failure:
         items = self.items(run, self.items_key)
-        if isinstance(items, Fail):
+        if isinstance(items, Failure):
             return items
-        shared = run.state.without([self.items_key, self.result_key]).texts() if self.inherit_state else {}
+        shared = run.state.without([self.items_key, self.result_key]).entries if self.inherit_state else {}
         own = [public_entries(i if isinstance(i, dict) else {self.payload_key: i}, "payload") for i in items]
-        return StartRuns(shared, own)
+        return StartRuns(shared, own, self.group_key)
 
     def finish(self, run: RunView, value: Any) -> Advance:
         return Advance(public_entries({self.result_key: value}, "state"))

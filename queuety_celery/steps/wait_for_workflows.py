@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import DefinitionError
+from ..failure import Failure, FailureKind
 from ..model import WaitMode
 from ..values import checks, codec
 from ..values.state import State, public_entries, size_of
 from .base import RunView, Step, check_quorum
-from .outcomes import Advance, AwaitRuns, Fail
+from .outcomes import Advance, AwaitRuns
+from .start_workflows import StartWorkflows
 from .waiting import Waiting
 
 
@@ -43,28 +45,30 @@ class WaitForWorkflows(Waiting):
 
     def check_among(self, steps: Sequence[Step]) -> None:
         super().check_among(steps)
-        if self.group_key and not any(step.starts_group() == self.group_key for step in steps):
+        groups = {step.group_key for step in steps if isinstance(step, StartWorkflows)}
+        if self.group_key and self.group_key not in groups:
             raise DefinitionError(
                 f"Step {self.name!r} waits for the group {self.group_key!r}, which no step starts. "
                 f"Add start_workflows(..., group_key={self.group_key!r})."
             )
 
-    def enter(self, run: RunView) -> AwaitRuns | Fail:
+    def enter(self, run: RunView) -> AwaitRuns | Failure:
         ids = self._ids(run)
-        if isinstance(ids, Fail):
+        if isinstance(ids, Failure):
             return ids
         needed = {WaitMode.ALL: len(ids), WaitMode.ANY: 1}.get(WaitMode(self.mode), self.quorum or 0)
         details = {"result_key": self.result_key, "quorum": self.quorum, "group_key": self.group_key}
-        return AwaitRuns(ids, needed, self.mode, self.timeout, details, self.group_key)
+        return AwaitRuns(
+            ids=ids, needed=needed, group=self.group_key, mode=self.mode, details=details, **self.timing()
+        )
 
-    def _ids(self, run: RunView) -> list[int] | Fail:
+    def _ids(self, run: RunView) -> list[int] | Failure:
         given: Any = self.ids
         if self.group_key:
             given = run.group(self.group_key)
             if given is None:
-                return Fail(
-                    f"InvalidState: step {self.name!r} came before the group {self.group_key!r} began."
-                )
+                message = f"step {self.name!r} came before the group {self.group_key!r} began."
+                return Failure(FailureKind.INVALID_STATE, message)
         expected = "a workflow id" if self.single else "a list of workflow ids"
         if self.ids_key:
             if self.ids_key not in run.state:
@@ -72,20 +76,16 @@ class WaitForWorkflows(Waiting):
             given = run.state.get(self.ids_key)
         listed = given if isinstance(given, list) and not (self.single and self.ids_key) else [given]
         ids = [run_id for value in listed if (run_id := _as_id(value))]
-        return (
-            list(dict.fromkeys(ids))
-            if len(ids) == len(listed)
-            else self.misfit(str(self.ids_key), given, expected)
-        )
+        if len(ids) < len(listed):
+            return self.misfit(str(self.ids_key), given, expected)
+        return list(dict.fromkeys(ids))
 
-    def runs_completed(self, run: RunView, states: Mapping[int, State]) -> Advance | Fail:
+    def finish(self, run: RunView, value: Mapping[int, State]) -> Advance | Failure:
         if not self.result_key:
-            merged = {
-                key: (state, entry) for state in states.values() for key, entry in state.entries.items()
-            }
+            merged = {key: (state, entry) for state in value.values() for key, entry in state.entries.items()}
             return Advance({key: state.text(entry) for key, (state, entry) in merged.items()})
-        if (size := sum(size_of(state.entries) for state in states.values())) > codec.MAX_BYTES:
+        if (size := sum(size_of(state.entries) for state in value.values())) > codec.MAX_BYTES:
             raise codec.too_large(f"state[{self.result_key!r}]", size, at_least=True)
-        by_id = {str(run_id): state.to_dict() for run_id, state in states.items()}
+        by_id = {str(run_id): state.to_dict() for run_id, state in value.items()}
         result = next(iter(by_id.values())) if self.single else by_id
         return Advance(public_entries({self.result_key: result}, "state"))

@@ -7,9 +7,10 @@ from typing import Any
 from typing_extensions import Self
 
 from ..errors import DefinitionError
+from ..failure import Failure, FailureKind
 from ..values import checks
 from .base import Step
-from .outcomes import Advance, Fail
+from .outcomes import Advance
 from .targets import Target
 
 
@@ -26,19 +27,21 @@ class Waiting(Step):
         if self.on_timeout is not None and self.timeout is None:
             raise DefinitionError(f"Step {self.name!r} has on_timeout but no timeout. Add timeout=...")
 
-    def format(self) -> int:
-        return 2 if self.reminders else super().format()
-
     def targets(self) -> list[tuple[str, Target]]:
         return [*([("timeout", self.on_timeout)] if self.on_timeout else []), *super().targets()]
 
     def with_targets(self, new: Callable[[Target], Target]) -> Self:
         return replace(super().with_targets(new), on_timeout=self.on_timeout and new(self.on_timeout))
 
-    def reminder_times(self) -> Sequence[Sequence[Any]]:
-        return self.reminders
+    def other_handlers(self) -> list[str]:
+        return [*super().other_handlers(), *(handler for _, handler in self.reminders)]
 
-    def timed_out(self) -> Advance | Fail:
+    def timing(self) -> dict[str, Any]:
+        """The fields of ``Await`` that are about time."""
+        on_timeout: Advance | Failure | None = None
         if self.on_timeout:
-            return Advance(goto=str(self.on_timeout), timed_out=True)
-        return Fail(f"WaitTimeout: step {self.name!r} timed out, after its timeout of {self.timeout:g} s.")
+            on_timeout = Advance(goto=str(self.on_timeout), timed_out=True)
+        elif self.timeout is not None:
+            message = f"step {self.name!r} timed out, after its timeout of {self.timeout:g} s."
+            on_timeout = Failure(FailureKind.WAIT_TIMEOUT, message)
+        return {"timeout": self.timeout, "on_timeout": on_timeout, "reminders": self.reminders}

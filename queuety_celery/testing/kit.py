@@ -12,36 +12,36 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sqlalchemy import select
 from typing_extensions import Self
 
 from ..builder import WorkflowBuilder
 from ..builder.base import Payload
 from ..client import Queuety
 from ..engine.core import Engine
-from ..engine.transaction.change import Transaction
-from ..engine.transaction.view import Context
-from ..engine.worker import limit_upkeep
-from ..engine.worker.delivery import Delivery, Surroundings
-from ..engine.worker.execute import Executor
+from ..engine.transaction import Transaction
+from ..engine.view import Context
 from ..errors import DefinitionError, PermanentError, QueuetyError, describe
 from ..handlers.calling import AttemptFailed
 from ..handlers.registry import Handler, HandlerRef
-from ..inspection.reading import is_over
+from ..maintenance import limits
 from ..model import WorkflowState
 from ..settings import Settings
 from ..store.db.database import Database
-from ..store.db.pools import system_clock
-from ..store.queries import allowances, browsing, outbox
+from ..store.queries import allowances, jobs
 from ..store.tables import schema
-from ..store.tables.job_details import BRANCH_JOBS
-from ..store.tables.records import Job
+from ..store.tables.job import BRANCH_JOBS, Job, JobStatus, WakeJob
 from ..values import checks
-from ..values.clock import Clock, micros, to_datetime
+from ..values.clock import Clock, micros, system_clock, to_datetime
+from ..worker.delivery import Delivery
+from ..worker.executor import Executor
 from .stand_ins import StandIns
 
 T = TypeVar("T")
 
 _MOST_JOBS = 100_000
+_PENDING = select(*jobs.JOB_COLUMNS).where(jobs.has_status(JobStatus.PENDING))
+_FIRST_PENDING = _PENDING.order_by(schema.jobs.c.check_at).limit(1)
 
 
 class _NoBroker:
@@ -90,7 +90,7 @@ class WorkflowKit:
             schema.create_all(db)
         theirs = Settings.read(self.queuety.app.conf.get)
         settings = Settings(failure_handler=theirs.failure_handler, redactor=theirs.redactor)
-        engine = _KitEngine(self._database, Context(settings, self._stand_ins), _NoBroker())
+        engine = _KitEngine(Context(settings, self._stand_ins, self._database), _NoBroker())
         engine.drain = self.drain
         self._executor = Executor(engine)
         self._exit.callback(setattr, self.queuety, "_test_engine", self.queuety._test_engine)
@@ -133,11 +133,7 @@ class WorkflowKit:
     def finish(self, workflow_id: int) -> WorkflowState:
         """Skip from timer to timer until the run is over, or only a signal could move it."""
 
-        def over() -> bool:
-            run = self.queuety._engine.view(workflow_id).run
-            return is_over(run.status, run.compensation)
-
-        self._run_until(lambda: self._now() if over() else 2**63)
+        self._run_until(lambda: self._now() if self.queuety._engine.view(workflow_id).run.is_over else 2**63)
         return self.queuety.workflow_status(workflow_id)
 
     def run(self, workflow: WorkflowBuilder, payload: Payload = None) -> WorkflowState:
@@ -162,7 +158,7 @@ class WorkflowKit:
 
         with self._stand_ins.without_limits(name):
             run_id = self.queuety.workflow("call").then(name, name.rpartition(".")[2]).dispatch(state)
-            (job,) = self._database.run(lambda db: browsing.first_jobs(db, run_id, 1))
+            ((job, _),) = self._database.run(lambda db: jobs.sample(db, run_id, 1))
             self._execute(job, keep_outcome)
         return outcome.result(timeout=0)
 
@@ -186,11 +182,12 @@ class WorkflowKit:
                 return ran
             self._skipped += max(job.check_at - self._now(), 0)
             # Branches and other runs' endings come in numbers that the workflow's input bounds.
-            steps[job.run_id] += job.kind not in BRANCH_JOBS and not getattr(job.details, "ended", None)
+            is_bounded = isinstance(job, BRANCH_JOBS) or (isinstance(job, WakeJob) and not job.visit)
+            steps[job.run_id] += not is_bounded
             if steps[job.run_id] > self.max_steps:
                 raise QueuetyError(
                     f"Workflow {job.run_id} has taken {self.max_steps:,} steps and goes on, now at "
-                    f"{job.details.label}. If its loop is meant to be endless, use dispatch() and "
+                    f"{job.label}. If its loop is meant to be endless, use dispatch() and "
                     "kit.skip(). If it is only long, raise kit.max_steps."
                 )
             self._execute(job)
@@ -199,12 +196,13 @@ class WorkflowKit:
     def _next_job(self, limit: Callable[[], int]) -> Job | None:
         """Time passes to whatever a rate releases before it."""
         while True:
-            job = self._database.run(outbox.first_pending)
+            rows = self._database.run(lambda db: db.execute(_FIRST_PENDING).all())
+            job = next(map(jobs.to_job, rows), None)
             due_at = self._database.run(allowances.next_release) if self.queuety._registry.limits else None
             if due_at is None or due_at > limit() or (job and job.check_at < due_at):
                 return job
             self._skipped += max(due_at - self._now(), 0)
-            limit_upkeep.release_due(self.queuety._engine, self._now())
+            limits.release_due(self.queuety._engine, self._now())
 
     def _execute(self, job: Job, around: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
         def call_handler(handler: Handler, call: Callable[[], Any]) -> Any:
@@ -212,7 +210,6 @@ class WorkflowKit:
             return around(call)
 
         # One handler at a time, so that the kit keeps the count of steps and the order of jobs.
-        surroundings = Surroundings(call_handler, may_go_on=lambda: False)
-        self._executor.execute(
-            Delivery(job.run_id, job.id, job.next_task_id, "test-kit", False, surroundings)
-        )
+        delivery = Delivery(job.run_id, job.id, job.next_task_id, "test-kit", call_handler)
+        delivery.may_go_on = lambda: False
+        self._executor.execute(delivery)

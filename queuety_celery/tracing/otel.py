@@ -31,17 +31,12 @@ def middleware(step: StepContext) -> Iterator[None]:
     # Celery's instrumentation has begun a span for the task, from the same headers.
     if of_task.get_span_context().trace_id == trace.get_current_span(of_run).get_span_context().trace_id:
         of_run = trace.set_span_in_context(of_task, of_run)
-    attributes: dict[str, str | int] = {
-        "queuety.workflow_id": step.workflow_id,
-        "queuety.workflow_name": step.workflow_name,
-        "queuety.step_name": step.step_name,
-        "queuety.attempt": step.attempt,
-    }
+    names = ("workflow_id", "workflow_name", "step_name", "attempt")
+    attributes = {f"queuety.{name}": getattr(step, name) for name in names}
     token = otel_context.attach(of_run)
     try:
-        with _tracer.start_as_current_span(
-            step.task_name, kind=trace.SpanKind.CONSUMER, attributes=attributes
-        ):
+        kind = trace.SpanKind.CONSUMER
+        with _tracer.start_as_current_span(step.task_name, kind=kind, attributes=attributes):
             yield
     finally:
         otel_context.detach(token)

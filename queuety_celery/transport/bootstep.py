@@ -17,7 +17,7 @@ from . import pool_process, stopping
 from .heartbeat import Heartbeat
 from .loop import RelayLoop
 from .messages import JOB_TASK
-from .services import GetServices, Services
+from .runtime import GetRuntime, Runtime
 from .watchdog import Watchdog
 
 log = log_context.get_logger(__name__)
@@ -29,12 +29,12 @@ SPARE_SECONDS = 60
 """By how much a task's time limit outlasts the longest timeout."""
 
 
-def install(app: Celery, get_services: GetServices) -> None:
+def install(app: Celery, get_runtime: GetRuntime) -> None:
     class QueuetyRelay(_RelayStep):
         name = "queuety_celery.relay"
 
-        def services(self) -> Services:
-            return get_services()
+        def runtime(self) -> Runtime:
+            return get_runtime()
 
     steps: Any = app.steps
     steps["worker"].add(QueuetyRelay)
@@ -43,54 +43,54 @@ def install(app: Celery, get_services: GetServices) -> None:
 class _RelayStep(bootsteps.StartStopStep):
     requires = ("celery.worker.components:Pool",)
 
-    _services: Services | None = None
+    _runtime: Runtime | None = None
     _loop: RelayLoop | None = None
     _heartbeat: Heartbeat | None = None
     _watchdog: Watchdog | None = None
     _while_stopping: Worker | None = None
 
-    def services(self) -> Services:
+    def runtime(self) -> Runtime:
         raise NotImplementedError
 
     def create(self, worker: Any) -> None:
         """Before the pool starts its processes."""
         try:
-            self._services = self.services()
+            self._runtime = self.runtime()
         except SetupError as error:
             log.error("Workflows are off in this worker. %s", error)
         else:
-            _outlast_global_time_limits(worker, self._services)
+            _outlast_global_time_limits(worker, self._runtime)
             signals.worker_shutdown.connect(self._finish_backlog)
         pool_process.announce(self._prefork_pool() if isinstance(worker.pool, prefork.TaskPool) else None)
 
     def _prefork_pool(self) -> pool_process.Pool:
-        services = self._services
-        if services and hasattr(os, "waitid"):  # which macOS has from Python 3.13
+        runtime = self._runtime
+        if runtime and hasattr(os, "waitid"):  # which macOS has from Python 3.13
             try:
-                self._watchdog = Watchdog(services.database, services.settings.lease_seconds)
+                self._watchdog = Watchdog(runtime.database, runtime.settings.lease_seconds)
             except OSError as error:
                 log.warning(
                     "A step that holds the GIL will lose its lease, and one that ignores its timeout will "
                     "not be ended. Set TMPDIR to a directory that this worker can write to. %s",
                     error,
                 )
-        modules = services.engine.context.registry.modules if services else []
+        modules = runtime.engine.context.registry.modules if runtime else []
         return pool_process.Pool(self._watchdog.directory if self._watchdog else None, modules)
 
     def start(self, worker: Any) -> None:
-        services = self._services
-        if services is None:
+        runtime = self._runtime
+        if runtime is None:
             return
         self._heartbeat = Heartbeat(
-            services.database, lambda: self._while_stopping or _describe(worker, services)
+            runtime.database, lambda: self._while_stopping or _describe(worker, runtime)
         )
         locks = [self._heartbeat.in_pass]
-        if services.settings.embedded_relay:
-            self._loop = RelayLoop(services.engine, services.relay)
+        if runtime.settings.embedded_relay:
+            self._loop = RelayLoop(runtime.engine, runtime.relay)
             locks.append(self._loop.in_pass)
         if self._watchdog is not None:
             locks.append(self._watchdog.in_pass)
-        _fork_between_passes(locks, services)
+        _fork_between_passes(locks, runtime)
         if self._watchdog is not None:
             _in_thread("queuety-watchdog", self._watchdog.run)
         self._heartbeat_thread = _in_thread("queuety-heartbeat", self._heartbeat.run)
@@ -104,8 +104,8 @@ class _RelayStep(bootsteps.StartStopStep):
         pool_process.tell_to_stop()
 
     def stop(self, worker: Any) -> None:
-        if self._heartbeat is not None and self._services is not None:
-            self._while_stopping = replace(_describe(worker, self._services), queues=[])
+        if self._heartbeat is not None and self._runtime is not None:
+            self._while_stopping = replace(_describe(worker, self._runtime), queues=[])
         if self._loop is not None:
             self._loop.stop()
             self._relay_thread.join(_STOP_WAIT_SECONDS)
@@ -123,8 +123,8 @@ class _RelayStep(bootsteps.StartStopStep):
             self._heartbeat_thread.join(_STOP_WAIT_SECONDS)
 
     def _finish_backlog(self, **_: Any) -> None:
-        if self._services is not None:
-            self._services.executor.finish_backlog(at_once=stopping.is_terminating())
+        if self._runtime is not None:
+            self._runtime.executor.finish_backlog(at_once=stopping.is_terminating())
 
 
 def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:
@@ -133,7 +133,7 @@ def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _describe(worker: Any, services: Services) -> Worker:
+def _describe(worker: Any, runtime: Runtime) -> Worker:
     # Until it has connected to the broker, it has only the queues that it was started with.
     consumer = worker.consumer.task_consumer
     queues = consumer.queues if consumer else worker.app.amqp.queues.consume_from.values()
@@ -143,23 +143,23 @@ def _describe(worker: Any, services: Services) -> Worker:
         format=FORMAT,
         pool=worker.pool_cls.__module__.rpartition(".")[2],
         concurrency=getattr(worker, "max_concurrency", None) or worker.pool.num_processes,
-        key_names=services.database.keys.names if services.database.keys else None,
+        key_names=runtime.database.key_names or None,
     )
 
 
-def _outlast_global_time_limits(worker: Any, services: Services) -> None:
+def _outlast_global_time_limits(worker: Any, runtime: Runtime) -> None:
     """The host's limits were chosen for its own tasks. Celery cannot lift them for one, only raise them.
 
     Not to infinity: a prefork worker keeps each task's timer in memory until it is due.
     """
     if limits := [limit for limit in (worker.time_limit, worker.soft_time_limit) if limit]:
-        timeouts = [handler.timeout or 0 for handler in services.engine.context.registry.all()]
+        timeouts = [handler.timeout or 0 for handler in runtime.engine.context.registry.all()]
         task = worker.app.tasks[JOB_TASK]
         task.soft_time_limit = max(_LEAST_TIME_LIMIT, *limits, max(timeouts, default=0) + SPARE_SECONDS)
         task.time_limit = task.soft_time_limit + 60
 
 
-def _fork_between_passes(locks: Sequence[threading.Lock], services: Services) -> None:
+def _fork_between_passes(locks: Sequence[threading.Lock], runtime: Runtime) -> None:
     """Replacement pool processes fork while our threads run, and would inherit any lock that they hold.
 
     A pass that takes longer than the wait is blocked on a server, holding nothing that a child uses.
@@ -170,8 +170,8 @@ def _fork_between_passes(locks: Sequence[threading.Lock], services: Services) ->
     def before() -> None:
         ours = locks if os.getpid() == worker_pid else ()
         forking.held = [lock for lock in ours if lock.acquire(timeout=_FORK_WAIT_SECONDS)]
-        if len(forking.held) == len(locks) and services.database.is_sqlite:
-            services.database.close()  # SQLite's record of its file locks must not cross a fork
+        if len(forking.held) == len(locks):
+            runtime.database.before_fork()
 
     def after() -> None:
         for lock in forking.held:

@@ -48,9 +48,8 @@ class Host:
         if name not in self._queues:
             # Indexing the app's queues would add the name to them, and a worker might start consuming it.
             queues: Any = self.app.amqp.queues
-            self._queues[name] = (
-                queues.aliases.get(name) or queues.get(name) or _as_a_worker_declares(name, queues)
-            )
+            declared = queues.aliases.get(name) or queues.get(name)
+            self._queues[name] = declared or _as_a_worker_declares(name, queues)
         return self._queues[name]
 
     def priority(self, queue: Any, priority: str) -> int | None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import log_context
-from ..engine.worker.leases import Lease
 from ..store.queries.jobs import Claim
+from ..worker.leases import Lease
 
 log = log_context.get_logger(__name__)
 
@@ -40,10 +40,8 @@ class LeaseFile:
     def write(self, leases: Collection[Lease]) -> None:
         if self._failed or os.getpid() != self._pid:  # a handler may have forked
             return
-        rows = [
-            (x.job.run_id, x.job.id, x.job.claim, x.renewed_at, x.lost, x.timeout, x.started_at)
-            for x in leases
-        ]
+        claims = [(one.job.run_id, one.job.id, one.job.claim, one) for one in leases]
+        rows = [(*claim, one.renewed_at, one.lost, one.timeout, one.started_at) for *claim, one in claims]
         content = marshal.dumps(rows)
         try:
             if self._descriptor is None:

@@ -59,11 +59,8 @@ class Link:
             }
         if host.driver != "redis":
             return {}
-        options: dict[str, Any] = {
-            "socket_timeout": TIMEOUT_SECONDS,
-            "socket_connect_timeout": TIMEOUT_SECONDS,
-            "retry_on_timeout": False,
-        }
+        options: dict[str, Any] = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], TIMEOUT_SECONDS)
+        options["retry_on_timeout"] = False
         theirs = host.app.conf.broker_transport_options or {}
         if "master_name" in theirs:
             # Given any options of their own, such as a password, Sentinels inherit no time-out.

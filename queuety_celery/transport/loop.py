@@ -8,20 +8,17 @@ import time
 
 from .. import log_context
 from ..engine.core import Engine
-from ..engine.operations import held_signals
-from ..engine.worker import limit_upkeep
-from ..engine.worker.recover import LeaseRecovery
 from ..errors import QueuetyError
+from ..maintenance import held_signals, limits
+from ..maintenance.expired_leases import LeaseRecovery
 from ..store.queries import outbox
 from ..values.clock import SECOND
-from ..values.formats import FORMAT
 from . import probes
 from .relay import BATCH, Relay
+from .reminders import Reminders
 from .rota import Rota
 
 log = log_context.get_logger(__name__)
-
-_REMIND_SECONDS = 60
 
 
 class RelayLoop:
@@ -33,11 +30,10 @@ class RelayLoop:
         self._stopping = threading.Event()
         self._probed_at = 0.0
         self._audit_at, self._audited_run = 0.0, 0
-        self._statuses_checked_at: float | None = None
-        # A container keeps its host name and pid when its release changes, and must not keep its row.
-        name = f"{socket.gethostname()}:{os.getpid()}:{FORMAT}"
+        self._reminders = Reminders()
+        name = f"{socket.gethostname()}:{os.getpid()}"
         self._rota = Rota(engine.database, name, self._settings.poll_seconds)
-        self._complained_at: float | None = None
+        self._complaints: Reminders | None = None
         self.in_pass = threading.Lock()
 
     def stop(self) -> None:
@@ -58,9 +54,9 @@ class RelayLoop:
                 self._complain(error)
                 pause = max(self._settings.poll_seconds, 0.5)
             else:
-                if self._complained_at is not None:
+                if self._complaints is not None:
                     log.warning("The workflow relay is working again.")
-                    self._complained_at = None
+                    self._complaints = None
             self._stopping.wait(pause)
 
     def one_pass(self) -> float:
@@ -69,11 +65,7 @@ class RelayLoop:
         self._rota.beat_if_due()
         checks = database.run_autocommit(outbox.next_checks)
         now = checks.clock.reading
-        if (
-            self._statuses_checked_at is None
-            or time.monotonic() - self._statuses_checked_at >= _REMIND_SECONDS
-        ):
-            self._statuses_checked_at = time.monotonic()
+        if self._reminders.is_due("statuses"):
             database.run(outbox.report_unknown_statuses)
         # Work that this relay has begun does not wait for its next turn.
         at_most = math.inf
@@ -86,12 +78,12 @@ class RelayLoop:
             held_signals.sweep(self._engine, now)
         if checks.run_with_ticket is not None and time.monotonic() >= self._audit_at:
             self._audit_at = time.monotonic() + self._settings.republish_seconds
-            self._audited_run = limit_upkeep.audit(self._engine, self._audited_run)
+            self._audited_run = limits.audit(self._engine, self._audited_run)
         if checks.allowance is not None:
             if checks.allowance > now:
                 pause = min(pause, max((checks.allowance - checks.clock.now()) / SECOND, 0.005))
             else:
-                pause = min(pause, 0.001 if limit_upkeep.release_due(self._engine, now) else 0.05)
+                pause = min(pause, 0.001 if limits.release_due(self._engine, now) else 0.05)
         if not self._relay.ready():
             return min(self._rota.on_duty_after(min(pause, 0.5)), at_most)
         if checks.pending is not None:
@@ -112,7 +104,7 @@ class RelayLoop:
             probes.send_where_overdue(self._engine.database, self._relay.publisher, self._settings, now)
 
     def _complain(self, error: Exception) -> None:
-        if self._complained_at is None or time.monotonic() - self._complained_at >= _REMIND_SECONDS:
-            self._complained_at = time.monotonic()
+        self._complaints = self._complaints or Reminders()
+        if self._complaints.is_due():
             expected = isinstance(error, QueuetyError)
             log.error("The workflow relay is waiting. %s", error, exc_info=None if expected else error)

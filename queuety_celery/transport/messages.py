@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from ..store.tables.records import Job
+from ..store.tables.job import Job
 from ..values import headers as stored_headers
 from ..values.clock import Clock
 
@@ -45,7 +45,7 @@ def for_job(job: Job, clock: Clock, database: str, **headers: Any) -> Message:
         job.queue,
         job.priority,
         eta=datetime.now(timezone.utc) + timedelta(microseconds=wait) if wait > 0 else None,
-        headers={**labels(job.run_id, job.id, job.details.label), "retries": job.attempt, **headers},
+        headers={**labels(job.run_id, job.id, job.label), "retries": job.attempt, **headers},
         own_headers={DATABASE_HEADER: database},
-        run_headers=None if job.details.headers is None else stored_headers.decode(job.details.headers),
+        run_headers=None if job.headers is None else stored_headers.decode(job.headers),
     )

@@ -12,7 +12,7 @@ from celery import signals
 from ..process import PerProcess
 from . import stopping
 from .lease_files import LeaseFile
-from .services import Services
+from .runtime import Runtime
 
 _VARIABLE = "QUEUETY_POOL"
 
@@ -54,14 +54,14 @@ def is_told_to_stop() -> bool:
 _own_stop_file = PerProcess(lambda: str(_stop_file(announced()) or ""))
 
 
-def prepare(services: Services) -> Services:
+def prepare(runtime: Runtime) -> Runtime:
     """Before the first job or probe of a process."""
 
     def finish_backlog(**_: Any) -> None:
-        services.executor.finish_backlog(at_once=stopping.is_terminating())
+        runtime.executor.finish_backlog(at_once=stopping.is_terminating())
 
     if pool := announced():
         signals.worker_process_shutdown.connect(finish_backlog, weak=False)
         if pool.lease_directory:
-            services.executor.keeper.on_change = LeaseFile(pool.lease_directory).write
-    return services
+            runtime.executor.keeper.get().on_change = LeaseFile(pool.lease_directory).write
+    return runtime

@@ -39,13 +39,9 @@ def _probe(
             if now - last < (doubled if unanswered < max(waiting, depth - unanswered) else _LONGEST_PAUSE):
                 return
     if database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, last, now, unanswered + 1)):
+        headers = {DATABASE_HEADER: database.identity}
         probe = Message(
-            PROBE_TASK,
-            (queue, priority, now),
-            str(uuid4()),
-            queue,
-            priority,
-            own_headers={DATABASE_HEADER: database.identity},
+            PROBE_TASK, (queue, priority, now), str(uuid4()), queue, priority, own_headers=headers
         )
         if not publisher.publish([probe]).sent:
             database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, now, last, unanswered))

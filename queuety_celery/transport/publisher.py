@@ -82,9 +82,8 @@ class Publisher:
         def publish_rest(link: Link) -> None:
             while receipt.sent < len(messages):
                 started = time.monotonic()
-                together[:] = _for_one_queue(
-                    messages, receipt.sent, link.pipeline_size if in_pipelines else 1
-                )
+                most = link.pipeline_size if in_pipelines else 1
+                together[:] = _for_one_queue(messages, receipt.sent, most)
                 try:
                     with link.pipeline(len(together)):
                         for message in together:
@@ -211,30 +210,24 @@ class Publisher:
     def _complain(self, reason: str) -> None:
         if self._reminders.is_due():
             self._has_complained = True
-            log.warning(
-                "Cannot publish to the broker (%s). Workflows wait in the outbox until it is back.", reason
-            )
+            message = "Cannot publish to the broker (%s). Workflows wait in the outbox until it is back."
+            log.warning(message, reason)
 
     def _publish_one(self, link: Link, message: Message) -> None:
         """Below ``send_task``, which would consult the host's routes and subscribe to the result."""
         host = self._host
         amqp: Any = host.app.amqp
         queue = host.queue(message.queue)
-        prepared = amqp.as_task_v2(
-            message.task_id,
-            message.task,
-            message.args,
-            eta=message.eta,
-            ignore_result=True,
-            create_sent_event=host.app.conf.task_send_sent_event,
+        extras = {
+            "eta": message.eta,
+            "create_sent_event": host.app.conf.task_send_sent_event,
             **message.headers,
-        )
-        options: dict[str, Any] = (
-            {"mandatory": True, "timeout": TIMEOUT_SECONDS} if host.driver == "amqp" else {}
-        )
-        priority = (
-            host.priority(queue, message.priority) if isinstance(message.priority, str) else message.priority
-        )
+        }
+        prepared = amqp.as_task_v2(message.task_id, message.task, message.args, ignore_result=True, **extras)
+        is_amqp = host.driver == "amqp"
+        options: dict[str, Any] = {"mandatory": True, "timeout": TIMEOUT_SECONDS} if is_amqp else {}
+        given = message.priority
+        priority = host.priority(queue, given) if isinstance(given, str) else given
         if priority is not None:
             options["priority"] = priority
         link.declare(queue)

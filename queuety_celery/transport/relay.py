@@ -16,7 +16,7 @@ from ..process import PerProcess
 from ..settings import Settings
 from ..store.db.database import Database, read_clock
 from ..store.queries import outbox
-from ..store.tables.records import Job
+from ..store.tables.job import Job
 from ..values.clock import Clock, micros
 from . import chords, messages
 from .host import Host
@@ -55,7 +55,7 @@ class Relay:
         ours = self._database.identity
         ready = [
             (job, messages.for_job(job, clock, ours, **chords.membership(self.host, job, ours)))
-            for job in jobs
+            for job in chords.keep_for_body(jobs, clock)
         ]
         unsent: list[tuple[Job, int]] = []
         while ready:

@@ -9,7 +9,7 @@ from ..errors import DatabaseUnavailable, SetupError
 from ..store.queries import identity
 from .messages import DATABASE_HEADER, Message
 from .reminders import Reminders
-from .services import Services
+from .runtime import Runtime
 
 log = log_context.get_logger(__name__)
 
@@ -19,9 +19,9 @@ _MOST_PASSES = 10
 _reminders = Reminders()
 
 
-def turn_away(services: Services, request: Any) -> bool:
+def turn_away(runtime: Runtime, request: Any) -> bool:
     """Put a foreign message back for its own workers. One of the first release names no database."""
-    database, theirs = services.database, request.get(DATABASE_HEADER)
+    database, theirs = runtime.database, request.get(DATABASE_HEADER)
     passes = request.get(_PASSED_ON_HEADER) or 0
     if not theirs or (theirs == database.identity and not passes):
         return False
@@ -40,10 +40,9 @@ def turn_away(services: Services, request: Any) -> bool:
     if is_foreign and passes < _MOST_PASSES:
         headers = {DATABASE_HEADER: theirs, _PASSED_ON_HEADER: passes + 1}
         priority = route.get("priority") or 0
-        of_run = services.relay.host.run_headers.hosts_among(request.headers or {})
+        of_run = runtime.relay.host.run_headers.hosts_among(request.headers or {})
         address = (str(uuid4()), queue, priority)
-        message = Message(
-            request.task, tuple(request.args), *address, own_headers=headers, run_headers=of_run
-        )
-        services.relay.publisher.publish([message])
+        arguments = tuple(request.args)
+        message = Message(request.task, arguments, *address, own_headers=headers, run_headers=of_run)
+        runtime.relay.publisher.publish([message])
     return bool(is_foreign)

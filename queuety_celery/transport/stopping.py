@@ -22,6 +22,5 @@ def ends_the_process(error: BaseException) -> bool:
     """For an error that is no ``Exception``. gevent's pool kills a task with ``GreenletExit``."""
     gevent = sys.modules.get("gevent")
     of_gevent = (gevent.GreenletExit,) if gevent else ()
-    return is_terminating() or isinstance(
-        error, (WorkerShutdown, WorkerTerminate, KeyboardInterrupt, *of_gevent)
-    )
+    stops_the_worker = (WorkerShutdown, WorkerTerminate, KeyboardInterrupt, *of_gevent)
+    return is_terminating() or isinstance(error, stops_the_worker)

@@ -16,10 +16,8 @@ def queue_of(app: Celery, task: Any) -> str | None:
     router: Any = routes.Router(routes.prepare(app.conf.task_routes), app=app)
     found = router.lookup_route(task.name, (), {}, {}, task) or {}
     route = {"queue": found} if isinstance(found, str) else found
-    queue, exchange, key = (
-        _name(getattr(task, option, None) or route.get(option))
-        for option in ("queue", "exchange", "routing_key")
-    )
+    options = ("queue", "exchange", "routing_key")
+    queue, exchange, key = (_name(getattr(task, option, None) or route.get(option)) for option in options)
     if queue or not (exchange or key):
         return queue
     amqp: Any = app.amqp

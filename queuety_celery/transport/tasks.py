@@ -9,14 +9,13 @@ from celery.exceptions import Retry, TaskPredicate
 from celery.utils.serialization import get_pickleable_exception
 
 from .. import log_context, tracing
-from ..engine.worker.delivery import Delivery, Surroundings
-from ..engine.worker.endings import TaskResult
 from ..errors import DatabaseUnavailable, QueuetyError, describe
 from ..process import PerProcess
+from ..worker.delivery import Delivery, TaskResult
 from . import chords, pool_process, probes, shared_queues, stopping, task_base
 from .bootstep import SPARE_SECONDS
 from .messages import JOB_TASK, PROBE_TASK
-from .services import GetServices
+from .runtime import GetRuntime
 
 # Whatever is not pinned here comes from the host's configuration. Leases recover a lost worker,
 # so a late acknowledgement would only add redeliveries of long steps.
@@ -36,8 +35,8 @@ _PINNED: dict[str, Any] = {
 _FOREIGN = "passed on: it belongs to another database"
 
 
-def register(app: Celery, get_services: GetServices) -> None:
-    services = PerProcess(lambda: pool_process.prepare(get_services())).get
+def register(app: Celery, get_runtime: GetRuntime) -> None:
+    runtime = PerProcess(lambda: pool_process.prepare(get_runtime())).get
 
     @app.task(name=JOB_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
     def job(task: "Task[Any, Any]", run_id: int, job_id: str) -> str:
@@ -46,31 +45,28 @@ def register(app: Celery, get_services: GetServices) -> None:
         if type(run_id) is not int or not isinstance(job_id, str) or not job_id.isascii():
             raise QueuetyError(f"{JOB_TASK} is sent only by the relay, with a run's id and a job's id.")
         request = task.request
-        body, request.chord = request.chord, None
-        if shared_queues.turn_away(services(), request):
+        if shared_queues.turn_away(runtime(), request):
+            request.chord = None
             return _FOREIGN
-        surroundings = Surroundings(
-            partial(task_base.call_in_base, task, run_id, job_id),
-            stopping.ends_the_process,
-            partial(_may_go_on, task, time.monotonic()),
-        )
-        delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname), bool(body), surroundings)
+        delivery = Delivery(run_id, job_id, str(request.id), str(request.hostname))
+        delivery.call = partial(task_base.call_in_base, task, run_id, job_id)
+        delivery.ends_the_process = stopping.ends_the_process
+        delivery.may_go_on = partial(_may_go_on, task, time.monotonic())
         with log_context.working_on(run_id) as log_fields:
             setattr(request, log_context.ATTRIBUTE, log_fields)
-            result = services().executor.execute(delivery)
-            chords.conclude(task, services().relay.host, body, result)
-        return _end(result, hides_text=services().database.keys is not None)
+            relay, run_job = runtime().relay, partial(runtime().executor.execute, delivery)
+            result = chords.execute(task, run_id, run_job, relay.host, runtime().database, relay.send)
+        return _end(result, hides_text=bool(runtime().settings.encryption_keys))
 
     @app.task(name=PROBE_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
     def probe(task: "Task[Any, Any]", queue: str, priority: str, sent_at: int) -> str:
-        if shared_queues.turn_away(services(), task.request):
+        if shared_queues.turn_away(runtime(), task.request):
             return _FOREIGN
         try:
-            return f"{probes.arrived(services().database, queue, priority, sent_at)} to publish again"
+            return f"{probes.arrived(runtime().database, queue, priority, sent_at)} to publish again"
         except DatabaseUnavailable as error:
-            services().executor.after_outage(
-                lambda: probes.arrived(services().database, queue, priority, sent_at), error
-            )
+            report = partial(probes.arrived, runtime().database, queue, priority, sent_at)
+            runtime().executor.after_outage(report, error)
             return "postponed: the database is away"
 
 

@@ -17,12 +17,12 @@ from pathlib import Path
 from sqlalchemy import Connection
 
 from .. import log_context
-from ..engine.worker.leases import overran
 from ..errors import DatabaseUnavailable, SetupError
 from ..store.db.database import Database
 from ..store.queries import jobs
 from ..store.queries.jobs import Claim
 from ..values.clock import micros
+from ..worker.leases import overran
 from . import lease_files
 from .lease_files import ListedLease
 
@@ -98,9 +98,8 @@ class Watchdog:
     def _renew(self, leases: list[ListedLease]) -> None:
         """A process that can do so renews its own after a third of their time."""
         now, database = time.monotonic(), self._database
-        self._renewed_at = {
-            lease.claim: max(lease.renewed_at, self._renewed_at.get(lease.claim, 0)) for lease in leases
-        }
+        earlier = self._renewed_at
+        self._renewed_at = {one.claim: max(one.renewed_at, earlier.get(one.claim, 0)) for one in leases}
         if due := [claim for claim, at in self._renewed_at.items() if now - at >= self._lease_seconds / 2]:
             renew = partial(jobs.renew_leases, jobs=due, lease=micros(self._lease_seconds))
             renewed = database.transact(renew, patience=0, pool=database.pools.leases)

@@ -9,6 +9,10 @@ SECOND = 1_000_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
+def system_clock() -> int:
+    return time.time_ns() // 1000
+
+
 def micros(seconds: float) -> int:
     return ceil(seconds * SECOND)
 

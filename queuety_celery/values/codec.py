@@ -7,11 +7,13 @@ A type that JSON lacks is written as ``{"$type": tag, "value": ...}``. A user's 
 import json
 import sys
 from base64 import b64decode, b64encode
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum
+from hashlib import sha256
 from math import isfinite
 from types import NoneType
 from typing import Any, TypeVar
@@ -45,6 +47,15 @@ def from_bytes(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
 
 
+def hash_of(text: str) -> str:
+    return sha256(to_bytes(text)).hexdigest()
+
+
+def digest(*parts: object) -> str:
+    """A short hash of plain values. Stored keys depend on it, so it can never change."""
+    return hash_of(repr(parts))[:32]
+
+
 def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(to_bytes(text))
 
@@ -64,6 +75,14 @@ def encode(value: Any, path: str = "value") -> str:
 def encode_trusted(value: Any) -> str:
     """Without the limits, for the engine's own collections of values that each kept to them."""
     return Encoder("value", max_bytes=sys.maxsize, max_depth=2 * MAX_DEPTH).text(value)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For JSON that a person typed, as its ``object_pairs_hook``."""
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r:.80} appears twice in one object")
+    return found
 
 
 def decode(text: str) -> Any:
@@ -136,10 +155,8 @@ class Encoder:
         if isinstance(value, Enum):
             return self._plain(value.value, depth)
         if (fields := records.as_dict(value)) is not value:
-            outside, self.is_in_model = (
-                self.is_in_model,
-                self.is_in_model or hasattr(value, "model_dump"),
-            )
+            outside = self.is_in_model
+            self.is_in_model |= hasattr(value, "model_dump")
             plain = self._plain(fields, depth)
             self.is_in_model = outside
             return plain
@@ -170,9 +187,8 @@ class Encoder:
         for given, item in value.items():
             key = records.as_json_key(given) if self.is_in_model and not isinstance(given, str) else given
             if not isinstance(key, str):
-                raise self._refuse(
-                    f"has the key {key!r:.80}, and keys must be strings. Pass it through str()."
-                )
+                message = f"has the key {key!r:.80}, and keys must be strings. Pass it through str()."
+                raise self._refuse(message)
             self._spend(len(key) + 3)
             plain[key] = self._member(key, item, depth)
         return _wrap("dict", list(plain.items())) if _TAG in plain else plain
@@ -191,9 +207,8 @@ class Encoder:
             return self._wrap("date", value.isoformat())
         if isinstance(value, Decimal):
             if not value.is_finite():
-                raise self._refuse(
-                    f"is {value!r}, and NaN and infinities cannot be stored. Use None or text."
-                )
+                message = f"is {value!r}, and NaN and infinities cannot be stored. Use None or text."
+                raise self._refuse(message)
             return self._wrap("decimal", str(value))
         if isinstance(value, UUID):
             return self._wrap("uuid", str(value))

@@ -23,16 +23,14 @@ def check(given: object) -> Mapping[str, Any]:
 def _require_json(value: Any) -> None:
     for name in value if isinstance(value, dict) else ():
         if len(codec.to_bytes(name)) > 128:
-            raise checks.wrong(
-                "A header's name, and any key in it,", "at most 128 bytes long", name, InvalidPayload
-            )
+            what = "A header's name, and any key in it,"
+            raise checks.wrong(what, "at most 128 bytes long", name, InvalidPayload)
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             _require_json(member)
     elif not isinstance(value, str | float | None) and not (isinstance(value, int) and abs(value) < 2**63):
-        raise checks.wrong(
-            "A header's value", "a JSON value (pass an id through str())", value, InvalidPayload
-        )
+        expected = "a JSON value (pass an id through str())"
+        raise checks.wrong("A header's value", expected, value, InvalidPayload)
 
 
 def encode(headers: Mapping[str, Any]) -> str:

@@ -43,9 +43,8 @@ def as_dict(value: Any, *, only_set: bool = False) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     only_set = only_set and not value.__pydantic_root_model__
-    dumped = value.model_dump(
-        include=value.model_fields_set if only_set else None, by_alias=False, round_trip=True
-    )
+    included = value.model_fields_set if only_set else None
+    dumped = value.model_dump(include=included, by_alias=False, round_trip=True)
     dumped = _under_keys_it_reads(value, dumped)
     return FromModel(dumped) if isinstance(dumped, dict) else dumped
 
@@ -104,9 +103,8 @@ def _adapter(kind: Any) -> Any:
     try:
         from pydantic import TypeAdapter
     except ImportError:
-        raise SetupError(
-            f"Checking a {name_of(kind)} needs Pydantic 2: pip install 'queuety_celery[pydantic]'"
-        ) from None
+        message = f"Checking a {name_of(kind)} needs Pydantic 2: pip install 'queuety_celery[pydantic]'"
+        raise SetupError(message) from None
     return TypeAdapter(kind)
 
 

@@ -7,6 +7,7 @@ snapshotting or branching over a large value costs nothing until somebody reads 
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from hashlib import sha256
 from typing import Any
 
 from .. import log_context
@@ -16,6 +17,7 @@ from . import codec, records
 log = log_context.get_logger(__name__)
 
 _MOST_NAMED = 5
+_INLINE_CHARACTERS = 512
 
 Entry = str | Sequence[Any]
 """Encoded text, or the ``(digest, size)`` of text in the blob table."""
@@ -26,7 +28,8 @@ def public_entries(values: object, what: str) -> dict[str, str]:
     """Encode a payload, an output or a signal, leaving out its control keys."""
     if values is None:
         return {}
-    values = records.as_dict(values, only_set=what == "output")
+    if type(values) is not dict:
+        values = records.as_dict(values, only_set=what == "output")
     if not isinstance(values, Mapping):
         raise InvalidPayload(f"{what} must be a dict or None, got {type(values).__name__}.")
     encoder = codec.Encoder(what)
@@ -50,11 +53,8 @@ def public_items(values: Mapping[Any, Any], what: str) -> Iterator[tuple[Any, An
         elif len(lost) < _MOST_NAMED and (what, key) != ("output", "_next_step"):
             lost.append(repr(key[:80]))
     if lost:
-        _warn_once(
-            what.partition("[")[0],
-            ", ".join(lost),
-            (log_context.current.get() or log_context.NO_RUN)["step_name"],
-        )
+        step_name = (log_context.current.get() or log_context.NO_RUN)["step_name"]
+        _warn_once(what.partition("[")[0], ", ".join(lost), step_name)
 
 
 @lru_cache(maxsize=1024)
@@ -66,16 +66,24 @@ def _warn_once(what: str, keys: str, step_name: str | None) -> None:
     )
 
 
+def pack_entry(entry: Entry, long_texts: dict[str, str]) -> Entry:
+    """Turn a long entry into a reference, and add its text to ``long_texts``."""
+    if not isinstance(entry, str) or len(entry) <= _INLINE_CHARACTERS:
+        return entry
+    data = codec.to_bytes(entry)
+    digest = sha256(data).hexdigest()
+    long_texts[digest] = entry
+    return [digest, len(data)]
+
+
 def long_digests(entries: Entries) -> list[str]:
     return [entry[0] for entry in entries.values() if not isinstance(entry, str)]
 
 
 def size_of(entries: Entries) -> int:
     """Bytes of the entries as one compact JSON object."""
-    return 1 + sum(
-        codec.byte_length(key) + 4 + (codec.byte_length(entry) if isinstance(entry, str) else int(entry[1]))
-        for key, entry in entries.items()
-    )
+    values = (codec.byte_length(one) if isinstance(one, str) else int(one[1]) for one in entries.values())
+    return 1 + sum(codec.byte_length(key) + 4 for key in entries) + sum(values)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,12 @@ def fork_a_child(state):
 
 
 @once
+def return_many_keys(state):
+    """Each value is too short to be stored apart from the run."""
+    record("return_many_keys")
+    return {f"noise_{number}": os.urandom(200).hex() for number in range(state["bytes"] // 400)}
+
+
 def return_noise(state, *rest):
     record("return_noise")
     return {"noise": os.urandom(state["bytes"] // 2).hex()}

@@ -1,9 +1,9 @@
 """What pacing the load and aiming the faults need to know of the tables. No verdict rests on these."""
 
 WRITTEN_BY_EVERY_RESULT = "queuety_events"
-WRITTEN_BY_EVERY_CLAIM = "queuety_outbox"
+WRITTEN_BY_EVERY_CLAIM = "queuety_jobs"
 
-JOBS_QUEUED = "SELECT COUNT(*) FROM queuety_outbox WHERE status IN ('pending', 'sent')"
+JOBS_QUEUED = "SELECT COUNT(*) FROM queuety_jobs WHERE status IN ('pending', 'sent')"
 STEPS_COMPLETED = "SELECT COUNT(*) FROM queuety_events WHERE kind = 'step_completed'"
 RUNS_THAT_NEED_ATTENTION = (
     "SELECT id, revision, status, step_name FROM queuety_runs WHERE status IN ('waiting_for_signal', "
@@ -11,7 +11,7 @@ RUNS_THAT_NEED_ATTENTION = (
 )
 OPEN_RUNS = (
     "SELECT id FROM queuety_runs WHERE status NOT IN ('completed', 'failed', 'cancelled') "
-    "UNION SELECT id FROM queuety_runs WHERE compensation = 'running' UNION SELECT run_id FROM queuety_outbox"
+    "UNION SELECT id FROM queuety_runs WHERE compensation = 'running' UNION SELECT run_id FROM queuety_jobs"
 )
 _IS_RECENT = "run_id > (SELECT MAX(id) FROM queuety_runs) - 500"
 NEWEST_RUN_STORED_IN_PARTS = f"SELECT MAX(run_id) FROM queuety_blobs WHERE {_IS_RECENT} AND part > 0"

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from queuety_celery.admin import Admin
 from tests.support.cli import cli
 from tests.support.site import PROJECT_ROOT
 
@@ -80,11 +81,11 @@ def test_a_command_that_was_told_to_ignore_ctrl_c_does(tmp_path):
 
 @pytest.mark.parametrize("words", [["migrate"], ["migrate", "--wrong"]])
 def test_the_command_and_its_caller_get_the_usual_keyboard_interrupt(offline_queuety, monkeypatch, words):
-    def interrupted():
+    def interrupted(*_):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(offline_queuety, "migrate", interrupted)
+    monkeypatch.setattr(Admin, "migrate", interrupted)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         cli(offline_queuety, *words, expect=2 if "--wrong" in words else 130)

@@ -88,7 +88,7 @@ def test_a_reader_does_not_stop_when_the_step_starts_between_two_of_its_reads(si
     looks = []
 
     def start_the_step_at_the_second_look(connection, cursor, statement, *_):
-        if "max(queuety_chunks.activation)" in statement:
+        if "max(queuety_chunks.visit)" in statement:
             looks.append(statement)
             if len(looks) == 2:
                 site.queuety.signal(run, "start")

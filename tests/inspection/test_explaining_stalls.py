@@ -7,7 +7,6 @@ from sqlalchemy import event, text
 
 from queuety_celery.store.queries import jobs, relays, workers
 from queuety_celery.store.queries.workers import Worker
-from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.values.clock import SECOND
 from tests.app import basic, fanning
 from tests.support.waiting import wait_for
@@ -87,26 +86,8 @@ def test_a_silent_worker_is_lost_before_its_lease_ends_unless_that_is_still_rene
     sql(site, f"UPDATE queuety_workers SET seen_at = seen_at - {workers.SILENT_AFTER}")
     assert cause_of(site, run) == "worker_lost"
     assert "taken over when its lease ends, at 20" in site.queuety.explain_workflow(run).message
-    sql(site, f"UPDATE queuety_outbox SET check_at = check_at + {400 * SECOND}")
+    sql(site, f"UPDATE queuety_jobs SET check_at = check_at + {400 * SECOND}")
     assert cause_of(site, run) == "running"
-
-
-def test_beside_a_worker_of_the_first_release_only_an_unanswered_probe_shows_no_consumer(lab):
-    site = lab.site(settings={"queuety_republish_seconds": 0.1})
-    flow = site.queuety.workflow("old").then(basic.look)
-    run, other = flow.dispatch(), flow.dispatch()
-    assert cause_of(site, run) == "no_consumer"
-    store(site, lambda db: relays.beat(db, "old", 2**61))
-    sql(site, "UPDATE queuety_relays SET format = NULL")
-    assert cause_of(site, run) == "queued"
-
-    runtime = site.queuety._runtime()
-    loop = RelayLoop(runtime.engine, runtime.relay)
-    wait_for(lambda: loop.one_pass() and cause_of(site, run) == "no_consumer")
-
-    # A probe also goes unanswered behind a backlog, but then a job of that queue is running.
-    store(site, lambda db: jobs.claim(db, other, "1", 7, 600 * SECOND, "old@host", "task"))
-    assert cause_of(site, run) == "queued"
 
 
 def test_a_job_that_is_not_published_has_no_relay(lab):
@@ -117,7 +98,7 @@ def test_a_job_that_is_not_published_has_no_relay(lab):
     assert [cause_of(site, run), cause_of(site, sleeper)] == ["no_relay", "sleeping"]
 
     store(site, lambda db: relays.beat(db, "stuck", 2**61))
-    sql(site, f"UPDATE queuety_outbox SET check_at = check_at - {60 * SECOND} WHERE run_id = {run}")
+    sql(site, f"UPDATE queuety_jobs SET check_at = check_at - {60 * SECOND} WHERE run_id = {run}")
     assert "A relay is running, so check its log and the broker" in explained_as(site, run, "no_relay")
 
 

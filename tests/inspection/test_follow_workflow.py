@@ -46,14 +46,3 @@ def test_every_cursor_resumes_exactly(desk, run):
         assert list(desk.queuety.follow_workflow(run, after=update.cursor)) == updates[number:]
     with pytest.raises(QueuetyError, match="after must be the cursor"):
         desk.queuety.follow_workflow(run, after="7")
-
-
-def test_chunks_of_the_first_release_come_before_the_end_of_their_step(desk, run):
-    desk.finish(run)
-    desk.queuety._engine.database.run(
-        lambda db: db.exec_driver_sql("UPDATE queuety_chunks SET after_event = NULL")
-    )
-
-    kinds = [update.kind for update in desk.queuety.follow_workflow(run)]
-
-    assert kinds[1:-1] == ["attempt_failed", *["chunk"] * 4, "step_completed", "step_completed"] * 2

@@ -1,4 +1,4 @@
-"""The story of every run, told from the public API and from what the handlers logged."""
+"""The story of every run, told from the public API, what the handlers logged, and its events' numbering."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -29,14 +29,16 @@ def reading(queuety, run_id):
     return replace(now, state=workload.without_bulk(now.state)), events, queuety.workflow_signals(run_id)
 
 
-def read(queuety, effects, calls, read_all=None):
+def read(queuety, effects, calls, numberings, read_all=None):
     """The runs by id, oldest first. ``effects`` and ``calls`` are in the order logged.
 
     ``read_all`` is a quicker way to get the ``reading`` of each of a list of ids.
     """
     ids = [summary.workflow_id for summary in all_runs(queuety)]
     readings = read_all(ids) if read_all else (reading(queuety, run_id) for run_id in ids)
-    runs = {run_id: Run(queuety, *found) for run_id, found in zip(ids, readings, strict=True)}
+    runs = {
+        run_id: Run(queuety, *found, numberings[run_id]) for run_id, found in zip(ids, readings, strict=True)
+    }
     for run in runs.values():
         if parent := runs.get(run.now.parent_workflow_id):
             run.parent = parent
@@ -91,9 +93,10 @@ class Ending:
 
 
 class Run:
-    def __init__(self, queuety, now, events, signals):
+    def __init__(self, queuety, now, events, signals, numbering):
         self.id, self._queuety = now.workflow_id, queuety
         self.now, self.events, self.signals = now, events, signals
+        self.numbering = numbering
         self.outline = workload.OUTLINES[now.name]
         self.parent, self.children, self.effects = None, [], []
         self.calls = {}
@@ -166,7 +169,8 @@ class Run:
         """
         endings, calls = defaultdict(list), defaultdict(list)
         for number, event in enumerate(self.events, 1):
-            for one in _by_item(event) if event.attempt is not None else ():
+            last_branch = self.numbering.last_branches.get(number)
+            for one in _by_item(event, last_branch) if event.attempt is not None else ():
                 endings[self._name_of(one)].append(Ending(number, one))
         for call in self.calls.values():
             step = None if call.handler == "note" else call.step
@@ -207,11 +211,11 @@ def _slim(event):
     return event
 
 
-def _by_item(event):
+def _by_item(event, last_branch):
     """One event stands for a batch that lost its worker, and names the first of its items."""
-    if event.kind != "attempt_postponed" or event.branch is None:
+    if event.kind != "attempt_postponed" or last_branch is None:
         return [event]
-    return [replace(event, branch=index) for index in range(event.branch, len(workload.PAYLOAD["items"]))]
+    return [replace(event, branch=index) for index in range(event.branch, last_branch + 1)]
 
 
 def _visit_that_started(child, visits):

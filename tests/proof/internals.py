@@ -1,22 +1,25 @@
 """The few facts that the invariants need and that no public call gives. Only here do they meet the tables."""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 import sqlalchemy
 from sqlalchemy import func, select
 
 from queuety_celery import step_context
-from queuety_celery.store.db.columns import Now
+from queuety_celery.store.db.dialects import Now
+from queuety_celery.store.queries.events import VISIT
+from queuety_celery.store.queries.links import LinkStatus
+from queuety_celery.store.queries.runs import load_details
 from queuety_celery.store.tables import schema
-from queuety_celery.store.tables.records import Ledger
 
 # A table with a run_id that is named nowhere here must have no rows for a run that has ended.
-KEPT_UNTIL_PURGED = {"events", "blobs", "snapshots", "signals", "chunks", "artifacts", "search", "legs"}
+KEPT_UNTIL_PURGED = {"events", "blobs", "snapshots", "signals", "chunks", "artifacts", "search"}
 KEPT_UNLESS_COMPLETED = {"branches"}
-KEPT_TO_RETRY_A_CHILD = {"watches"}
+JUDGED_BY_STATUS = {"links"}
 JUDGED_AS_SLOTS = {"tickets"}
 _PREFIX = "queuety_"
-_jobs = schema.outbox.c
+_jobs, _links = schema.jobs.c, schema.links.c
 
 
 def connected(queuety, work):
@@ -39,13 +42,61 @@ def runs_with_a_gap(db):
     events, runs = schema.events.c, schema.runs.c
     query = select(events.run_id, func.count(), func.min(events.number), func.max(events.number))
     found = {run_id: numbers for run_id, *numbers in db.execute(query.group_by(events.run_id))}
-    written = {run_id: Ledger.loads(text).events for run_id, text in db.execute(select(runs.id, runs.ledger))}
+    written = {
+        run_id: load_details(text).events for run_id, text in db.execute(select(runs.id, runs.details))
+    }
     return {run_id for run_id, count in written.items() if found.get(run_id) != [count, 1, count]}
+
+
+@dataclass
+class Numbering:
+    """The numbers in a run's events that its timeline leaves out. An event goes by its place, from 1."""
+
+    visit: int = 1
+    """The one that the run is in."""
+    visits: dict = field(default_factory=dict)
+    """The visit that each event ended."""
+    claims: dict = field(default_factory=dict)
+    """The claims that each event ended. Those of a batch's items follow the batch's own."""
+    last_branches: dict = field(default_factory=dict)
+    """The last item of each event that stands for a whole batch."""
+
+    def add(self, place, details):
+        if VISIT in details:
+            self.visits[place] = details[VISIT]
+        items = 1
+        if "last_branch" in details:
+            self.last_branches[place] = details["last_branch"]
+            items += details["last_branch"] - details["branch"]
+        if "attempt" in details:
+            self.claims[place] = range(details["claim"], details["claim"] + items)
+
+
+def numberings(db):
+    events, runs = schema.events.c, schema.runs.c
+    found, places = defaultdict(Numbering), Counter()
+    for run_id, text in db.execute(select(runs.id, runs.details)):
+        found[run_id].visit = load_details(text).visit.number
+    for run_id, details in db.execute(
+        select(events.run_id, events.details).order_by(events.run_id, events.number)
+    ):
+        places[run_id] += 1
+        found[run_id].add(places[run_id], details)
+    return found
 
 
 def legs_noted(db):
     """What its parent takes each leg to be, such as "counted" or "undone"."""
-    return dict(db.execute(select(schema.legs.c.leg_id, schema.legs.c.status)).all())
+    query = select(_links.target_id, _links.status).where(_links.status != LinkStatus.AWAITED.value)
+    return dict(db.execute(query).all())
+
+
+def link_statuses(db):
+    """Those of the links from each run, such as "awaited", or "open" for a child that it still follows."""
+    found = defaultdict(set)
+    for run_id, status in db.execute(select(_links.run_id, _links.status).distinct()):
+        found[run_id].add(status)
+    return found
 
 
 def undos_noted(db):
@@ -63,7 +114,7 @@ def held_signals(db):
 
 
 def jobs(db):
-    return db.scalar(select(func.count()).select_from(schema.outbox))
+    return db.scalar(select(func.count()).select_from(schema.jobs))
 
 
 def moment_of_claim():
@@ -89,7 +140,7 @@ def leaked_slots(db):
     """Also while runs are under way, and also what ``list_limits`` does not count."""
     tickets, claims = db.execute(schema.tickets.select()).all(), db.execute(schema.claims.select()).all()
     in_use = {
-        details["ticket"][0] for details in db.scalars(select(schema.outbox.c.details)) if "ticket" in details
+        details["ticket"][0] for details in db.scalars(select(schema.jobs.c.details)) if "ticket" in details
     }
     runs = schema.runs.c
     unfinished = runs.status.not_in(["completed", "failed", "cancelled"]) | (runs.compensation == "running")

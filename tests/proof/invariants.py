@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tests.proof import history, internals, limit_invariants, tree_invariants, workload
-from tests.proof.history import ENDED
+from tests.proof.history import ENDED, STEP_ENDS
 
 
 @dataclass
@@ -26,13 +26,15 @@ class Evidence:
 
     def __init__(self, queuety, effects, calls, expected_states, halts=None, read_all=None):
         self.calls, self.expected_states, self.halts = calls, expected_states, halts
-        self.runs = history.read(queuety, effects, calls, read_all)
+        numberings = internals.connected(queuety, internals.numberings)
+        self.runs = history.read(queuety, effects, calls, numberings, read_all)
         self.limits = queuety.list_limits()
         self.payments = internals.connected(queuety, _payments)
         self.tables = internals.connected(queuety, internals.tables_by_run)
         self.gaps = internals.connected(queuety, internals.runs_with_a_gap)
         self.undos_noted = internals.connected(queuety, internals.undos_noted)
         self.legs_noted = internals.connected(queuety, internals.legs_noted)
+        self.links = internals.connected(queuety, internals.link_statuses)
         self.leaks = internals.connected(queuety, lambda db: list(internals.leaked_slots(db)))
 
     def violations(self, checks=None):
@@ -95,6 +97,10 @@ def commits_each_visit_once(run, _):
     left = run.visits[:-1]
     if len(left) != run.now.budget["transitions"]:
         yield f"made {run.now.budget['transitions']} transitions, and recorded {len(left)}"
+    ends = [place for place, event in enumerate(run.events, 1) if event.kind in STEP_ENDS]
+    numbers = [run.numbering.visits.get(place) for place in ends]
+    if numbers != list(range(1, run.numbering.visit)):
+        yield f"committed the visits {numbers}, and is in visit {run.numbering.visit}"
     allowed = {run.outline.first}
     for visit in run.visits:
         name = visit.end.step_name if visit.end else run.now.current_step_name
@@ -139,6 +145,15 @@ def _is_another_attempt(run, first, second):
     if second.call is None:
         return second.is_lost_lease or second.event.duration is None
     return second.call.entered_at > retried_at
+
+
+def records_each_claim_once(run, _):
+    """By its number, which also tells apart two attempts that look the same in the timeline."""
+    ended_in = {}
+    for place, claims in run.numbering.claims.items():
+        for claim in claims:
+            if (first := ended_in.setdefault(claim, place)) != place:
+                yield f"recorded event {place} for a claim ended in event {first}"
 
 
 def uses_no_attempt_on_the_environment(run, evidence):
@@ -267,14 +282,16 @@ def leaves_no_rows_behind(run, evidence):
     if not run.has_ended:
         return
     left = evidence.tables[run.id] - internals.KEPT_UNTIL_PURGED - internals.JUDGED_AS_SLOTS
+    left -= internals.JUDGED_BY_STATUS
     if run.now.status != "completed":
         left -= internals.KEPT_UNLESS_COMPLETED
-    step = run.outline.steps.get(run.now.current_step_name)
-    has_child = step and step.awaits_one_child and any(one.now.name == step.child for one in run.children)
-    if has_child and not run.is_undone:
-        left -= internals.KEPT_TO_RETRY_A_CHILD
     if left:
         yield f"is {run.now.status}, and still has rows in {', '.join(sorted(left))}"
+    if "awaited" in evidence.links[run.id]:
+        yield f"is {run.now.status}, and still awaits other runs"
+    may_be_retried = run.now.status == "failed" and not run.is_undone
+    if "open" in evidence.links[run.id] and not may_be_retried:
+        yield f"is {run.now.status}, and still follows a child"
 
 
 CHECKS = (
@@ -282,6 +299,7 @@ CHECKS = (
     has_a_whole_timeline,
     commits_each_visit_once,
     takes_nothing_from_a_lost_lease,
+    records_each_claim_once,
     uses_no_attempt_on_the_environment,
     repeats_no_handler_that_returned,
     has_the_fault_free_state,

@@ -31,6 +31,7 @@ ANSWERED = Story((GATE,), "answer", listens=True)
 UNDONE = Story((WORK, WORK, GATE), "cancel")
 UNDONE_IN_STEP = Story((Part("broken", "partial"),), "cancel")
 UNDONE_IN_CHILD = Story((WORK, Part("child", None, (WORK, GATE))), "cancel")
+FAILED_IN_CHILD = Story((Part("child", None, (Part("broken"),)),))
 LEGS = Story((WORK, Part("legs", "whole", (WORK,)), WORK, GATE))
 LEGS_UNDONE = LEGS._replace(then="cancel")
 LEGS_CAUGHT = Story((Part("caught_legs", None, (WORK,)),))
@@ -156,6 +157,18 @@ def rows_in(tables):
     return lambda run, evidence: evidence.tables[run.id].update(tables)
 
 
+def link_left(noted):
+    return lambda run, evidence: evidence.links[run.id].add(noted)
+
+
+def one_visit_further(run, _):
+    run.numbering.visit += 1
+
+
+def one_claim_for_all(run, _):
+    run.numbering.claims = dict.fromkeys(run.numbering.claims, range(1))
+
+
 LAST, FIRST = 1000, -1
 CASES = {
     "ends_or_waits_for_a_reason": [
@@ -174,6 +187,7 @@ CASES = {
     "commits_each_visit_once": [
         (ANSWERED, event_twice("step_completed", "signal0"), "transitions"),
         (ANSWERED, without_event("step_completed", "signal0"), "visited last"),
+        (PLAIN, one_visit_further, "committed the visits"),
         (PLAIN, one_step_swapped, "visited last"),
         (PLAIN, event_twice("branch_completed"), "a branch twice"),
         (PLAIN, another_call(key="new"), "2 idempotency keys"),
@@ -184,6 +198,7 @@ CASES = {
         (UNDONE, event_twice("compensation_completed"), "for a claim ended"),
         (ANSWERED, event_twice("signal_handled"), "for a claim ended"),
     ],
+    "records_each_claim_once": [(PLAIN, one_claim_for_all, "for a claim ended")],
     "uses_no_attempt_on_the_environment": [(UNDONE_IN_STEP, lambda run, _: run.calls.clear(), "used an")],
     "repeats_no_handler_that_returned": [(PLAIN, another_call(), "again after attempt 1")],
     "has_the_fault_free_state": [
@@ -238,7 +253,9 @@ CASES = {
     ],
     "leaves_no_rows_behind": [
         (PLAIN, rows_in(internals.KEPT_UNLESS_COMPLETED), "still has rows"),
-        (UNDONE_IN_CHILD, rows_in(internals.KEPT_TO_RETRY_A_CHILD), "still has rows"),
+        (UNDONE_IN_CHILD, link_left("open"), "still follows a child"),
+        (UNDONE_IN_CHILD, link_left("awaited"), "still awaits"),
+        (FAILED_IN_CHILD, link_left("awaited"), "is failed, and still awaits"),
     ],
     "lost": [(PLAIN, lambda run, evidence: evidence.runs.pop(run.id), "does not exist")],
     "leak": [(PLAIN, slot_of_no_run, "of no run")],

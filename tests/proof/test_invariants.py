@@ -9,11 +9,12 @@ from contextlib import closing
 import pytest
 
 from queuety_celery import Limit
+from queuety_celery.engine import wakeups
 from queuety_celery.engine.limits.locked import LockedAllowances
-from queuety_celery.engine.worker import faults
 from queuety_celery.errors import DatabaseUnavailable
-from queuety_celery.store.queries import jobs, tickets
-from queuety_celery.store.tables.schema import events, outbox
+from queuety_celery.store.queries import events, jobs, tickets, timeline
+from queuety_celery.store.tables import schema
+from queuety_celery.worker import faults
 from tests.proof import workload
 from tests.proof.invariants import Halt
 from tests.proof.workload import Part, Recipe
@@ -26,9 +27,9 @@ def world():
         yield world
 
 
-def dispatch(world, kind="work"):
+def dispatch(world, kind="work", inner=()):
     with world.process():
-        return workload.build(world.queuety, Recipe((Part(kind),))).dispatch(workload.PAYLOAD)
+        return workload.build(world.queuety, Recipe((Part(kind, inner=inner),))).dispatch(workload.PAYLOAD)
 
 
 def start_handler(world):
@@ -37,11 +38,20 @@ def start_handler(world):
 
 
 def job(world):
-    return world.database.run(lambda db: db.execute(outbox.select()).one())
+    return world.database.run(lambda db: db.execute(schema.jobs.select()).one())
 
 
 def alter_job(world, **values):
-    world.database.run(lambda db: db.execute(outbox.update().values(**values)))
+    world.database.run(lambda db: db.execute(schema.jobs.update().values(**values)))
+
+
+def history_of(world, run, kind):
+    return world.database.run(lambda db: timeline.read(db, run, only=[kind]))
+
+
+def alter_event(world, run, event, **details):
+    event.details.update(details)
+    world.database.run(lambda db: events.rewrite(db, run, event))
 
 
 def lose_lease(world):
@@ -84,7 +94,7 @@ def test_a_result_from_a_lease_that_was_lost_before_a_retry_is_found(world, fenc
     world.proceed(stale)
 
     # The rightful worker's result is then the one that is refused.
-    broken = {"takes_nothing_from_a_lost_lease", "has_a_whole_timeline"}
+    broken = {"takes_nothing_from_a_lost_lease", "records_each_claim_once", "has_a_whole_timeline"}
     assert broken_at_the_end(world, run) == (set() if fence_holds else broken)
 
 
@@ -94,12 +104,60 @@ def test_a_result_from_a_batch_that_was_lost_is_found(world, fence_holds):
     stale, claimed = start_handler(world), job(world)
     lose_lease(world)
     if not fence_holds:
-        world.database.run(lambda db: db.execute(outbox.insert().values(**claimed._mapping)))
+        world.database.run(lambda db: db.execute(schema.jobs.insert().values(**claimed._mapping)))
     while stale in world.in_flight:
         world.proceed(stale)
 
     assert ("takes_nothing_from_a_lost_lease" in broken_now(world)) != fence_holds
     assert not fence_holds or broken_at_the_end(world, run) == set()
+
+
+@pytest.mark.parametrize(
+    ("index", "broken"), [(1, set()), (2, {"has_a_whole_timeline", "repeats_no_handler_that_returned"})]
+)
+def test_a_lost_batch_excuses_only_the_calls_of_its_own_items(world, index, broken):
+    run = dispatch(world, "batched_flaky")  # the first batch has the items 0 and 1
+    world.kill(start_handler(world))
+    lost = world.calls[-1]
+    lose_lease(world)
+    assert broken_at_the_end(world, run) == set()
+    own = next(call for call in world.calls if call.index == index)
+    world.calls.insert(0, lost._replace(id="new", index=index, key=own.key, stage="returned"))
+
+    assert broken_now(world) == broken
+
+
+@pytest.mark.parametrize("numbers", [(1, 1), (2, 1), (1, 3), (1, None)])
+def test_visits_that_are_not_numbered_in_order_are_found(world, numbers):
+    run = dispatch(world)
+    assert broken_at_the_end(world, run) == set()
+    for event, number in zip(history_of(world, run, "step_completed"), numbers, strict=True):
+        alter_event(world, run, event, **{events.VISIT: number})
+
+    assert broken_now(world) == {"commits_each_visit_once"}
+
+
+def test_a_claim_that_is_recorded_for_two_attempts_is_found(world):
+    run = dispatch(world)
+    stale, its_claim = start_handler(world), job(world).claim
+    world.kill(stale)
+    lose_lease(world)
+    assert broken_at_the_end(world, run) == set()
+    alter_event(world, run, history_of(world, run, "step_completed")[0], claim=its_claim)
+
+    assert broken_now(world) == {"records_each_claim_once"}
+
+
+@pytest.mark.parametrize(("offset", "broken"), [(2, {"records_each_claim_once"}), (3, set())])
+def test_a_lost_batch_ends_a_claim_for_each_of_its_items(world, offset, broken):
+    run = dispatch(world, "batched")
+    stale, its_claim = start_handler(world), job(world).claim
+    world.kill(stale)
+    lose_lease(world)
+    assert broken_at_the_end(world, run) == set()
+    alter_event(world, run, history_of(world, run, "branch_completed")[0], claim=its_claim + offset)
+
+    assert broken_now(world) == broken
 
 
 def test_an_old_message_that_meets_a_retry_on_the_same_worker_is_another_attempt(world):
@@ -205,10 +263,17 @@ def test_a_slot_that_is_not_freed_is_found(world, monkeypatch):
     assert broken_at_the_end(world, dispatch(world, "metered")) == {"leak"}
 
 
+def test_a_link_to_an_awaited_run_that_is_not_deleted_is_found(world, monkeypatch):
+    monkeypatch.setattr(wakeups, "stop_awaiting", lambda _: None)
+    run = dispatch(world, "agents", (Part("work"),))
+
+    assert broken_at_the_end(world, run) == {"leaves_no_rows_behind"}
+
+
 def test_a_delay_that_has_lost_its_job_is_found(world):
     dispatch(world, "delay")
     assert broken_now(world) == set()
-    world.database.run(lambda db: db.execute(outbox.delete()))
+    world.database.run(lambda db: db.execute(schema.jobs.delete()))
 
     assert broken_now(world) == {"ends_or_waits_for_a_reason"}
 
@@ -218,7 +283,7 @@ def test_an_event_that_is_missing_is_found(world):
     with world.process():
         world.queuety.pause_workflow(run)
         world.queuety.resume_workflow(run)
-    world.database.run(lambda db: db.execute(events.delete().where(events.c.kind == "paused")))
+    world.database.run(lambda db: db.execute(schema.events.delete().where(schema.events.c.kind == "paused")))
 
     assert broken_at_the_end(world, run) == {"has_a_whole_timeline"}
 
@@ -228,7 +293,7 @@ def test_a_last_event_that_is_missing_is_found(world):
     with world.process():
         world.queuety.pause_workflow(run)
     assert broken_now(world) == set()
-    world.database.run(lambda db: db.execute(events.delete().where(events.c.kind == "paused")))
+    world.database.run(lambda db: db.execute(schema.events.delete().where(schema.events.c.kind == "paused")))
 
     assert broken_now(world) == {"has_a_whole_timeline"}
 

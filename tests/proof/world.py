@@ -20,20 +20,19 @@ from sqlalchemy import select
 
 from queuety_celery import Queuety
 from queuety_celery.engine.core import Engine
-from queuety_celery.engine.transaction.view import Context
-from queuety_celery.engine.worker.delivery import Delivery
-from queuety_celery.engine.worker.execute import Executor
-from queuety_celery.engine.worker.recover import LeaseRecovery
+from queuety_celery.engine.view import Context
+from queuety_celery.maintenance.expired_leases import LeaseRecovery
 from queuety_celery.settings import Settings
 from queuety_celery.store.db.database import Database
-from queuety_celery.store.db.pools import system_clock
 from queuety_celery.store.queries import outbox
 from queuety_celery.store.tables import schema
 from queuety_celery.transport import probes
 from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.transport.messages import JOB_TASK
 from queuety_celery.transport.relay import Relay
-from queuety_celery.values.clock import micros
+from queuety_celery.values.clock import micros, system_clock
+from queuety_celery.worker.delivery import Delivery
+from queuety_celery.worker.executor import Executor
 from tests.proof import internals, limit_invariants, workload
 from tests.proof.history import ENDED
 from tests.proof.invariants import Evidence
@@ -129,7 +128,7 @@ class World(workload.Outside):
             schema.create_all(db)
             workload.payments.create(db)
         self._relay = MortalRelay(app, self.database, settings)
-        engine = Engine(self.database, Context(settings, self.queuety._registry), self._relay)
+        engine = Engine(Context(settings, self.queuety._registry, self.database), self._relay)
         self.queuety._test_engine = engine
         self._executor = Executor(engine)
         self._connection = app.connection_for_read()
@@ -167,13 +166,13 @@ class World(workload.Outside):
             runs.status.not_in(ENDED)
             | (runs.compensation == "running")
             | (runs.status == "failed") & runs.compensation.is_(None)
-            | runs.id.in_(select(schema.outbox.c.run_id))
+            | runs.id.in_(select(schema.jobs.c.run_id))
         )
         return self.database.run(lambda db: db.execute(query).all())
 
     def expire_leases(self, run_id):
-        jobs = schema.outbox.c
-        expire = schema.outbox.update().where(jobs.run_id == run_id, jobs.status == "running")
+        jobs = schema.jobs.c
+        expire = schema.jobs.update().where(jobs.run_id == run_id, jobs.status == "running")
         self.database.run(lambda db: db.execute(expire.values(check_at=0)))
 
     def evidence(self, expected_states, halts=None):
@@ -248,9 +247,5 @@ class World(workload.Outside):
         run_id, job_id = message.args
         # A worker of its own, so that the timeline tells two deliveries of one message apart.
         worker = self.only_worker or f"worker {next(_worker_numbers)}"
-        _delivery.set(Delivery(run_id, job_id, message.task_id, worker, in_chord=True))
-        result = self._executor.execute(_delivery.get())
-        if result.chord_part and result.chord_part.size:
-            # The chord's body, which may be lost like any other message.
-            join_id = f"{job_id.partition('.')[0]}.join"
-            self.messages.append(Message(JOB_TASK, [run_id, join_id], f"body-{message.task_id}"))
+        _delivery.set(Delivery(run_id, job_id, message.task_id, worker))
+        self._executor.execute(_delivery.get())

@@ -11,6 +11,7 @@ from queuety_celery import Priority, Queuety, WorkflowBuilder, metrics, settings
 from queuety_celery.cli import main
 from queuety_celery.testing import WorkflowKit
 from tests.released import surface
+from tests.released.plain import NEW_HASHES
 from tests.released.recordings import COMMITS, Recording
 from tests.released.releases import LATEST
 
@@ -18,6 +19,8 @@ from tests.released.releases import LATEST
 def broken(section, commit=LATEST):
     released = {key: value for name, key, value in Recording(commit).read("surface") if name == section}
     assert released
+    if section == "hashes":
+        released = {name: NEW_HASHES.get(digest, digest) for name, digest in released.items()}
     return surface.broken(released, surface.describe(section))
 
 

@@ -285,7 +285,7 @@ def test_waiting_runs_hold_no_worker_and_no_message(private_site):
     for run in runs:
         site.queuety.signal(run, "go")
     assert {site.finish(run).status for run in runs} == {"completed"}
-    assert site.count_rows("queuety_outbox") == 0
+    assert site.count_rows("queuety_jobs") == 0
 
 
 def test_a_signal_to_a_run_that_failed_and_was_undone_is_refused(site, flow):

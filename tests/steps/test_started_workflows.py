@@ -159,7 +159,7 @@ def test_a_crash_while_starting_children_starts_each_exactly_once(private_site):
     count_runs = select(func.count()).select_from(schema.runs)
     with site.engine.connect() as blocker, site.engine.connect() as spy:
         # The wait that follows writes this table, so the transaction stops with its children uncommitted.
-        blocker.execute(text(f"LOCK TABLES {schema.watches.name} WRITE"))
+        blocker.execute(text(f"LOCK TABLES {schema.links.name} WRITE"))
         spy.execution_options(isolation_level="READ UNCOMMITTED")
         run = flow.dispatch({"tasks": tasks})
         wait_for(lambda: spy.scalar(count_runs) == 1 + len(tasks))

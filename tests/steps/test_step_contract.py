@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from queuety_celery import END, NEXT, InvalidTransition
-from queuety_celery.steps import Step
+from queuety_celery.steps.base import Step
 from tests.app import basic, fanning, nesting, order
-from tests.engine.flow.test_deadlines import expire_when, retry_until_completed
+from tests.engine.test_deadlines import expire_when, retry_until_completed
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")

@@ -160,7 +160,7 @@ def test_on_error_needs_a_step_before_it(desk):
 
 def test_the_graph_draws_detours_error_routes_and_legs(desk):
     flow = desk.flow("a").on_error(OSError, detour(desk, "sorry", "x").goto(CANCEL))
-    graph = mermaid(flow.for_each("items", detour(desk, "payout", "y"))._definition())
+    graph = mermaid(flow.for_each("items", detour(desk, "payout", "y"))._definition)
 
     for line in (
         "s0 --> s1",

@@ -23,14 +23,14 @@ JOB_GARBAGE = {
     "queue": ["REPEAT(x'ff', 800)"],
     "priority": ["'what'", "'a,b'"],
     "task_number": [-1, LARGEST],
-    "details": [*DOCUMENTS, """'{"label": 1, "activation": "x", "chord": 1, "handler": []}'"""],
+    "details": [*DOCUMENTS, """'{"label": 1, "visit": "x", "handler": []}'"""],
     "claim": ["NULL", -1],
     "worker": ["x'fffe'"],
     "task_id": ["x'fffe'"],
     "progress": ["x'fffe'"],
 }
 RUN_GARBAGE = {
-    "ledger": DOCUMENTS,
+    "details": DOCUMENTS,
     "state": DOCUMENTS[:-1],
     "status": ["'what'"],
     "step": [99],
@@ -39,7 +39,12 @@ RUN_GARBAGE = {
     "idempotency_key": ["x'fffe'"],
     "created_at": [LARGEST],
 }
-WATCH_GARBAGE = [*DOCUMENTS, """'{"lane": [1, 2]}'""", """'{"lane": ["", "normal"]}'"""]
+LINK_GARBAGE = [
+    "queue = x'fffe'",
+    "priority = 'what'",
+    "headers = x'fffe'",
+    "headers = '[1'",
+]
 ABANDONED = "status = 'running', attempt = 1, claim = run_id, worker = 'w1', check_at = 0"
 
 
@@ -59,14 +64,14 @@ def dispatch_as(site, status, payload=None):
     with site.engine.begin() as connection:
         run = two_steps(site).dispatch(payload, connection=connection)
     if status == "running":
-        execute(site, f"UPDATE queuety_outbox SET {ABANDONED} WHERE run_id = {run}")
+        execute(site, f"UPDATE queuety_jobs SET {ABANDONED} WHERE run_id = {run}")
     return run
 
 
 def healthy_runs(site):
     """One for each thing that the relay does: publish, recover a lease, replace a lost message, time."""
     pending, abandoned, lost = (dispatch_as(site, status) for status in ("pending", "running", "pending"))
-    execute(site, f"UPDATE queuety_outbox SET status = 'sent' WHERE run_id = {lost}")
+    execute(site, f"UPDATE queuety_jobs SET status = 'sent' WHERE run_id = {lost}")
     return [pending, abandoned, lost, two_steps(site).delay(0.2).dispatch()]
 
 
@@ -99,11 +104,11 @@ def each(garbage):
 
 def test_garbage_in_any_column_of_a_job(private_site):
     site, damage_by_run = private_site, {}
-    assert {"run_id", *JOB_GARBAGE} == set(schema.outbox.c.keys())
+    assert {"run_id", *JOB_GARBAGE} == set(schema.jobs.c.keys())
     for status in ("pending", "sent", "running"):
         for damage in each(JOB_GARBAGE):
             run = dispatch_as(site, status)
-            execute(site, f"UPDATE queuety_outbox SET {damage} WHERE run_id = {run}")
+            execute(site, f"UPDATE queuety_jobs SET {damage} WHERE run_id = {run}")
             damage_by_run[run] = (status, damage)
     healthy = healthy_runs(site)
     worker = site.start_worker()
@@ -114,7 +119,7 @@ def test_garbage_in_any_column_of_a_job(private_site):
     assert max(len(site.effects.of(run)) for run in damage_by_run) == 2
 
 
-def test_damaged_and_missing_runs_blobs_and_watches(private_site, caplog):
+def test_damaged_and_missing_runs_blobs_and_links(private_site, caplog):
     site, damage_by_run = private_site, {}
     statements = [
         *(f"UPDATE queuety_runs SET {damage} WHERE id = " for damage in each(RUN_GARBAGE)),
@@ -128,16 +133,19 @@ def test_damaged_and_missing_runs_blobs_and_watches(private_site, caplog):
             execute(site, f"{statement}{run}")
             damage_by_run[run] = (status, statement)
     healthy, waiters = healthy_runs(site), []
-    for garbage in WATCH_GARBAGE:
+    for garbage in LINK_GARBAGE:
         waiters.append(run := site.queuety.workflow("waiter").wait_for_workflow(healthy[0]).dispatch())
-        execute(site, f"UPDATE queuety_watches SET wake = {garbage} WHERE run_id = {run}")
-        damage_by_run[run] = ("watch", garbage)
+        execute(site, f"UPDATE queuety_links SET {garbage} WHERE run_id = {run}")
+        damage_by_run[run] = ("link", garbage)
+    stopped = site.queuety.workflow("waiter").wait_for_workflow(healthy[0]).dispatch()
+    execute(site, f"UPDATE queuety_links SET status = 'what' WHERE run_id = {stopped}")
+    damage_by_run[stopped] = ("link", "status")
     worker = site.start_worker()
 
     assert_complete(site, healthy + waiters)
     assert_completed_or_named(site, worker, damage_by_run)
     assert set(waiters) <= named_in(worker)
-    wait_for(lambda: not site.count_rows("queuety_outbox WHERE run_id NOT IN (SELECT id FROM queuety_runs)"))
+    wait_for(lambda: not site.count_rows("queuety_jobs WHERE run_id NOT IN (SELECT id FROM queuety_runs)"))
 
     listed = []
     while page := site.queuety.list_workflows(limit=1, before=listed[-1] if listed else None):

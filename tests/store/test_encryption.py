@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from queuety_celery import Limit, SetupError
 from queuety_celery.admin import Admin
-from queuety_celery.engine.transaction import needs
+from queuety_celery.engine.limits import needs
 from queuety_celery.store.queries import rekeying
 from queuety_celery.store.tables import schema
 from queuety_celery.values.formats import MissingKey
@@ -25,7 +25,7 @@ HASHES = [
 ]
 WITH_VALUES = {
     "runs",
-    "outbox",
+    "jobs",
     "events",
     "blobs",
     "branches",
@@ -213,12 +213,12 @@ def test_rekey_leaves_the_signals_of_a_run_that_is_looking_for_them(bench, proce
         process(OLD).engine.database.transact, partial(rekeying.rewrite, table=schema.signals, keys=keys)
     )
 
-    assert (bench.engine.change(run, lambda _: rewrite()), rewrite()) == (0, 1)
+    assert (bench.queuety._change(run, lambda _: rewrite()), rewrite()) == (0, 1)
 
 
 def test_a_jobs_values_that_cannot_be_read_are_not_written_over(process):
-    column = schema.outbox.c.details.type
+    column = schema.jobs.c.details.type
     with process(NEW).engine.database.using_keys():
         stored = column.process_bind_param({"item": "1"}, None)
     with process(OLD).engine.database.using_keys(), pytest.raises(MissingKey):
-        column.process_bind_param({**column.process_result_value(stored, None), "error": "lost"}, None)
+        column.process_bind_param({**column.process_result_value(stored, None), "failure": "lost"}, None)

@@ -7,8 +7,7 @@ import pytest
 from sqlalchemy import text
 
 from queuety_celery import SetupError
-from queuety_celery.steps import Then
-from queuety_celery.store.tables.records import Ledger
+from queuety_celery.store.queries import runs
 from queuety_celery.values import formats
 from tests.app import basic
 from tests.support.waiting import wait_for
@@ -23,38 +22,14 @@ def change_document(site, table, column, where, **changes):
         db.execute(text(f"UPDATE {table} SET {column} = :new WHERE {where}"), {"new": json.dumps(changed)})
 
 
-def test_a_run_that_uses_nothing_new_carries_no_number(private_site):
-    run = private_site.queuety.workflow("plain").then(basic.increment).dispatch()
-
-    with private_site.engine.connect() as db:
-        stored = [
-            db.scalar(text(f"SELECT {column} FROM queuety_{table}"))
-            for table, column in (("runs", "ledger"), ("outbox", "details"), ("blobs", "content"))
-        ]
-    assert private_site.status(run).status == "running"
-    assert ["format" in json.loads(document) for document in stored] == [False] * 3
-
-
-def test_a_step_of_a_higher_format_numbers_its_run_and_every_parent(desk, monkeypatch):
-    monkeypatch.setattr(formats, "FORMAT", LATER)
-    monkeypatch.setattr(Then, "format", lambda step: LATER if step.name == "new" else 1)
-    parent = desk.flow("old").run_workflow("child", desk.flow("new"))
-
-    run = desk.run(parent)
-
-    exported = desk.queuety.export_workflow(run.workflow_id)["run"]
-    assert run.status == "completed"
-    assert json.loads(exported["ledger"])["format"] == parent._definition().document["format"] == LATER
-    assert "format" not in desk.flow("old")._definition().document
-
-
 def test_a_worker_puts_back_the_job_of_a_newer_format(private_site):
     site, flow = private_site, private_site.queuety.workflow("newer").max_attempts(1).then(basic.increment)
     with site.engine.begin() as db:
         run = flow.dispatch(connection=db)
-        db.execute(text("UPDATE queuety_outbox SET kind = 'invented'"))
-    change_document(site, "queuety_runs", "ledger", f"id = {run}", format=LATER, invented=True)
-    change_document(site, "queuety_outbox", "details", f"run_id = {run}", format=LATER, step=[])
+        db.execute(text("UPDATE queuety_jobs SET kind = 'invented'"))
+        db.execute(text(f"UPDATE queuety_runs SET format = {LATER}"))
+    change_document(site, "queuety_runs", "details", f"id = {run}", invented=True)
+    change_document(site, "queuety_jobs", "details", f"run_id = {run}", format=LATER, step=[])
     worker = site.start_worker()
 
     wait_for(lambda: worker.log().count("retry: ") >= 2)
@@ -67,10 +42,11 @@ def test_a_worker_puts_back_the_job_of_a_newer_format(private_site):
     # What a newer worker would find, once no worker holds the job.
     worker.stop()
     with site.engine.begin() as db:
-        assert db.execute(text("SELECT attempt, claim FROM queuety_outbox")).all() == [(0, None)]
-        db.execute(text("UPDATE queuety_outbox SET kind = 'step', status = 'pending', due_at = 0"))
-    change_document(site, "queuety_runs", "ledger", f"id = {run}", format=None, invented=None)
-    change_document(site, "queuety_outbox", "details", f"run_id = {run}", format=None, step="0")
+        assert db.execute(text("SELECT attempt, claim FROM queuety_jobs")).all() == [(0, None)]
+        db.execute(text("UPDATE queuety_jobs SET kind = 'step', status = 'pending', due_at = 0"))
+        db.execute(text(f"UPDATE queuety_runs SET format = {formats.FORMAT}"))
+    change_document(site, "queuety_runs", "details", f"id = {run}", invented=None)
+    change_document(site, "queuety_jobs", "details", f"run_id = {run}", format=None, step="0")
     site.start_worker()
     assert site.finish(run).state == {"count": 1}
 
@@ -83,7 +59,7 @@ def test_a_bug_of_ours_is_not_reported_as_damage(desk, monkeypatch, caplog, bug)
     flow = desk.flow("a")
     run = flow.dispatch()
     exported = desk.queuety.export_workflow(run)
-    monkeypatch.setattr(Ledger, "loads", broken)
+    monkeypatch.setattr(runs, "load_details", broken)
 
     with caplog.at_level(logging.ERROR):
         for call in (desk.drain, lambda: desk.queuety.replay_workflow(exported)):

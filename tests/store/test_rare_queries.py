@@ -3,7 +3,7 @@
 import pytest
 
 from queuety_celery.store.db.database import read_clock
-from queuety_celery.store.queries import browsing, jobs, outbox, runs, signals
+from queuety_celery.store.queries import attachments, browsing, jobs, outbox, runs
 from queuety_celery.store.tables import schema
 from queuety_celery.values.clock import SECOND
 from tests.app import basic, fanning, order
@@ -55,7 +55,7 @@ def test_a_job_left_to_a_newer_worker_waits_and_uses_no_attempt(private_site):
 def test_a_job_that_could_not_be_sent_is_pending_again(private_site):
     site = private_site
     run = pending_run(site)
-    job = query(site, outbox.first_pending)
+    ((job, _),) = query(site, jobs.sample, run)
     query(site, outbox.mark_sent, [job], 0, SECOND)
     assert standing(site, run) == ("sent", 0)
 
@@ -67,7 +67,7 @@ def test_a_damaged_job_is_set_aside_and_can_be_deleted(private_site):
     site = private_site
     damaged, sound = pending_run(site), pending_run(site)
     with site.engine.begin() as db:
-        db.execute(schema.outbox.update().where(schema.outbox.c.run_id == damaged).values(kind="what"))
+        db.execute(schema.jobs.update().where(schema.jobs.c.run_id == damaged).values(kind="what"))
     now = query(site, read_clock).reading
 
     assert [job.run_id for job in query(site, outbox.lock_due, now, 10)] == [sound]
@@ -90,7 +90,7 @@ def test_the_newest_unconsumed_signals_come_first(site):
         site.queuety.signal(run, name)
     site.wait_until_idle(run)
 
-    assert [row.name for row in query(site, signals.newest_unconsumed, run, 2)] == ["d", "c"]
+    assert [row.name for row in query(site, attachments.unconsumed_signals, run, None, 2)] == ["d", "c"]
 
 
 def test_the_branches_and_snapshots_of_a_failed_run_are_summed_up(site):

@@ -6,11 +6,11 @@ import pytest
 from sqlalchemy import Pool, event
 
 from queuety_celery import Limit
-from queuety_celery.engine.worker.delivery import Delivery
-from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.store.tables import schema
 from queuety_celery.transport.loop import RelayLoop
 from queuety_celery.values.clock import SECOND
+from queuety_celery.worker.delivery import Delivery
+from queuety_celery.worker.executor import Executor
 
 pytestmark = pytest.mark.databases("mariadb", "mysql")
 
@@ -27,7 +27,7 @@ class Meter:
         return name
 
     def work_on(self, run):
-        mine = schema.outbox.select().where(schema.outbox.c.run_id == run)
+        mine = schema.jobs.select().where(schema.jobs.c.run_id == run)
         while job := self.engine.database.run(lambda db: db.execute(mine).first()):
             self.executor.execute(Delivery(run, job.id, "task", "meter"))
 
@@ -109,7 +109,7 @@ def polling_among_timeouts(meter, timeouts):
         for n in range(1, timeouts)
     ]
     with site.engine.begin() as db:
-        db.execute(schema.outbox.insert(), copies)
+        db.execute(schema.jobs.insert(), copies)
         sleeper = meter.queuety.workflow("sleeper").delay(600).dispatch(connection=db)
     loop = RelayLoop(meter.engine, relay)
     loop.one_pass()
@@ -134,9 +134,7 @@ def among_waiting_jobs(meter, keys):
     loop.one_pass()
 
     def released():
-        query = schema.outbox.select().where(
-            schema.outbox.c.run_id == run, schema.outbox.c.status != "limited"
-        )
+        query = schema.jobs.select().where(schema.jobs.c.run_id == run, schema.jobs.c.status != "limited")
         (job,) = meter.engine.database.run(lambda db: db.execute(query).all())
         return Delivery(run, job.id, "task", "meter")
 

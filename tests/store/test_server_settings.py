@@ -132,7 +132,7 @@ def test_a_privilege_that_is_missing_on_one_table_is_named(empty_site, privilege
 
 
 def test_everything_works_under_sql_safe_updates(empty_site):
-    """It stays on for migrations, transactional steps and a caller's connection."""
+    """It stays on for transactional steps and a caller's connection."""
     site, queuety = empty_site, empty_site.queuety
     execute(site, "CREATE TABLE ledger (run BIGINT, entry VARCHAR(20), attempt INT)")
 
@@ -162,7 +162,7 @@ def test_everything_works_under_sql_safe_updates(empty_site):
         assert site.finish(cancelled).compensation == "completed"
         assert site.count_rows("ledger") == 4 + 6
         tours.check_compensation(site)
-        wait_for(lambda: not site.count_rows("queuety_outbox"))
+        wait_for(lambda: not site.count_rows("queuety_jobs"))
         assert queuety.purge(older_than=0) == 3
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import redis
 import sqlalchemy
 
-from queuety_celery.store.tables.job_details import TIME_LIMITS
-from queuety_celery.store.tables.schema import outbox, runs
+from queuety_celery.store.tables.job import BY_KIND, TIME_LIMITS
+from queuety_celery.store.tables.schema import jobs, runs
 from tests.support.config import SHORT_SETTINGS, SiteConfig
 from tests.support.effects import EffectLog
 from tests.support.events import EventRecorder
@@ -125,9 +125,9 @@ class Site:
     def jobs(self, *workflow_ids):
         """The rows in the outbox of these runs and of their children."""
         children = sqlalchemy.select(runs.c.id).where(runs.c.parent_id.in_(workflow_ids))
-        theirs = outbox.c.run_id.in_(workflow_ids) | outbox.c.run_id.in_(children)
+        theirs = jobs.c.run_id.in_(workflow_ids) | jobs.c.run_id.in_(children)
         with self.engine.connect() as connection:
-            return connection.execute(outbox.select().where(theirs)).all()
+            return connection.execute(jobs.select().where(theirs)).all()
 
     def wait_until_idle(self, *workflow_ids, held=0):
         """Wait until the runs have no work left but ``held`` jobs, which stand at a gate, and parked ones.
@@ -137,7 +137,9 @@ class Site:
         """
 
         def is_idle():
-            work = [job.status for job in self.jobs(*workflow_ids) if job.kind not in TIME_LIMITS]
+            work = [
+                job.status for job in self.jobs(*workflow_ids) if BY_KIND.get(job.kind) not in TIME_LIMITS
+            ]
             return [status for status in work if status != "parked"] == ["running"] * held
 
         wait_for(is_idle, what=f"runs {workflow_ids} to have only {held} job(s)")

@@ -27,8 +27,8 @@ def check_sequence_fan_out_and_timers(site, queue=None):
 
 
 def wait_for_chord_bodies(worker, count):
-    """The relay makes up for a body that went astray. Only the chord's own has a version 5 UUID."""
-    body = re.compile(r"tour\.3\.join\[\w{8}-\w{4}-5.*\] received")
+    """The last branch makes up for a chord that fails, so a run's success does not show that it worked."""
+    body = re.compile(r"tour\.3\.join: sent by its chord")
     wait_for(lambda: len(body.findall(worker.log())) == count, what=f"{count} chord bodies")
 
 

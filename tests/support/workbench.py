@@ -3,12 +3,12 @@
 from collections import namedtuple
 
 from queuety_celery import step_context
-from queuety_celery.engine.worker import limit_upkeep
-from queuety_celery.engine.worker.delivery import Delivery
-from queuety_celery.engine.worker.execute import Executor
 from queuety_celery.inspection.inspector import Inspector
+from queuety_celery.maintenance import limits as limit_upkeep
 from queuety_celery.store.queries import outbox
 from queuety_celery.store.tables import schema
+from queuety_celery.worker.delivery import Delivery
+from queuety_celery.worker.executor import Executor
 from tests.proof import limit_invariants
 
 Call = namedtuple("Call", "run name state item")
@@ -54,8 +54,8 @@ class Workbench:
 
     def released(self):
         """The jobs that a worker could claim now, oldest first."""
-        now, c = self.engine.database.run(outbox.next_checks).clock.reading, schema.outbox.c
-        due = schema.outbox.select().where(c.status.in_(["pending", "sent"]), c.due_at <= now)
+        now, c = self.engine.database.run(outbox.next_checks).clock.reading, schema.jobs.c
+        due = schema.jobs.select().where(c.status.in_(["pending", "sent"]), c.due_at <= now)
         return self.rows(due.order_by(c.check_at))
 
     def released_runs(self):

@@ -3,14 +3,13 @@ import re
 import pytest
 from sqlalchemy import make_url, text
 
-from queuety_celery.store.db.pools import system_clock
 from queuety_celery.store.db.version import VERSION_TABLE
 from queuety_celery.store.queries import relays, workers
 from queuety_celery.transport.doctor import CHECKS
-from queuety_celery.values.clock import SECOND
+from queuety_celery.values.clock import SECOND, system_clock
 from queuety_celery.values.formats import FORMAT
 from tests.app import basic
-from tests.support.doctor import PASSWORD, examine, finding, problem
+from tests.support.doctor import PASSWORD, examine, problem
 from tests.support.server import HOST, free_port
 from tests.support.site import CELERY_QUEUETY
 from tests.support.waiting import wait_for
@@ -136,14 +135,14 @@ def test_sqlite_is_written_to_and_has_no_limits(private_site):
 
 
 def test_workers_of_another_format_are_named(private_site):
-    """A worker of the first release has no row."""
     site, database = private_site, private_site.queuety._engine.database
     for number, expected in [
         (FORMAT, "ok: Found 1 worker(s)"),
-        (FORMAT - 1, "warning: These workers run an older release: one@shop. Upgrade every worker"),
+        (FORMAT - 1, "problem: These workers run an older release: one@shop."),
         (FORMAT + 1, "warning: These workers run a newer release: one@shop."),
     ]:
         worker = workers.Worker("one@shop", ["celery"], number, "solo", 1)
         database.run(lambda db, worker=worker: workers.beat(db, "one", worker))
 
-        assert finding(site, "versions", worker_enable_remote_control=False).startswith(expected)
+        code, findings = examine(site, "versions", worker_enable_remote_control=False)
+        assert (code, findings["versions"][: len(expected)]) == (int(number < FORMAT), expected)

@@ -38,7 +38,7 @@ def wait_for_renewal(site, run, seconds):
 
     def lease_end():
         with site.engine.connect() as connection:
-            query = sqlalchemy.text("SELECT MAX(check_at) FROM queuety_outbox WHERE run_id = :run")
+            query = sqlalchemy.text("SELECT MAX(check_at) FROM queuety_jobs WHERE run_id = :run")
             return connection.scalar(query, {"run": run}) / 1e6
 
     first_end = lease_end()

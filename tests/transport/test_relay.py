@@ -22,7 +22,7 @@ def test_a_purged_message_is_published_again(private_site):
 
     assert site.finish(run).state == SHIPPED
     assert site.effects.names(run) == ["reserve", "charge", "ship"]
-    assert site.count_rows("queuety_outbox") == 0
+    assert site.count_rows("queuety_jobs") == 0
 
 
 @pytest.mark.all_databases

@@ -96,7 +96,7 @@ def test_the_countdown_of_a_retry_is_kept_in_the_database(site):
     wait_for(lambda: failed_attempts(site, run))
     site.finish(start(site, "quote", quantity=1))
 
-    assert site.count_rows(f"queuety_outbox WHERE run_id = {run} AND status = 'pending' AND attempt = 1") == 1
+    assert site.count_rows(f"queuety_jobs WHERE run_id = {run} AND status = 'pending' AND attempt = 1") == 1
 
 
 @pytest.mark.parametrize("queue", ["queued", "routed"])

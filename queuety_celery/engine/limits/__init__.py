@@ -1,1 +1,24 @@
-"""Slots: who holds them, who waits for them, and who is next."""
+"""Limits on concurrency and rate. The rest of the package uses them only through the names below.
+
+A job asks for its slots when it is queued, and gives them up in the transaction that ends its claim, be that
+its worker's or recovery's. A run with ``with_limit`` keeps those of its start job. All of it is settled at
+the end of the transaction, when the freed slots go to the jobs that are next.
+"""
+
+from .needs import has_stale_ticket, held_by, problem_with, refuse_nesting
+from .slots import acquire, keep_for_run, release, release_dropped, release_due
+from .when_full import holder_if_full, run_to_replace
+
+__all__ = [
+    "acquire",
+    "has_stale_ticket",
+    "held_by",
+    "holder_if_full",
+    "keep_for_run",
+    "problem_with",
+    "refuse_nesting",
+    "release",
+    "release_dropped",
+    "release_due",
+    "run_to_replace",
+]

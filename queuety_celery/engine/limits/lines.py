@@ -13,7 +13,6 @@ from sqlalchemy import Connection
 from ...store.queries import tickets
 from ...store.queries.allowances import Allowance
 from ...store.queries.tickets import Rows, TicketRow, TicketStatus
-from ...store.tables.job_details import START_PREFIX
 from ...values.clock import SECOND
 from .locked import LockedAllowances
 
@@ -112,7 +111,7 @@ class Lines:
         if rows and locked.try_lock(names):
             return rows
         # A caller may be holding a whole run's allowance, for longer than anybody should wait.
-        if not rows or rows[0].job_id.startswith(START_PREFIX):
+        if not rows or rows[0].is_for_run:
             locked.check_by(here, locked.now + LOOK_AGAIN)
         else:
             locked.check_by(here, locked.now)

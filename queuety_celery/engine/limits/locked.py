@@ -13,8 +13,8 @@ from ...store.queries.allowances import Allowance
 from ...store.queries.limits import Numbers
 from ...values.clock import micros
 from ...values.formats import Damaged
-from ..transaction.change import Transaction
-from ..transaction.needs import Need
+from ..transaction import Transaction
+from .needs import Need
 
 # While old and new code run side by side, each would otherwise store its numbers at every step.
 _SECONDS_BETWEEN_STORES = 5
@@ -30,21 +30,14 @@ class LockedAllowances:
         self.by_id: dict[str, Allowance] = {}
         self.now = 0
 
-    @classmethod
-    def of(cls, tx: Transaction) -> "LockedAllowances":
-        locked: LockedAllowances = tx.slots.locked or cls(tx)
-        tx.slots.locked = locked
-        return locked
-
     def __getitem__(self, allowance_id: str) -> Allowance:
         return self.by_id[allowance_id]
 
     def lock(self, needs: Iterable[Need], others: Mapping[str, str], *, wait: bool = True) -> None:
         """In one order. ``others`` gives the limit's name for each id."""
         declared = {need.allowance: need.limit for need in needs}
-        names = self._with_numbers(
-            {**others, **{one: limit.name for one, limit in declared.items()}}, declared
-        )
+        names = {**others, **{one: limit.name for one, limit in declared.items()}}
+        names = self._with_numbers(names, declared)
         db = self._tx.db
         # Looking first is quicker, but would lock several out of order, or a gap for a caller.
         if len(names) == 1 and not self._tx.borrowed:
@@ -85,7 +78,7 @@ class LockedAllowances:
             return stored
         stored_at = tx.context.limits_stored_at
         if time.monotonic() >= stored_at.get(name, -_SECONDS_BETWEEN_STORES) + _SECONDS_BETWEEN_STORES:
-            tx.afterwards.append(partial(_store_numbers, own))
+            tx.write_afterwards(partial(_store_numbers, own))
         return replace(stored, declared=own)
 
     def _lock(self, names: Mapping[str, str], *, wait: bool) -> None:

@@ -6,7 +6,7 @@ To add a sentence to the message, add a function to ``notes.NOTES``.
 
 from dataclasses import dataclass
 
-from ...engine.transaction.view import View
+from ...engine.view import View
 from ...model import Explanation, WorkflowStatus
 from . import actions, notes, runs
 from .deployment import Deployment
@@ -31,20 +31,12 @@ def explain(view: View, deployment: Deployment) -> Explanation:
 
 def diagnose(view: View, deployment: Deployment) -> Diagnosis:
     finding = runs.examine(view, deployment)
-    return Diagnosis(
-        _explain(view, finding),
-        finding.title,
-        finding.error,
-        notes.traceback_of(finding),
-        runs.waited_for(view),
-    )
+    traceback, others = notes.traceback_of(finding), runs.waited_for(view)
+    return Diagnosis(_explain(view, finding), finding.title, finding.error, traceback, others)
 
 
 def _explain(view: View, finding: Finding) -> Explanation:
     is_own = finding.view is view
-    sentences = [
-        None if is_own else f"This comes from its child, run {finding.view.run.id}.",
-        finding.text,
-        *(note(finding) for note in notes.NOTES),
-    ]
+    opening = None if is_own else f"This comes from its child, run {finding.view.run.id}."
+    sentences = [opening, finding.text, *(note(finding) for note in notes.NOTES)]
     return Explanation(finding.cause, " ".join(filter(None, sentences)), actions.fitting(view))

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from ...engine.flow import owed
-from ...engine.transaction.view import View
+from ...engine.view import View
 from ...model import ACTIVE, WorkflowStatus
-from ...steps import WaitForSignal
+from ...steps.signals import WaitForSignal
 from ...store.queries import browsing, runs
-from ...store.queries.legs import LegStatus
-from .runs import child_of, legs_of
+from ...store.queries.links import LinkStatus
+from ...store.tables.run import Phase
+from .runs import child_of, children_of
 
 _MOST_NAMED = 5
 
@@ -22,16 +22,16 @@ def gate_takes(answer: str, view: View) -> bool:
 
 def undone_by_cancel(view: View) -> str:
     run, sentences = view.run, []
-    tally = view.query(lambda db: browsing.tally_snapshots(db, run.id)) if run.ledger.has_snapshots else []
-    if names := list(dict.fromkeys(f"“{row.step_name}”" for row in tally if row.position >= 0)):
+    tally = view.query(lambda db: browsing.tally_snapshots(db, run.id)) if run.undo.has_snapshots else []
+    if names := list(dict.fromkeys(f"“{row.step_name}”" for row in tally if row.hook is None)):
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         sentences.append(f"These steps will be undone: {', '.join(names[:_MOST_NAMED])}{more}.")
     if not view.past_last_step and view.step.compensation is not None:
         if view.step.partial:
             sentences.append(f"Step “{view.step.name}” will be undone if it has begun.")
-        elif not run.visit.failed:
+        elif run.visit.phase in (Phase.READY, Phase.ACTIVE):
             sentences.append(f"Step “{view.step.name}” will be undone if it is under way and succeeds.")
-    if run.ledger.has_legs or run.visit.child_id is not None:
+    if run.undo.has_children or run.child_id is not None:
         sentences.append("Its child runs will be stopped, and their compensations will run.")
     if view.definition.plan.on_cancel:
         sentences.append("Its on_cancel hook will run.")
@@ -42,25 +42,23 @@ def undone_by_cancel(view: View) -> str:
 
 def _can_retry(view: View) -> bool:
     run = view.run
-    if not run.failed_not_undone or run.ledger.is_leg:
+    if not run.failed_not_undone or run.family.is_leg:
         return False
-    parents = view.query(lambda db: runs.ledgers(db, run.ledger.ancestors[-1:]))
-    return all(parent.visit.child_id == run.id for parent in parents.values()) and _child_allows_retry(view)
+    parents = view.query(lambda db: runs.without_state(db, run.family.ancestors[-1:]))
+    return all(parent.child_id == run.id for parent in parents.values()) and _child_allows_retry(view)
 
 
 def _child_allows_retry(view: View) -> bool:
     """A failed child is retried with its parent. One that is being undone must be undone first."""
-    if view.run.visit.leaving:
+    if view.run.visit.exit:
         return True
-    if any(
-        leg.run.ledger.undoing and leg.run.compensation in (owed.RUNNING, owed.FAILED)
-        for leg in legs_of(view, LegStatus.FAILED)
-    ):
+    legs = [leg.run for leg in children_of(view, LinkStatus.FAILED)]
+    if any(leg.undo.has_begun and leg.compensation in ("running", "failed") for leg in legs):
         return False
     if (child := child_of(view)) is None:
         return True
-    if child.run.ledger.undoing:
-        return child.run.compensation not in (owed.RUNNING, owed.FAILED)
+    if child.run.undo.has_begun:
+        return child.run.compensation not in ("running", "failed")
     return child.run.status is not WorkflowStatus.FAILED or _child_allows_retry(child)
 
 
@@ -70,7 +68,7 @@ _FITS: dict[str, Callable[[View], bool]] = {
     "submit_workflow_input": partial(gate_takes, "input"),
     "signal": lambda view: view.run.status is WorkflowStatus.WAITING_FOR_SIGNAL,
     "retry_workflow": _can_retry,
-    "retry_compensation": lambda view: view.run.compensation == owed.FAILED,
+    "retry_compensation": lambda view: view.run.compensation == "failed",
     "resume_workflow": lambda view: view.run.status is WorkflowStatus.PAUSED,
     "pause_workflow": lambda view: view.run.status in ACTIVE,
     "cancel_workflow": lambda view: view.run.live or view.run.failed_not_undone,

@@ -3,11 +3,9 @@
 from functools import cached_property
 
 from ...engine.core import Engine
-from ...store.queries import browsing, identity, lanes, relays, workers
-from ...store.tables.records import Job
-from ...values.clock import SECOND, micros
-
-_PROBE_PATIENCE = 2 * SECOND
+from ...store.queries import browsing, identity, relays, workers
+from ...store.tables.job import Job
+from ...values.clock import micros
 
 
 class Deployment:
@@ -16,7 +14,6 @@ class Deployment:
     def __init__(self, engine: Engine, default_queue: str, *, simulated: bool) -> None:
         self._read = engine.database.run
         self._settings = engine.context.settings
-        self._probes: dict[tuple[str, str], tuple[int, int]] = {}
         self.default_queue = default_queue
         self.simulated = simulated
 
@@ -33,24 +30,18 @@ class Deployment:
         """Whether any job of this queue is running now."""
         return queue in self._running
 
-    def lacks_consumer(self, job: Job, now: int) -> bool:
-        """In doubt the answer is no, because workers of the first release do not record their queues."""
-        queue = job.queue or self.default_queue
+    def lacks_consumer(self, queue: str) -> bool:
         if self.simulated or any(queue in worker.queues for worker in self._alive):
             return False
-        if self._running.get(queue, set()) - self._known_names:
-            return False
-        return not self._may_have_old_workers or self._has_unanswered_probe(job, now)
+        # A worker that has only just started may hold a lease before it has recorded its queues.
+        return not self._running.get(queue, set()) - self._known_names
 
     def has_lost_worker(self, job: Job, now: int) -> bool:
         """Whether a running job's worker has gone silent, although its lease has not ended yet."""
         # A lease is renewed after a third of its length, also by a pool process that outlived its parent.
         missed_renewal = job.check_at - now < micros(self._settings.lease_seconds / 2)
-        return (
-            missed_renewal
-            and job.worker in self._known_names
-            and all(worker.name != job.worker for worker in self._alive)
-        )
+        is_alive = missed_renewal and any(worker.name == job.worker for worker in self._alive)
+        return missed_renewal and job.worker in self._known_names and not is_alive
 
     @cached_property
     def _alive(self) -> list[workers.Worker]:
@@ -67,15 +58,3 @@ class Deployment:
         for queue, worker in self._read(browsing.lease_holders):
             found.setdefault(queue or self.default_queue, set()).add(worker)
         return found
-
-    @cached_property
-    def _may_have_old_workers(self) -> bool:
-        age = self._read(lambda db: relays.seconds_since_last_beat(db, first_release=True))
-        return relays.is_alive(age, self._settings.poll_seconds)
-
-    def _has_unanswered_probe(self, job: Job, now: int) -> bool:
-        lane = (job.queue, job.priority)
-        if lane not in self._probes:
-            self._probes[lane] = self._read(lambda db: lanes.read(db, *lane)) or (0, 0)
-        sent_at, unanswered = self._probes[lane]
-        return unanswered > 1 or (unanswered == 1 and now - sent_at > _PROBE_PATIENCE)

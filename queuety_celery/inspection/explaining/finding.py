@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Final
 
-from ...engine.transaction.view import View
+from ...engine.view import View
 from ...model import Cause
 
 STALLED: Final[tuple[Cause, ...]] = ("worker_lost", "handler_missing", "no_relay", "no_consumer")

@@ -1,10 +1,9 @@
 """What a run's jobs say about it."""
 
-from ...engine.transaction.view import View
+from ...engine.view import View
 from ...model import Cause
 from ...store.queries import identity
-from ...store.tables.job_details import BRANCH_JOBS, STEP_JOBS, TIME_LIMITS, JobKind
-from ...store.tables.records import Job, JobStatus
+from ...store.tables.job import BRANCH_JOBS, FORWARD_JOBS, TIME_LIMITS, Job, JobStatus, ReminderJob, StartJob
 from ...values.clock import SECOND
 from ..jobs import JobSummary, as_datetime, representative, summarize
 from ..wording import moment, with_error
@@ -20,27 +19,22 @@ _START_RELAY = "No relay is running: start a worker, or “queuety relay”."
 def worst(view: View, deployment: Deployment) -> Finding | None:
     """Of the job that holds the run up most. None if the run waits for no job."""
     found = [examine(view, job, deployment) for job in representative(view) if _is_awaited(view, job)]
-    return min(
-        found, key=lambda finding: (_WORST_FIRST.index(finding.cause), not finding.error), default=None
-    )
+    return min(found, key=lambda one: (_WORST_FIRST.index(one.cause), not one.error), default=None)
 
 
 def _is_awaited(view: View, job: Job) -> bool:
     run = view.run
-    if (
-        job.kind is JobKind.REMINDER
-        or job.status is JobStatus.PARKED
-        or (job.kind in TIME_LIMITS and job.due_at > view.now)
-    ):
+    is_early = isinstance(job, TIME_LIMITS) and job.due_at > view.now
+    if isinstance(job, ReminderJob) or job.status is JobStatus.PARKED or is_early:
         return False
-    if job.kind is JobKind.START:
-        return job.id == run.ledger.start_job
-    if job.kind not in STEP_JOBS:
+    if isinstance(job, StartJob):
+        return job.id == run.start.job_id
+    if not isinstance(job, FORWARD_JOBS):
         return True
     if not run.live:
-        return run.ledger.undoing  # compensation waits for the steps in flight, and a hook does not
-    is_spare_branch = job.kind in BRANCH_JOBS and run.visit.fan is not None and run.visit.fan.has_settled()
-    return job.activation == run.ledger.activation and not is_spare_branch
+        return run.undo.has_begun  # compensation waits for the steps in flight, and a hook does not
+    is_spare_branch = isinstance(job, BRANCH_JOBS) and run.visit.fan and run.visit.fan.has_settled()
+    return job.visit == run.visit.number and not is_spare_branch
 
 
 def examine(view: View, job: Job, deployment: Deployment) -> Finding:
@@ -49,16 +43,16 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
         return _claimed(view, job, summary, deployment)
     if job.status is JobStatus.LIMITED:
         return limits.examine(view, job, _subject(view, summary))
-    if summary.role == "start" and (starts_at := view.run.ledger.starts_at or 0) > view.now:
+    if summary.role == "start" and (starts_at := view.run.start.at or 0) > view.now:
         due = moment(as_datetime(starts_at))
         text = f"The run is debounced. It starts at {due}, unless it is dispatched again."
         return Finding(view, "sleeping", "Waiting for its debounce", text)
     if summary.status != "scheduled":
         finding = _unclaimed(view, job, summary, deployment)
-        if finding.cause in STALLED or not (summary.handler_missing or job.details.interruption):
+        if finding.cause in STALLED or not (summary.handler_missing or job.interruption):
             return finding
     subject = _subject(view, summary)
-    if reason := job.details.lacks_key:
+    if reason := job.lacks_key:
         text = f"{subject} waits for a worker that has the run's encryption key. {reason}"
         return Finding(view, "handler_missing", "A worker lacks the encryption key", text)
     if summary.handler_missing:
@@ -67,7 +61,7 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
             "Deploy a worker that registers it."
         )
         return Finding(view, "handler_missing", f"No worker has the handler “{summary.handler}”", text)
-    if reason := job.details.interruption:
+    if reason := job.interruption:
         text = with_error(f"{subject} was interrupted", reason) + " It will run again, with no attempt used."
         return Finding(view, "backing_off", f"{subject} was interrupted", text, reason)
     due = moment(as_datetime(job.due_at))
@@ -93,7 +87,7 @@ def _subject(view: View, job: JobSummary) -> str:
 def _claimed(view: View, job: Job, summary: JobSummary, deployment: Deployment) -> Finding:
     subject, lease_end = _subject(view, summary), moment(as_datetime(job.check_at))
     if summary.status == "running" and not deployment.has_lost_worker(job, view.now):
-        if reason := job.details.unrecorded:
+        if reason := job.unrecorded:
             text = with_error(f"{subject} has ended, and {job.worker} cannot record that yet", reason)
             return Finding(view, "running", f"{subject} waits to be recorded", text, reason)
         text = f"{subject} is running on {job.worker}, in attempt {job.attempt}."
@@ -122,15 +116,13 @@ def _unclaimed(view: View, job: Job, summary: JobSummary, deployment: Deployment
         if view.now - job.check_at > _RELAY_PATIENCE:
             advice = "A relay is running, so check its log and the broker."
             return found("no_relay", unsent, f"{unsent} since {moment(as_datetime(job.check_at))}. {advice}")
-    if deployment.lacks_consumer(job, view.now):
+    if deployment.lacks_consumer(queue):
         advice = f"Start one with “worker -Q {queue}”."
-        return found(
-            "no_consumer", "has no worker", f"is on the queue “{queue}”, which no worker consumes. {advice}"
-        )
+        rest = f"is on the queue “{queue}”, which no worker consumes. {advice}"
+        return found("no_consumer", "has no worker", rest)
     if job.check_at <= view.now and not deployment.has_relay and not deployment.is_working_on(queue):
-        rest = (
-            f"is overdue on the queue “{queue}”, and only a relay can replace a lost message. {_START_RELAY}"
-        )
+        rest = f"is overdue on the queue “{queue}”, and only a relay can replace a lost message."
+        rest += f" {_START_RELAY}"
         return found("no_relay", "may have lost its message", rest)
     shared = f" {identity.describe_sharing(queue)}" if deployment.shared_queue == queue else ""
     return found("queued", "is queued", f"is on the queue “{queue}”, and waits for a free worker.{shared}")

@@ -2,12 +2,11 @@
 
 from sqlalchemy import Connection
 
-from ...engine.flow import owed
-from ...engine.transaction.view import View
-from ...store.queries import allowances, legs, limits, runs, tickets, watches
-from ...store.queries.legs import LegStatus
+from ...engine.view import View
+from ...store.queries import allowances, limits, links, runs, tickets
+from ...store.queries.links import LinkStatus
 from ...store.queries.tickets import TicketStatus
-from ...store.tables.records import Job
+from ...store.tables.job import Job
 from ..wording import quoted
 from .finding import Finding
 
@@ -16,7 +15,7 @@ _RUNS_FOLLOWED = 30
 
 
 def examine(view: View, job: Job, subject: str) -> Finding:
-    needed = job.details.ticket.allowances if job.details.ticket else {}
+    needed = job.ticket.allowances if job.ticket else {}
     title = f"{subject} waits for the limit{'s' if len(needed) > 1 else ''} {quoted(list(needed))}"
     reasons = view.query(lambda db: [_why_full(view, db, name, one) for name, one in needed.items()])
     return Finding(view, "limit", title, " ".join([f"{title}.", *filter(None, reasons)]))
@@ -47,9 +46,9 @@ def _holders(db: Connection, allowance: str) -> list[int]:
 def _trouble(view: View, db: Connection, holder: int) -> str | None:
     """Why that run may never free its slot."""
     found = runs.read(db, holder)
-    if found is None or found[0].ledger.ticket is None:
+    if found is None or found[0].slots.ticket is None:
         return None
-    if found[0].compensation == owed.FAILED:
+    if found[0].compensation == "failed":
         return (
             f"Run {holder} is being replaced, and could not be undone, so this waits for an operator. "
             "Mend the cause, then retry that run's compensation."
@@ -65,15 +64,16 @@ def _trouble(view: View, db: Connection, holder: int) -> str | None:
 def _waits_for(db: Connection, holder: int, run_id: int) -> bool:
     """Directly, or through other runs and their slots. Only the nearest runs are followed."""
     reached = [holder]
+    awaited_by = {link.run_id for link in links.leading_to(db, [run_id]) if link.status is LinkStatus.AWAITED}
     for waiter in reached:
         further = [
-            *watches.targets(db, waiter, _RUNS_FOLLOWED, first=run_id),
-            *(leg.id for leg in legs.having(db, waiter, LegStatus.OPEN, most=_HOLDERS_NAMED)),
+            link.target_id for link in links.having(db, waiter, LinkStatus.AWAITED, most=_RUNS_FOLLOWED)
         ]
+        further += [link.target_id for link in links.having(db, waiter, LinkStatus.OPEN, most=_RUNS_FOLLOWED)]
         if blocking := tickets.queued_at(db, waiter):
-            ledgers = runs.ledgers(db, _holders(db, blocking))
-            further += [one for one, ledger in ledgers.items() if ledger.ticket and one != waiter]
-        if run_id in further:
+            holding = runs.without_state(db, _holders(db, blocking)).values()
+            further += [one.id for one in holding if one.slots.ticket and one.id != waiter]
+        if run_id in further or waiter in awaited_by:
             return True
         reached += [one for one in further if one not in reached][: _RUNS_FOLLOWED - len(reached)]
     return False

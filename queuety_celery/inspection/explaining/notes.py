@@ -1,14 +1,11 @@
 """Sentences that are added to a finding's text where they apply. The metrics never pay for them."""
 
-from collections.abc import Callable, Collection
-from itertools import takewhile
+from functools import partial
 
-from ...engine.operations.history import MILESTONES
-from ...engine.transaction.view import View
-from ...errors import StepTimeout, WorkerLost
-from ...steps import WaitForSignal
-from ...store.queries import browsing, signals
-from ...store.tables.records import Event
+from ...engine.view import View
+from ...failure import FailureKind
+from ...steps.signals import WaitForSignal
+from ...store.queries import attachments, timeline
 from ..following import expected_data
 from ..jobs import as_datetime
 from ..previews import preview
@@ -18,23 +15,17 @@ from .runs import child_of, waited_for
 
 _EVENTS_SEARCHED = 200
 _SIGNALS_READ = 50
-_INTERRUPTIONS = {StepTimeout.__name__: "timed out", WorkerLost.__name__: "lost its worker"}
+_INTERRUPTIONS = {FailureKind.STEP_TIMEOUT: "timed out", FailureKind.WORKER_LOST: "lost its worker"}
 
 
 def traceback_of(finding: Finding) -> str | None:
     """Of the latest attempt that ended with the finding's error."""
     if not (error := finding.error):
         return None
-    attempts = (event.details for event in _newest_events(finding.view, ["attempt_failed"]))
+    run = finding.view.run
+    read = partial(timeline.read, run_id=run.id, only=["attempt_failed"], after=run.events - _EVENTS_SEARCHED)
+    attempts = (event.details for event in reversed(finding.view.query(read)))
     return next((details.get("traceback") for details in attempts if details["error"] in error), None)
-
-
-def _newest_events(view: View, kinds: Collection[str]) -> list[Event]:
-    floor = max(view.run.ledger.events - _EVENTS_SEARCHED, 0)
-    found = view.query(
-        lambda db: browsing.page_of_events(db, view.run.id, _EVENTS_SEARCHED, only=kinds, after=floor)
-    )
-    return found[::-1]
 
 
 def _earlier_failure(finding: Finding) -> str | None:
@@ -46,7 +37,7 @@ def _uncertain_effect(finding: Finding) -> str | None:
     """An attempt that was cut off may have done its work, and only ``partial=True`` undoes that."""
     view: View | None = finding.view
     while view and not view.run.live and not view.past_last_step and view.run.visit.late is None:
-        if view.step.partial and view.run.ledger.undoing:
+        if view.step.partial and view.run.undo.has_begun:
             return None
         if how := _interruption(view):
             opening = f"Step “{view.step.name}” {how}, so its effect may have happened"
@@ -59,19 +50,13 @@ def _uncertain_effect(finding: Finding) -> str | None:
 
 def _interruption(view: View) -> str | None:
     """How an attempt of the current visit was cut off, if one was."""
-    run, fan = view.run, view.run.visit.fan
-    if fan and fan.has_settled() and not run.visit.failed:
+    failure, visit = view.run.failure, view.run.visit
+    if failure and failure.kind in _INTERRUPTIONS:
+        return _INTERRUPTIONS[failure.kind]
+    has_settled = visit.fan and visit.fan.has_settled()
+    if has_settled and (failure is None or failure.kind is FailureKind.DEADLINE_EXCEEDED):
         return None  # its branches are done, and it is compensated as a completed step is
-    events = _newest_events(view, ["attempt_failed", *MILESTONES])
-    errors = [
-        event.details["error"]
-        for event in takewhile(lambda event: event.kind not in MILESTONES, events)
-        # Once the step itself has failed the run, later attempts are those of compensations.
-        if event.details.get("step_index") == run.step
-        and not (run.visit.failed and event.created_at > (run.finished_at or 0))
-    ]
-    kinds = (error.partition(":")[0] for error in [run.error or "", *errors])
-    return next((_INTERRUPTIONS[kind] for kind in kinds if kind in _INTERRUPTIONS), None)
+    return _INTERRUPTIONS[visit.cut_off] if visit.cut_off else None
 
 
 def _expected_data(finding: Finding) -> str | None:
@@ -86,7 +71,7 @@ def _unused_signals(finding: Finding) -> str | None:
     view, wait = finding.view, finding.view.run.visit.wait
     if finding.cause not in ("signal", "failed") or wait is None or not isinstance(view.step, WaitForSignal):
         return None
-    found = view.query(lambda db: signals.newest_unconsumed(db, view.run.id, _SIGNALS_READ))
+    found = view.query(lambda db: attachments.unconsumed_signals(db, view.run.id, None, _SIGNALS_READ))
     names = list(dict.fromkeys(row.name for row in found if row.name not in wait.matched))
     sentences = []
     if others := [name for name in names if name not in view.step.signals]:
@@ -112,17 +97,10 @@ def _time_out(finding: Finding) -> str | None:
 
 def _deadline(finding: Finding) -> str | None:
     run = finding.view.run
-    if run.live and run.ledger.deadline_at:
-        return f"Its deadline is {moment(as_datetime(run.ledger.deadline_at))}."
+    if run.live and run.deadline_at:
+        return f"Its deadline is {moment(as_datetime(run.deadline_at))}."
     return None
 
 
-NOTES: tuple[Callable[[Finding], str | None], ...] = (
-    _earlier_failure,
-    _uncertain_effect,
-    _expected_data,
-    _unused_signals,
-    _unfinished_runs,
-    _time_out,
-    _deadline,
-)
+_ABOUT_THE_PAST = (_earlier_failure, _uncertain_effect)
+NOTES = (*_ABOUT_THE_PAST, _expected_data, _unused_signals, _unfinished_runs, _time_out, _deadline)

@@ -3,25 +3,25 @@
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from hashlib import sha256
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from sqlalchemy import Connection, Engine, column, event, func, literal, select, table
 from sqlalchemy.exc import DBAPIError
 
 from ...errors import DatabaseBusy, DatabaseUnavailable, QueuetyError, SetupError
 from ...process import PerProcess
-from ...values.clock import Clock
+from ...values.clock import Clock, system_clock
 from . import causes, encryption, hash_keys, packets, urls
 from .causes import Cause
-from .columns import Now
+from .dialects import Now
 from .encryption import Keys
 from .hex_parameters import without_bytes
-from .pools import Pools, system_clock
+from .pools import Pools, wants_autocommit
 from .prepared import Prepared
 from .version import REVISION, VERSION_TABLE
 
@@ -35,6 +35,12 @@ off_the_loop: ContextVar[Callable[[Callable[[], Any]], Any] | None] = ContextVar
     "queuety_off_loop", default=None
 )
 """Set while an event loop's thread works on a caller's connection. It does other work in another thread."""
+
+
+class Query(Protocol):
+    """Runs a read on some connection."""
+
+    def __call__(self, work: Callable[[Connection], T], /) -> T: ...
 
 
 class DatabaseRefused(DatabaseUnavailable):
@@ -77,14 +83,16 @@ class Database:
         clock: Callable[[], int] = system_clock,
         *,
         pool_size: int = 10,
-        keys: Keys | None = None,
+        keys: Sequence[str | bytes] = (),
     ) -> None:
-        self.keys = keys
+        self.keys = Keys(keys) if keys else None
         host_engine = target if isinstance(target, Engine) else None
         given = target.url if isinstance(target, Engine) else target
         address = given if isinstance(given, urls.Address) else urls.Address(urls.parse(given))
         self.url = address.url
-        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.has_one_writer = self._is_sqlite
+        """While one connection is writing, no other can, so a process must not wait for its own."""
         self._pools = PerProcess(lambda: Pools(address, host_engine, stall_seconds, clock, pool_size))
         self._schema_checked = False
         self.identity = ""
@@ -100,6 +108,19 @@ class Database:
     def close(self) -> None:
         if pools := self._pools.peek():
             pools.dispose()
+
+    def before_fork(self) -> None:
+        if self._is_sqlite:
+            self.close()  # its record of its file locks must not cross a fork
+
+    @property
+    def key_names(self) -> list[str]:
+        """Of the keys that this process encrypts with, the newest first."""
+        return self.keys.names if self.keys else []
+
+    def conceal(self, digest: str) -> str:
+        """A hash of users' values as it may be stored. With keys, nobody can check a guess against it."""
+        return self.keys.conceal(digest) if self.keys else digest
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """For reads, and for writes that are safe to repeat.
@@ -161,13 +182,27 @@ class Database:
                 ) from None
             raise
 
-    def connect(self, engine: Engine, *, autocommit: bool = False) -> Connection:
+    def finish_long_work(self, db: Connection, work: Callable[[Connection], T]) -> T:
+        """Add ``work`` to the open transaction of a ``long_work`` connection, and commit it."""
         try:
-            return self.pools.connect(engine, autocommit=autocommit)
+            self.pools.limit_waits(db, True)
+            with self.using_keys():
+                result = work(db)
+            db.commit()
         except DBAPIError as error:
-            if self.is_sqlite and causes.of_our_statement(error) is Cause.CONTENTION:
+            raise self.translate(error) or error from None
+        return result
+
+    def connect(self, engine: Engine, *, autocommit: bool = False) -> Connection:
+        token = wants_autocommit.set(autocommit)
+        try:
+            return engine.connect()
+        except DBAPIError as error:
+            if self._is_sqlite and causes.of_our_statement(error) is Cause.CONTENTION:
                 raise
             raise self._unreachable(error) from None
+        finally:
+            wants_autocommit.reset(token)
 
     def _retrying(
         self, engine: Engine, work: Callable[[Connection], T], patience: float, *, autocommit: bool = False
@@ -244,7 +279,7 @@ class Database:
         )
 
     def check_schema(self) -> None:
-        """A newer schema passes: migrations only add, so that old code keeps running during a deploy."""
+        """A newer schema passes. A migration that this code cannot work with makes its statements fail."""
         if self._schema_checked:
             return
         query: Any = select(column("version_num")).select_from(table(VERSION_TABLE))
@@ -261,11 +296,10 @@ class Database:
 
     def read_identity(self) -> str:
         """With the database's name, so that a copy that is restored under another name differs too."""
-        name = literal("") if self.is_sqlite else func.database()
+        name = literal("") if self._is_sqlite else func.database()
         query: Any = select(column("token"), name).select_from(table("queuety_identity"))
-        self.identity = sha256(
-            repr(self._run(lambda db: [*map(tuple, db.execute(query))])).encode()
-        ).hexdigest()[:16]
+        rows = self._run(lambda db: [*map(tuple, db.execute(query))])
+        self.identity = sha256(repr(rows).encode()).hexdigest()[:16]
         return self.identity
 
     @contextmanager
@@ -276,15 +310,14 @@ class Database:
         if not db.in_transaction():
             db.begin()
         raw: Any = db.connection.driver_connection
-        if self.is_sqlite:
+        if self._is_sqlite:
             self.pools.teach_clock(db)
             # The sqlite3 module begins only before a write, and a savepoint outside a transaction commits.
             if not raw.in_transaction:
                 db.exec_driver_sql("BEGIN IMMEDIATE")
         elif raw.get_autocommit():
-            raise SetupError(
-                "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
-            )
+            message = "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
+            raise SetupError(message)
         try:
             with _savepoint(db), self.using_keys():
                 yield db
@@ -302,7 +335,7 @@ class Database:
                 f"got {type(given).__name__}."
             )
         theirs, ours = db.engine.url.database, self.url.database
-        if self.is_sqlite:
+        if self._is_sqlite:
             theirs, ours = os.path.realpath(theirs or ""), os.path.realpath(ours or "")
         if theirs and theirs != ours:
             raise SetupError(

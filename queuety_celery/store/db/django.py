@@ -65,17 +65,13 @@ def joined(django_db: Any) -> Iterator[Connection | None]:
     django_db.validate_no_broken_transaction()
     token = _lent.set(_Lent(django_db.connection))
     try:
-        with (
-            django_db.wrap_database_errors,
-            _drivers_errors(),
-            _engine(url, django_db.Database).connect() as db,
-        ):
+        engine = _engine(url, django_db.Database)
+        with django_db.wrap_database_errors, _drivers_errors(), engine.connect() as db:
             yield db
     except BaseException as error:
         # As the ORM does: a deadlock has undone the caller's writes too, so later ones must not commit.
-        if django_db.in_atomic_block and (
-            isinstance(error, DatabaseUnavailable) or not isinstance(error, QueuetyError)
-        ):
+        is_of_database = isinstance(error, DatabaseUnavailable) or not isinstance(error, QueuetyError)
+        if django_db.in_atomic_block and is_of_database:
             django_db.set_rollback(True)
         raise
     finally:

@@ -25,9 +25,8 @@ class Keys:
         try:
             from cryptography import fernet
         except ImportError:
-            raise SetupError(
-                "queuety_encryption_keys needs cryptography: pip install 'queuety_celery[encryption]'"
-            ) from None
+            message = "queuety_encryption_keys needs cryptography: pip install 'queuety_celery[encryption]'"
+            raise SetupError(message) from None
         self._invalid_token = fernet.InvalidToken
         self._fernets, secrets = [], []
         for number, key in enumerate(keys, 1):

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, column, select, table
 
-from .columns import BYTES, Now, insert_if_absent
+from .dialects import BYTES, Now, insert_if_absent
 from .encryption import Keys
 
 _TABLE = table("queuety_hash_keys", column("key_name"), column("secret", BYTES), column("since"))

@@ -78,9 +78,8 @@ def check(db: Connection, cursor: Any, sql: str, parameters: Any, context: Any, 
             raw: Any = db.connection.driver_connection
             as_sent = raw.literal if db.dialect.driver == "mysqldb" else raw.escape
             if (length := len(sql) + sum(len(as_sent(value)) for value in row)) >= most:
-                raise PacketTooLarge.because(
-                    f"its statement takes {length:,} bytes, and max_allowed_packet is {most:,}"
-                )
+                problem = f"its statement takes {length:,} bytes, and max_allowed_packet is {most:,}"
+                raise PacketTooLarge.because(problem)
 
 
 def _values(row: Any) -> Sequence[Any]:

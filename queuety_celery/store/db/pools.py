@@ -1,7 +1,6 @@
 """The connection pools of one process, set up so that a statement costs one round trip."""
 
 import inspect
-import time
 from collections.abc import Callable
 from contextlib import closing
 from contextvars import ContextVar
@@ -16,20 +15,17 @@ from sqlalchemy.pool import QueuePool
 from ...errors import SetupError
 from . import packets
 from .prepared import MULTI_STATEMENTS
-from .sharing import Allowance, SharingPool
+from .sharing import Quota, SharingPool
 from .urls import Address
 
 _CONNECT_SECONDS = 3
 _ANSWER_SECONDS = 30
 _LOCK_WAIT_SECONDS = 2
-_SKIP_NEEDLESS_ROLLBACK = {
-    option: True
-    for option in ["skip_autocommit_rollback"]
-    if option in inspect.signature(DefaultDialect.__init__).parameters
-}
+_DIALECT_OPTIONS = inspect.signature(DefaultDialect.__init__).parameters
+_SKIP_NEEDLESS_ROLLBACK = dict.fromkeys(_DIALECT_OPTIONS.keys() & {"skip_autocommit_rollback"}, True)
 
 # Switching a connection's mode costs a round trip, so the pool is told which mode will be wanted.
-_autocommit = ContextVar("queuety_autocommit", default=False)
+wants_autocommit = ContextVar("queuety_autocommit", default=False)
 
 
 class Pools:
@@ -54,20 +50,13 @@ class Pools:
             self.single = self._sqlite()
             self.transactions = self.long_work = self.leases = self._sqlite()
             # Taking the write lock first stands in for SELECT ... FOR UPDATE.
-            event.listen(self.transactions, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
+            event.listen(self.transactions, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
             return
-        shared = Allowance(max(size - 1, 2), size)
+        shared = Quota(max(size - 1, 2), size)
         self.single = self.transactions = self._mysql(shared, shared.size, limited=True)
         # Never all of them, since a handler that holds one may need another.
         self.long_work = self._mysql(shared, shared.size - 1, limited=False)
-        self.leases = self._mysql(Allowance(1, size), 1, limited=True) if size > 2 else self.transactions
-
-    def connect(self, engine: Engine, *, autocommit: bool) -> Connection:
-        token = _autocommit.set(autocommit)
-        try:
-            return engine.connect()
-        finally:
-            _autocommit.reset(token)
+        self.leases = self._mysql(Quota(1, size), 1, limited=True) if size > 2 else self.transactions
 
     def dispose(self) -> None:
         for engine in (self.single, self.transactions, self.long_work, self.leases):
@@ -97,7 +86,7 @@ class Pools:
         proxy.detach()
         return connection
 
-    def _mysql(self, allowance: Allowance, most: int, *, limited: bool) -> Engine:
+    def _mysql(self, quota: Quota, most: int, *, limited: bool) -> Engine:
         limits = {"connect_timeout": _CONNECT_SECONDS}
         if limited:
             limits.update(read_timeout=_ANSWER_SECONDS, write_timeout=_ANSWER_SECONDS)
@@ -111,9 +100,8 @@ class Pools:
             pool_pre_ping=not limited,
             **_SKIP_NEEDLESS_ROLLBACK,
         )
-        cast(SharingPool, engine.pool).join(
-            allowance, most, lambda raw: raw.get_autocommit() == _autocommit.get()
-        )
+        pool = cast(SharingPool, engine.pool)
+        pool.join(quota, most, lambda raw: raw.get_autocommit() == wants_autocommit.get())
         event.listen(engine, "before_cursor_execute", packets.check)
         driver_error = engine.dialect.loaded_dbapi.Error
 
@@ -133,20 +121,15 @@ class Pools:
         @event.listens_for(engine, "checkout")
         def set_mode(connection: Any, record: Any, proxy: Any) -> None:
             try:
-                connection.autocommit(_autocommit.get())  # no round trip, unless it changes
+                connection.autocommit(wants_autocommit.get())  # no round trip, unless it changes
             except driver_error as error:
                 raise DisconnectionError from error
 
         return engine
 
     def _sqlite(self) -> Engine:
-        engine = self._create(
-            poolclass=QueuePool,
-            pool_size=10,
-            max_overflow=-1,
-            pool_use_lifo=True,
-            connect_args={"check_same_thread": False, "timeout": 10},
-        )
+        pooling = {"poolclass": QueuePool, "pool_size": 10, "max_overflow": -1, "pool_use_lifo": True}
+        engine = self._create(**pooling, connect_args={"check_same_thread": False, "timeout": 10})
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:
@@ -174,7 +157,3 @@ class Pools:
         if not connection.info.get("queuety_now"):
             raw.create_function("queuety_now", 0, self._clock)
             connection.info["queuety_now"] = True
-
-
-def system_clock() -> int:
-    return time.time_ns() // 1000

@@ -146,9 +146,11 @@ class Packet:
                 self._statements.append(_Statement(sql + another_row * (len(rows) - 1), arguments))
 
     def _fitting(self, rows: list[list[Any]]) -> Iterable[list[list[Any]]]:
-        return (
-            [rows] if len(rows) == 1 else packets.split(self.db, rows, packets.size_of, _ROWS_PER_STATEMENT)
-        )
+        if len(rows) == 1:
+            return [rows]
+        if self._dialect == "sqlite":  # which has no packets
+            return [rows[at : at + _ROWS_PER_STATEMENT] for at in range(0, len(rows), _ROWS_PER_STATEMENT)]
+        return packets.split(self.db, rows, packets.size_of, _ROWS_PER_STATEMENT)
 
     def _packets(self, statements: list[_Statement]) -> Iterable[list[_Statement]]:
         if len(statements) > 1 and self._dialect == "mysql" and not self.db.dialect.is_async:
@@ -164,7 +166,7 @@ class Packet:
         cursor = db.connection.cursor()
         if dialect.is_async:
             sql, arguments = without_bytes(db, sql, arguments, many=False)
-        if len(statements) == 1:
+        if len(statements) == 1 and self._dialect == "mysql":
             packets.check(db, cursor, sql, arguments, None, False)
         answers: list[Answer] = []
         try:

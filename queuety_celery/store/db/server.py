@@ -1,6 +1,7 @@
 """The settings of a MySQL or MariaDB server that bear on workflows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -14,6 +15,22 @@ class ConnectionLimit:
     most: int
     in_use: int | None
     """Unknown for an account's own limit, since the server counts all accounts together."""
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    version: tuple[int, ...]
+    has_skip_locked: bool
+
+
+def product(db: Connection) -> Product | None:
+    """None for SQLite, which is no server."""
+    dialect: Any = db.dialect
+    if dialect.name == "sqlite":
+        return None
+    name, oldest = ("MariaDB", (10, 6)) if dialect.is_mariadb else ("MySQL", (8, 0, 1))
+    return Product(name, dialect.server_version_info[:3], dialect.server_version_info >= oldest)
 
 
 def _variables(db: Connection, *names: str) -> dict[str, str]:
@@ -37,6 +54,11 @@ def setting_against_writes(db: Connection) -> str | None:
             "workflows use. Set binlog_format to ROW."
         )
     return None
+
+
+def allow_whole_table_updates(db: Connection) -> None:
+    if db.dialect.name != "sqlite":
+        db.exec_driver_sql("SET SESSION sql_safe_updates = 0")
 
 
 def connection_limit(db: Connection) -> ConnectionLimit:

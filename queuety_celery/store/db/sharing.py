@@ -19,7 +19,9 @@ _LOOK_SECONDS = 0.25
 _SPARE_AFTER_SECONDS = 1
 
 
-class Allowance:
+class Quota:
+    """How many connections some pools may have open between them."""
+
     def __init__(self, size: int, setting: int) -> None:
         self.size = size
         self.setting = setting
@@ -38,14 +40,14 @@ class SharingPool(Pool):
         self._open = 0
         self._waiting = 0
 
-    def join(self, allowance: Allowance, most: int, suits: Callable[[Any], bool] | None = None) -> None:
+    def join(self, quota: Quota, most: int, suits: Callable[[Any], bool] | None = None) -> None:
         """An idle connection that ``suits`` refuses is used only when there is no room for another."""
-        self._allowance, self._most, self._suits = allowance, most, suits
-        self._changed = threading.Condition(allowance.lock)
-        allowance.pools.append(self)
+        self._quota, self._most, self._suits = quota, most, suits
+        self._changed = threading.Condition(quota.lock)
+        quota.pools.append(self)
 
     def _do_get(self) -> ConnectionPoolEntry:
-        with self._allowance.lock:
+        with self._quota.lock:
             self._waiting += 1
             try:
                 entry = self._take()
@@ -73,16 +75,16 @@ class SharingPool(Pool):
             if time.monotonic() >= give_up_at:
                 raise DatabaseBusy(
                     f"This process has waited {_WAIT_SECONDS} s for one of its database connections. "
-                    f"Raise queuety_pool_size, which is {self._allowance.setting}."
+                    f"Raise queuety_pool_size, which is {self._quota.setting}."
                 )
             self._changed.wait(_LOOK_SECONDS)
 
     def _has_room(self) -> bool:
-        return sum(pool._open for pool in self._allowance.pools) < self._allowance.size
+        return sum(pool._open for pool in self._quota.pools) < self._quota.size
 
     def _make_room(self) -> bool:
         spare_since = time.monotonic() - (_SPARE_AFTER_SECONDS if self._open else 0)
-        for pool in self._allowance.pools:
+        for pool in self._quota.pools:
             if pool is not self and pool._idle and pool._idle[0][0] <= spare_since:
                 pool.close_idle(keep=len(pool._idle) - 1)
                 return True
@@ -90,23 +92,23 @@ class SharingPool(Pool):
 
     def _needier(self, margin: int = 0) -> "SharingPool | None":
         """A pool that has callers waiting, and fewer connections than this one."""
-        waiting = (pool for pool in self._allowance.pools if pool._waiting and not pool._idle)
+        waiting = (pool for pool in self._quota.pools if pool._waiting and not pool._idle)
         return next((pool for pool in waiting if pool._open < min(self._open - margin, pool._most)), None)
 
     def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
-        with self._allowance.lock:
+        with self._quota.lock:
             self._idle.append((time.monotonic(), record))
             if needier := self._needier(margin=1):
                 self.close_idle(keep=len(self._idle) - 1)
             (needier or self)._changed.notify()
 
     def _give_up_place(self) -> None:
-        with self._allowance.lock:
+        with self._quota.lock:
             self._open -= 1
             self._changed.notify()
 
     def close_idle(self, keep: int = 0) -> None:
-        with self._allowance.lock:
+        with self._quota.lock:
             while len(self._idle) > keep:
                 self._idle.pop(0)[1].close()
                 self._give_up_place()

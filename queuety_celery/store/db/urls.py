@@ -8,7 +8,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from ...errors import SetupError
-from .columns import MYSQL
+from .dialects import MYSQL
 
 EXAMPLE = "mysql+pymysql://user:password@host/database"
 

@@ -1,4 +1,4 @@
 """Which revision of the tables this release needs, and where a database keeps its own."""
 
-REVISION = 4
+REVISION = 5
 VERSION_TABLE = "queuety_version"

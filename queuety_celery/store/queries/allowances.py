@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, bindparam, func, select
 
-from ..db.columns import CommaJoined, Now, in_batches, insert_or_lock, using_index
+from ..db.columns import Row
+from ..db.dialects import CommaJoined, Now, delete_listed, in_batches, insert_or_lock, using_index
 from ..db.prepared import Prepared
-from ..tables.records import Row
 from ..tables.schema import allowances, claims
-from . import deleting
 
 MOST_CLAIMS_DROPPED = 200
 
@@ -54,7 +53,7 @@ def create_or_lock(db: Connection, names: Mapping[str, str]) -> None:
     empty = {"running": 0, "waiting": 0, "queued": 0, "claims": 0, "turns": {}}
     for ids in in_batches(names):
         rows = [{"id": one, "limit_name": names[one], **empty} for one in ids]
-        db.execute(insert_or_lock(allowances, db.dialect.name), rows)
+        db.execute(insert_or_lock(db, allowances), rows)
 
 
 def lock(db: Connection, names: Mapping[str, str], *, wait: bool) -> tuple[list[Allowance], int]:
@@ -135,5 +134,5 @@ def drop_claims_until(db: Connection, allowance: str, until: int) -> int:
     """By key, since deleting a range would wait for the row that follows it, which is another allowance's."""
     expired: Collection[int] = [row[0] for row in _EXPIRED.read(db, {"of_id": allowance, "until": until})]
     if expired:
-        deleting.delete_listed(db, claims.c.ticket, expired, allowance=allowance)
+        delete_listed(db, claims.c.ticket, expired, allowance=allowance)
     return len(expired)

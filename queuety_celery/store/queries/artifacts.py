@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 from sqlalchemy.exc import IntegrityError
 
-from ..tables.records import Row
+from ..db.columns import Row
 from ..tables.schema import artifacts
 
 _c = artifacts.c

@@ -5,9 +5,10 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Label, case, false, func, null, select, type_coerce
 
-from ..db.columns import using_index
-from ..tables.records import Row
+from ..db.columns import Row
+from ..db.dialects import using_index
 from ..tables.schema import artifacts, branches, chunks, events, signals
+from .chunks import Stream
 
 _LONGEST = 4096
 
@@ -29,12 +30,6 @@ def open_branches(db: Connection, run_id: int, positions: Collection[int]) -> Se
     return db.execute(query.where(c.output.is_(None), c.error.is_(None)).order_by(c.position)).all()
 
 
-def tally_events(db: Connection, run_id: int, numbers: range) -> dict[str, int]:
-    c = events.c
-    query = select(c.kind, func.count()).where(c.run_id == run_id, c.number.between(numbers[0], numbers[-1]))
-    return {row[0]: row[1] for row in db.execute(query.group_by(c.kind))}
-
-
 def page_of_artifacts(db: Connection, run_id: int, start: int, most: int) -> Sequence[Row]:
     c = artifacts.c
     query = select(c.name, c.kind, c.step_name, c.updated_at, _if_short(c.body)).where(c.run_id == run_id)
@@ -42,22 +37,19 @@ def page_of_artifacts(db: Connection, run_id: int, start: int, most: int) -> Seq
 
 
 def latest_streams(db: Connection, run_id: int, most: int) -> Sequence[Row]:
-    """Each step that has streamed, with its last activation that did. The newest first."""
+    """Each step that has streamed, with its last visit that did. The newest first."""
     c = chunks.c
-    newest = func.max(c.activation).label("activation")
-    query = select(c.step, newest).where(c.run_id == run_id).group_by(c.run_id, c.step)
+    newest = func.max(c.visit).label("visit")
+    query = select(c.run_id, c.step, newest).where(c.run_id == run_id).group_by(c.run_id, c.step)
     return db.execute(query.order_by(newest.desc()).limit(most)).all()
 
 
-def last_chunks(
-    db: Connection, run_id: int, step: int, activation: int, before: int | None, most: int
-) -> Sequence[Row]:
+def last_chunks(db: Connection, stream: Stream, before: int | None, most: int) -> Sequence[Row]:
     """The newest first."""
     c = chunks.c
-    query = select(c.number, _if_short(c.content)).where(c.run_id == run_id, c.step == step)
-    if before is not None:
-        query = query.where(c.number < before)
-    return db.execute(query.where(c.activation == activation).order_by(c.number.desc()).limit(most)).all()
+    query = select(c.number, _if_short(c.content)).filter_by(**stream._asdict())
+    query = query if before is None else query.where(c.number < before)
+    return db.execute(query.order_by(c.number.desc()).limit(most)).all()
 
 
 def unconsumed_signals(db: Connection, run_id: int, before: int | None, most: int) -> Sequence[Row]:
@@ -65,9 +57,8 @@ def unconsumed_signals(db: Connection, run_id: int, before: int | None, most: in
     c = signals.c
     arrival = select(events.c.created_at).where(events.c.run_id == run_id, events.c.number == c.number)
     query = select(c.number, c.name, _if_short(c.data), arrival.scalar_subquery().label("received_at"))
-    query = using_index(query, signals, "queuety_signals_waiting").where(
-        c.run_id == run_id, c.consumed == false()
-    )
+    query = query.where(c.run_id == run_id, c.consumed == false())
+    query = using_index(query, signals, "queuety_signals_waiting")
     if before is not None:
         query = query.where(c.number < before)
     return db.execute(query.order_by(c.number.desc()).limit(most)).all()

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection, bindparam, select
 
+from ...values.state import Entry
+from ..db.columns import Row
 from ..db.prepared import Packet, Prepared
-from ..tables.records import Row
 from ..tables.schema import branches
-from . import deleting, events
+from . import deleting
 
-_LONGEST_COPY = 512
-_IN_EVENT = "#"  # which no JSON starts with
 _c = branches.c
 _OF_RUN = _c.run_id == bindparam("of_run")
 _INSERT = Prepared(branches.insert())
@@ -37,7 +36,7 @@ def insert(db: Connection, run_id: int, items: Sequence[str | None]) -> None:
     _INSERT.insert(db, [{"run_id": run_id, "position": at, "item": item} for at, item in enumerate(items)])
 
 
-def end(packet: Packet, run_id: int, outputs: Mapping[int, str], errors: Mapping[int, str]) -> None:
+def end(packet: Packet, run_id: int, outputs: Mapping[int, Entry], errors: Mapping[int, str]) -> None:
     """Both are by position."""
     packet.update_each(_c.output, _c.position, outputs, run_id=run_id)
     packet.update_each(_c.error, _c.position, errors, run_id=run_id)
@@ -52,17 +51,9 @@ def next_open(db: Connection, run_id: int, start: int, most: int) -> Sequence[Ro
     return db.execute(_NEXT_OPEN, {"of_run": run_id, "start": start, "most": most}).all()
 
 
-def short_form(output: str, event_number: int) -> str:
-    """A long output is stored once, in its event."""
-    return output if len(output) <= _LONGEST_COPY else f"{_IN_EVENT}{event_number}"
-
-
 def ended(db: Connection, run_id: int) -> Sequence[Row]:
-    rows = _ENDED.read(db, {"of_run": run_id})
-    by_event = {int(row[2][1:]): row for row in rows if row[2] and row[2].startswith(_IN_EVENT)}
-    for number, details in events.details_of_each(db, run_id, by_event):
-        by_event[number][2] = details["branch_output"]
-    return rows
+    """The position, item, output and error of each. An output is an entry, as in a state."""
+    return _ENDED.read(db, {"of_run": run_id})
 
 
 def reopen_failed(db: Connection, run_id: int) -> None:

@@ -1,57 +1,62 @@
-"""What streaming steps have yielded, numbered from 0 within each activation."""
+"""What streaming steps have yielded, numbered from 0 within each visit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from ..db.columns import insert_if_absent
-from ..tables.records import Row
-from ..tables.schema import chunks
+from ..db.columns import Row
+from ..db.dialects import in_batches, insert_if_absent
+from ..tables.schema import chunks, runs
 
 _c = chunks.c
 _INSERT = insert_if_absent(chunks)
 
 
-def append(
-    db: Connection, run_id: int, step: int, activation: int, number: int, content: str, after_event: int
-) -> None:
+class Stream(NamedTuple):
+    """The chunks of one visit to a step."""
+
+    run_id: int
+    step: int
+    visit: int
+
+
+def append(db: Connection, stream: Stream, number: int, content: str, after_event: int) -> None:
     """Safe to repeat. ``after_event`` is the run's last event when the attempt began."""
-    place = {"run_id": run_id, "step": step, "activation": activation, "number": number}
-    db.execute(_INSERT, {**place, "content": content, "after_event": after_event})
+    db.execute(_INSERT, dict(stream._asdict(), number=number, content=content, after_event=after_event))
 
 
-def with_places(
-    db: Connection, run_id: int, step: int, activation: int, start: int, most: int
-) -> Sequence[Row]:
-    query = select(_c.number, _c.after_event, _c.content).where(_c.run_id == run_id, _c.step == step)
-    return db.execute(
-        query.where(_c.activation == activation, _c.number >= start).order_by(_c.number).limit(most)
-    ).all()
-
-
-def read(
-    db: Connection,
-    run_id: int,
-    step: int,
-    activation: int,
-    start: int,
-    most: int | None = None,
-    *,
-    lock: bool = False,
-) -> list[str]:
-    query = select(_c.content).where(_c.run_id == run_id, _c.step == step, _c.activation == activation)
+def read(db: Connection, stream: Stream, start: int, most: int | None, lock: bool = False) -> Sequence[Row]:
+    query = select(_c.number, _c.after_event, _c.content).filter_by(**stream._asdict())
     query = query.where(_c.number >= start).order_by(_c.number).limit(most)
-    return list(db.scalars(query.with_for_update() if lock else query))
+    return db.execute(query.with_for_update() if lock else query).all()
 
 
-def latest_activation(db: Connection, run_id: int, step: int) -> int:
+def streams(db: Connection, run_ids: Collection[int]) -> dict[Stream, int]:
+    """The number of each stream's last chunk, in the order of their visits."""
+    key = (_c.run_id, _c.step, _c.visit)
+    rows = db.execute(select(*key, func.max(_c.number)).where(_c.run_id.in_(run_ids)).group_by(*key))
+    return {Stream(*row[:3]): row[3] for row in sorted(rows, key=lambda row: row.visit)}
+
+
+def latest_visit(db: Connection, run_id: int, step: int) -> int:
     """Zero if the step has yielded nothing."""
-    return db.scalar(select(func.max(_c.activation)).where(_c.run_id == run_id, _c.step == step)) or 0
+    return db.scalar(select(func.max(_c.visit)).where(_c.run_id == run_id, _c.step == step)) or 0
 
 
 def renumber(db: Connection, run_id: int, places: Mapping[int, int]) -> None:
     """A step that has no new place gets -1."""
-    of_run = _c.run_id == run_id
-    for step, activation in db.execute(select(_c.step, _c.activation).where(of_run).distinct()).all():
-        its = chunks.update().where(of_run, _c.step == step, _c.activation == activation)
-        db.execute(its.values(step=places.get(step, -1)))
+    for stream in streams(db, [run_id]):
+        db.execute(chunks.update().filter_by(**stream._asdict()).values(step=places.get(stream.step, -1)))
+
+
+def marks(db: Connection, run_ids: Collection[int]) -> dict[int, tuple[int, ...]]:
+    """For each run that exists, numbers that change whenever it has a new event or chunk."""
+    found: dict[int, tuple[int, ...]] = {}
+    for some in in_batches(run_ids):
+        revisions = db.execute(select(runs.c.id, runs.c.revision).where(runs.c.id.in_(some)))
+        found.update((run_id, (revision,)) for run_id, revision in revisions)
+        for stream, last in streams(db, some).items():
+            if stream.run_id in found:
+                found[stream.run_id] += (last,)
+    return found

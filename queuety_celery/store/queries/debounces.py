@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
-from ..db.columns import insert_or_lock, using_index
+from ..db.dialects import insert_or_lock, using_index
 from ..tables.schema import debounces
 
 _c = debounces.c
 
 
 def lock(db: Connection, digest: str) -> int | None:
-    db.execute(insert_or_lock(debounces, db.dialect.name), {"id": digest})
+    db.execute(insert_or_lock(db, debounces), {"id": digest})
     found: int | None = db.scalar(select(_c.latest_run).where(_c.id == digest).with_for_update())
     return found
 

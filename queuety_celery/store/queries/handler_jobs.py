@@ -7,20 +7,21 @@ from sqlalchemy import Connection, LargeBinary, func, select, type_coerce
 
 from ...values.clock import SECOND
 from ...values.formats import Damaged, Unreadable
-from ..db.columns import PlainDocument, using_index
-from ..tables.records import JobStatus
-from ..tables.schema import outbox
+from ..db.columns import PlainDocument
+from ..db.dialects import using_index
+from ..tables.job import JobStatus
+from ..tables.schema import jobs
 from .jobs import has_status
 
 MOST_PASSED_ON = 1000
 # A job that a worker has passed on is due again within this time.
 _LONGEST_PAUSE = 30 * SECOND
-_job = outbox.c
+_job = jobs.c
 # As bytes, so that a damaged row hides no other and no encryption key is needed.
 _DETAILS = type_coerce(_job.details, LargeBinary)
 _IS_PACKED = func.substr(_DETAILS, 1, 1, type_=LargeBinary) == b"x"
 _PASSED_ON = (
-    using_index(select(_DETAILS), outbox, "queuety_outbox_check")
+    using_index(select(_DETAILS), jobs, "queuety_jobs_check")
     .where(_job.due_at > 0, (func.instr(_DETAILS, b"missing_since") > 0) | _IS_PACKED)
     .limit(MOST_PASSED_ON)
 )
@@ -35,12 +36,9 @@ class Attempt(NamedTuple):
 
 def running(db: Connection, now: int) -> list[Attempt]:
     """Those whose lease holds."""
-    query = select(_DETAILS, _job.run_id, _job.claim).where(
-        has_status(JobStatus.RUNNING), _job.check_at > now
-    )
-    found = [
-        Attempt(_handler(_parse(details)), run_id, claim) for details, run_id, claim in db.execute(query)
-    ]
+    is_held = has_status(JobStatus.RUNNING) & (_job.check_at > now)
+    query = select(_DETAILS, _job.run_id, _job.claim).where(is_held)
+    found = [Attempt(_handler(_parse(details)), *claim) for details, *claim in db.execute(query)]
     return [attempt for attempt in found if attempt.handler]
 
 

@@ -9,18 +9,17 @@ from sqlalchemy import Connection, bindparam, func, or_, select
 from ...model import WorkflowStatus
 from ...values.clock import SECOND
 from ..db.database import read_clock
-from ..tables.job_details import STEP_JOBS
-from ..tables.records import JobStatus
-from ..tables.schema import allowances, outbox, runs, tickets
+from ..tables.job import FORWARD_JOBS, JobStatus
+from ..tables.schema import allowances, jobs, runs, tickets
 from . import handler_jobs, relays
 from .jobs import has_status
 from .tickets import TicketStatus
 
-_job, _run = outbox.c, runs.c
+_job, _run = jobs.c, runs.c
 
 # A paused run's job stays in the outbox until a worker parks it, and nobody is waiting for it.
 _AWAITED = or_(
-    _job.kind.not_in([kind.value for kind in STEP_JOBS]),
+    _job.kind.not_in([one.kind for one in FORWARD_JOBS]),
     _job.run_id.not_in(select(_run.id).where(_run.status == WorkflowStatus.PAUSED.value)),
 )
 _IN_REACH = _job.check_at <= bindparam("until")

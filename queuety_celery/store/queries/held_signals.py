@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, select
 
 from ...values.clock import Clock
-from ..db.columns import Now, using_index
-from ..tables.records import Row
+from ..db.columns import Row
+from ..db.dialects import Now, using_index
 from ..tables.schema import held_signals, runs
 
 _c = held_signals.c
@@ -40,9 +40,8 @@ def keys_with_any(db: Connection, workflow: str, digests: Sequence[bytes], *, lo
 def take(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> list[Row]:
     """Oldest first. Without ``lock`` it takes those that it sees, by key, and so locks no gap."""
     query = select(held_signals).where(*_FOR_KEY).order_by(_c.id)
-    rows = db.execute(
-        query.with_for_update() if lock else query, {"digest": digest, "of_workflow": workflow}
-    ).all()
+    query = query.with_for_update() if lock else query
+    rows = db.execute(query, {"digest": digest, "of_workflow": workflow}).all()
     return [row for row in rows if delete(db, row.id)]
 
 
@@ -62,9 +61,8 @@ def forget(db: Connection, run_ids: Sequence[int]) -> None:
 
 
 def due(db: Connection, now: int, most: int) -> Sequence[Row]:
-    query = select(_c.id, _c.workflow, _c.key_digest, _c.name, _c.held_at, _c.expires_at).where(
-        _c.check_at <= now
-    )
+    columns = (_c.id, _c.workflow, _c.key_digest, _c.name, _c.held_at, _c.expires_at)
+    query = select(*columns).where(_c.check_at <= now)
     return db.execute(query.order_by(_c.check_at).limit(most)).all()
 
 

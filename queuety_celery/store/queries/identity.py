@@ -3,7 +3,7 @@
 from sqlalchemy import Connection, select
 
 from ...values.clock import SECOND
-from ..db.columns import Now
+from ..db.dialects import Now
 from ..tables.schema import identity
 
 _REMEMBERED = 300 * SECOND

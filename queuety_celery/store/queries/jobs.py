@@ -1,24 +1,26 @@
-"""Outbox rows as a run and a worker see them: written, claimed, leased and finished."""
+"""Jobs as a run and a worker see them: written, claimed, leased and finished."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, select
 
 from ...values.clock import Clock
-from ...values.formats import Damaged
-from ..db.columns import CommaJoined, Now, in_batches, using_index
+from ...values.formats import FORMAT, Damaged, wrong_format
+from ..db.columns import JobDocument, member
+from ..db.dialects import CommaJoined, Now, in_batches, using_index
 from ..db.prepared import Packet, Prepared
-from ..tables import job_details
-from ..tables.job_details import JobKind
-from ..tables.records import Job, JobStatus, Run, member
-from ..tables.schema import outbox
+from ..tables import schema
+from ..tables.job import BY_KIND, Job, JobStatus, JobTypes, WakeJob
+from ..tables.run import Run
 from ..tables.schema import runs as runs_table
 from . import deleting, runs
 
 LARGEST = 2**62  # leaves room to add to a BIGINT
-_c = outbox.c
+_jobs = schema.jobs
+_c = _jobs.c
 
 
 def has_status(status: JobStatus) -> Any:
@@ -31,9 +33,9 @@ _IS_MINE = (*IS_THIS, _c.claim == bindparam("token"))
 _WORK_COLUMNS = (_c.kind, _c.queue, _c.priority, _c.task_number, _c.details, _c.due_at, _c.attempt)
 JOB_COLUMNS = (_c.run_id, _c.id, *_WORK_COLUMNS, _c.status, _c.check_at, _c.claim, _c.worker, _c.task_id)
 
-_INSERT = Prepared(outbox.insert())
+_INSERT = Prepared(_jobs.insert())
 _CLAIM = Prepared(
-    outbox.update()
+    _jobs.update()
     .where(*IS_THIS, or_(has_status(JobStatus.SENT), has_status(JobStatus.PENDING)), _c.due_at <= Now())
     .values(
         status=literal_column("'running'"),
@@ -53,24 +55,25 @@ _READ_CLAIMED = Prepared(
 # The same with less work for the server. A replica that lags does not have the claim, and finds nothing.
 _READ_JUST_CLAIMED = Prepared(
     select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, CommaJoined(*runs.RUN_WORDS), *runs.RUN_TEXTS)
-    .join_from(outbox, runs_table, runs_table.c.id == _c.run_id)
+    .join_from(_jobs, runs_table, runs_table.c.id == _c.run_id)
     .where(*_IS_MINE)
 )
-_READ_RUN_IF_MINE = Prepared(select(*_RUN_PARTS).select_from(outbox).where(*_IS_MINE).with_for_update())
+_READ_RUN_IF_MINE = Prepared(select(*_RUN_PARTS).select_from(_jobs).where(*_IS_MINE).with_for_update())
 _UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT)).with_for_update()
-_SET_LEASE = outbox.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
-_UPDATE_MINE = outbox.update().where(*_IS_MINE)
+_SET_LEASE = _jobs.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
+_UPDATE_MINE = _jobs.update().where(*_IS_MINE)
 _REPLACE_MINE = Prepared(_UPDATE_MINE)
-_DELETE_MINE = Prepared(outbox.delete().where(*_IS_MINE))
+_DELETE_MINE = Prepared(_jobs.delete().where(*_IS_MINE))
 _UNCLAIM = _UPDATE_MINE.values(status="pending", check_at=Now(), attempt=_c.attempt - 1, claim=null())
 _LOCK_MINE = select(_c.id).where(*_IS_MINE).with_for_update()
 _LOCK = select(*JOB_COLUMNS).where(*IS_THIS).with_for_update()
 _LOCK_IF_LIMITED = Prepared(
-    using_index(select(*JOB_COLUMNS), outbox, "PRIMARY")
+    using_index(select(*JOB_COLUMNS), _jobs, "PRIMARY")
     .where(*IS_THIS, has_status(JobStatus.LIMITED))
     .with_for_update(skip_locked=True)
 )
-_UPDATE = Prepared(outbox.update().where(*IS_THIS))
+_IN_COLUMNS = Job.__struct_fields__[: Job.__struct_fields__.index("label")]
+_UPDATE = Prepared(_jobs.update().where(*IS_THIS))
 
 
 class Claim(NamedTuple):
@@ -87,10 +90,29 @@ def _fence(job: Job) -> dict[str, Any]:
     return {"of_run": job.run_id, "job_id": job.id, "token": job.claim}
 
 
+def parse(kind: str, details: Any) -> Job:
+    """A job that has only the fields of the column ``details``."""
+    try:
+        if isinstance(details, dict) and msgspec.convert(details.get("format", FORMAT), int) > FORMAT:
+            return msgspec.convert({key: details.get(key) for key in ("label", "headers")}, Job)
+        if kind not in BY_KIND:
+            raise Damaged(f"the job has the unknown kind {kind!r:.20}")
+        return msgspec.convert(details, BY_KIND[kind])
+    except msgspec.ValidationError as error:
+        raise Damaged(f"the job's details are not valid: {error}") from None
+
+
+def dump_details(job: Job) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.to_builtins(job).items() if key not in _IN_COLUMNS}
+
+
 def to_job(row: Sequence[Any]) -> Job:
-    run_id, job_id, kind, queue, priority, number, details, due_at, attempt, status, *rest = row
-    details, status = job_details.parse(kind, details), member(JobStatus, status)
-    job = Job(run_id, job_id, queue, priority, number, details, due_at, attempt, status, *rest)
+    """The row has ``JOB_COLUMNS``."""
+    run_id, job_id, kind, queue, priority, number, details, due_at, attempt, status, *lease = row
+    job = parse(kind, details)
+    job.run_id, job.id, job.queue, job.priority, job.task_number = run_id, job_id, queue, priority, number
+    job.due_at, job.attempt, job.status = due_at, attempt, member(JobStatus, status)
+    job.check_at, job.claim, job.worker, job.task_id = lease
     # With any of these wrong, its message would reach no worker, or its row could not be written again.
     sound = {
         "id": job_id.isascii(),
@@ -98,7 +120,7 @@ def to_job(row: Sequence[Any]) -> Job:
         "due_at": due_at < LARGEST,
         "attempt": attempt < 2**31 - 1,
         "task_number": 0 <= number < 2**63 - 1,
-        "claim": job.claim is not None or status is not JobStatus.RUNNING,
+        "claim": job.claim is not None or job.status is not JobStatus.RUNNING,
     }
     if not all(sound.values()):
         raise Damaged(f"bad {', '.join(column for column in sound if not sound[column])}")
@@ -106,12 +128,8 @@ def to_job(row: Sequence[Any]) -> Job:
 
 
 def _values(job: Job) -> dict[str, Any]:
-    return {
-        **vars(job),
-        "kind": job.kind.value,
-        "status": job.status.value,
-        "details": job.details.to_document(),
-    }
+    columns = dict(zip(_IN_COLUMNS, msgspec.structs.astuple(job), strict=False))
+    return {**columns, "kind": job.kind, "status": job.status.value, "details": dump_details(job)}
 
 
 def insert(packet: Packet, jobs: Sequence[Job]) -> None:
@@ -153,12 +171,16 @@ def claim(
     for words, queue, details, run_words, *run_texts in rows:
         if run_words is None:
             return None  # recovery drops the jobs of a run that is gone
-        run, clock = runs.to_run(run_id, run_words.split(","), run_texts, asked_at)
+        run, clock = runs.to_run(run_id, run_words, run_texts, asked_at)
         if words.count(",") != len(_JOB_WORDS) - 1:
             raise Damaged("the job has a bad kind or priority")
         kind, priority, number, due_at, attempt = words.split(",")
         work = (kind, queue, priority, int(number), details, int(due_at), int(attempt))
         job = to_job((run_id, job_id, *work, "running", clock.reading + lease, token, worker, task_id))
+        if type(job) is Job:
+            raise wrong_format(FORMAT + 1)
+        if job.encrypted:
+            JobDocument.decrypt(job.encrypted)  # which raises, and names the key
         return job, run, clock
     return None
 
@@ -167,7 +189,7 @@ def run_if_mine(db: Connection, job: Job) -> tuple[Run, Clock] | None:
     """The job's run as it stands, with no wait for its lock."""
     asked_at = time.monotonic()
     for words, *texts in _READ_RUN_IF_MINE.read(db, _fence(job)):
-        return None if words is None else runs.to_run(job.run_id, words.split(","), texts, asked_at)
+        return None if words is None else runs.to_run(job.run_id, words, texts, asked_at)
     return None
 
 
@@ -177,7 +199,7 @@ def unclaim(db: Connection, run_id: int, job_id: str, token: int) -> None:
 
 def give_back_if_mine(db: Connection, job: Job, pause: int) -> None:
     """Undo the claim and its attempt, without the run's lock. The relay publishes the job after the pause."""
-    db.execute(_UNCLAIM.values(check_at=Now() + pause, details=job.details.to_document()), _fence(job))
+    db.execute(_UNCLAIM.values(check_at=Now() + pause, details=dump_details(job)), _fence(job))
 
 
 def try_a_write(db: Connection) -> None:
@@ -220,7 +242,7 @@ def renew_leases(db: Connection, jobs: Sequence[Job | Claim], lease: int) -> dic
     free = db.scalars(claims.with_for_update(skip_locked=True)).all()
     renewable = [and_(_c.run_id == job.run_id, _c.id == job.id) for job in jobs if job.claim in free]
     if renewable:
-        db.execute(outbox.update().where(or_(*renewable)).values(check_at=Now() + lease))
+        db.execute(_jobs.update().where(or_(*renewable)).values(check_at=Now() + lease))
     return {claim: claim in free for claim in (free if len(free) == len(jobs) else db.scalars(claims))}
 
 
@@ -233,59 +255,65 @@ def lock(db: Connection, run_id: int, job_id: str) -> Job | None:
     return None if row is None else to_job(row)
 
 
-def lock_of_kinds(db: Connection, run_id: int, kinds: Collection[JobKind]) -> list[Job]:
-    return [job for job_id in sorted(ids(db, run_id, kinds)) if (job := lock(db, run_id, job_id))]
+def lock_of_kinds(db: Connection, run_id: int, kinds: JobTypes) -> list[Job]:
+    job_ids = sorted(db.scalars(select(_c.id).where(*_of_kinds(run_id, kinds))))
+    return [job for job_id in job_ids if (job := lock(db, run_id, job_id))]
 
 
 def lock_all_and_get_running(db: Connection, run_id: int) -> list[Job]:
-    query = using_index(select(_c.id, _c.status), outbox, "PRIMARY").where(_c.run_id == run_id)
+    query = using_index(select(_c.id, _c.status), _jobs, "PRIMARY").where(_c.run_id == run_id)
     running = [row.id for row in db.execute(query.with_for_update()) if row.status == JobStatus.RUNNING]
     return [job for job_id in running if (job := lock(db, run_id, job_id))]
 
 
-def _of_kinds(run_id: int, kinds: Collection[JobKind]) -> tuple[Any, ...]:
-    return _c.run_id == run_id, _c.kind.in_([kind.value for kind in kinds])
+def _of_kinds(run_id: int, kinds: JobTypes) -> tuple[Any, ...]:
+    return _c.run_id == run_id, _c.kind.in_([one.kind for one in kinds])
 
 
-def delete_unclaimed(
-    db: Connection, run_id: int, kinds: Collection[JobKind], *, by_key: bool = False
-) -> None:
+def delete_unclaimed(db: Connection, run_id: int, kinds: JobTypes, *, by_key: bool = False) -> None:
     """The row lock decides a race with a claim: a job is either deleted or left running."""
-    deleting.delete(db, outbox, *_of_kinds(run_id, kinds), ~has_status(JobStatus.RUNNING), by_key=by_key)
+    deleting.delete(db, _jobs, *_of_kinds(run_id, kinds), ~has_status(JobStatus.RUNNING), by_key=by_key)
 
 
-def ids(db: Connection, run_id: int, kinds: Collection[JobKind], limit: int | None = None) -> set[str]:
-    return set(db.scalars(select(_c.id).where(*_of_kinds(run_id, kinds)).limit(limit)))
+def any_of(db: Connection, run_id: int, kinds: JobTypes) -> bool:
+    return db.scalar(select(_c.id).where(*_of_kinds(run_id, kinds)).limit(1)) is not None
 
 
-def hold_unclaimed(db: Connection, run_id: int, prefix: str) -> bool:
-    """Whether there is a job whose id starts so, and which nobody can claim before this transaction ends."""
-    query = using_index(select(_c.id), outbox, "PRIMARY").where(_c.run_id == run_id, _c.id.like(f"{prefix}%"))
+def of_visit(db: Connection, run_id: int, visit: int, kinds: JobTypes) -> list[Job]:
+    rows = db.execute(select(*JOB_COLUMNS).where(*_of_kinds(run_id, kinds))).all()
+    return [job for job in map(to_job, rows) if job.visit == visit]
+
+
+def hold_wake_job(db: Connection, run_id: int) -> bool:
+    """Whether the run has a wake job, which nobody can then claim before this transaction ends."""
+    # By the start of its id, so that the run's other jobs are neither read nor locked.
+    is_wake_job = (_c.run_id == run_id, _c.id.like(f"{WakeJob.kind}.%"))
+    query = using_index(select(_c.id), _jobs, "PRIMARY").where(*is_wake_job)
     unclaimed = query.where(~has_status(JobStatus.RUNNING)).limit(1)
     return db.scalar(unclaimed.with_for_update(skip_locked=True)) is not None
 
 
 def delete_all(db: Connection, run_id: int) -> None:
-    db.execute(outbox.delete().where(_c.run_id == run_id))
+    db.execute(_jobs.delete().where(_c.run_id == run_id))
 
 
 def take_parked(db: Connection, run_id: int) -> list[Job]:
     parked = (_c.run_id == run_id, has_status(JobStatus.PARKED))
     jobs = [to_job(row) for row in db.execute(select(*JOB_COLUMNS).where(*parked))]
     if jobs:
-        db.execute(outbox.delete().where(*parked))
+        db.execute(_jobs.delete().where(*parked))
     return jobs
 
 
-def sample(db: Connection, run_id: int) -> list[tuple[Job, str | None]]:
+def sample(db: Connection, run_id: int, most: int = 20) -> list[tuple[Job, str | None]]:
     """Enough of a run's jobs to say what it is doing, each with its progress."""
-    query = select(*JOB_COLUMNS, _c.progress).where(_c.run_id == run_id).limit(20)
+    query = select(*JOB_COLUMNS, _c.progress).where(_c.run_id == run_id).order_by(_c.id).limit(most)
     return [(to_job(row[:-1]), row.progress) for row in db.execute(query)]
 
 
 def ticket_numbers(db: Connection, run_id: int) -> set[int]:
     rows = db.execute(select(_c.kind, _c.details).where(_c.run_id == run_id))
-    return {ticket.number for row in rows if (ticket := job_details.parse(*row).ticket)}
+    return {ticket.number for row in rows if (ticket := parse(*row).ticket)}
 
 
 def lock_if_limited(db: Connection, run_id: int, job_id: str) -> Job | None:
@@ -295,13 +323,11 @@ def lock_if_limited(db: Connection, run_id: int, job_id: str) -> Job | None:
 
 
 def save_release(db: Connection, job: Job) -> None:
-    values = {"status": job.status.value, "check_at": job.check_at, "details": job.details.to_document()}
+    values = {"status": job.status.value, "check_at": job.check_at, "details": dump_details(job)}
     _UPDATE.write(db, {**key_of(job), **values})
 
 
 def mark_limited(db: Connection, run_id: int, job_ids: Collection[str]) -> None:
     for batch in in_batches(job_ids):
-        statement = using_index(outbox.update(), outbox, "PRIMARY").where(
-            _c.run_id == run_id, _c.id.in_(batch)
-        )
+        statement = using_index(_jobs.update(), _jobs, "PRIMARY").where(_c.run_id == run_id, _c.id.in_(batch))
         db.execute(statement.values(status=JobStatus.LIMITED.value, check_at=0))

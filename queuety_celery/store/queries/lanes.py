@@ -2,26 +2,18 @@
 
 from sqlalchemy import Connection, select
 
-from ..db.columns import insert_if_absent
+from ..db.dialects import insert_if_absent
 from ..tables.schema import lanes
 
 _c = lanes.c
 
 
-def read(db: Connection, queue: str, priority: str) -> tuple[int, int] | None:
-    """When the last probe went out, and how many have gone out since one arrived."""
-    query = select(_c.probed_at, _c.unanswered).where(_c.queue == queue, _c.priority == priority)
-    row = db.execute(query).first()
-    return None if row is None else (row.probed_at, row.unanswered)
-
-
 def last_probe(db: Connection, queue: str, priority: str) -> tuple[int, int]:
-    """As ``read``, and makes the row if there is none."""
-    if found := read(db, queue, priority):
-        return found
-    db.execute(
-        insert_if_absent(lanes), {"queue": queue, "priority": priority, "probed_at": 0, "unanswered": 0}
-    )
+    """When the last probe went out, and how many have gone out since one arrived. It makes a missing row."""
+    query = select(_c.probed_at, _c.unanswered).where(_c.queue == queue, _c.priority == priority)
+    if row := db.execute(query).first():
+        return row.probed_at, row.unanswered
+    db.execute(insert_if_absent(lanes).values(queue=queue, priority=priority, probed_at=0, unanswered=0))
     return 0, 0
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from ... import limit as limit_values
 from ...limit import Limit, Rate, parse_rate
-from ..db.columns import Now, in_batches, insert_if_absent, insert_or_lock
+from ..db.dialects import Now, in_batches, insert_if_absent, insert_or_lock
 from ..db.prepared import Prepared
 from ..tables.schema import allowances, limits
 
@@ -72,7 +72,7 @@ def add_if_absent(db: Connection, limit: Limit) -> None:
 
 def lock(db: Connection, name: str, declared: Limit | None) -> Numbers | None:
     if declared:
-        db.execute(insert_or_lock(limits, db.dialect.name), _new(declared))
+        db.execute(insert_or_lock(db, limits), _new(declared))
     return _one(db, _LOCK, name)
 
 
@@ -91,10 +91,7 @@ def with_counts(db: Connection) -> list[tuple[Numbers, int, int]]:
     c = allowances.c
     totals = select(c.limit_name, func.sum(c.running), func.sum(c.waiting)).group_by(c.limit_name)
     rows = db.execute(select(limits)).all()
-    counts = {
-        name: (int(running), int(waiting)) for name, running, waiting in (db.execute(totals) if rows else ())
-    }
-    return [
-        (Numbers(limit_values.from_document(row.declared), row.override), *counts.get(row.name, (0, 0)))
-        for row in rows
-    ]
+    sums = db.execute(totals) if rows else ()
+    counts = {name: (int(running), int(waiting)) for name, running, waiting in sums}
+    found = [Numbers(limit_values.from_document(row.declared), row.override) for row in rows]
+    return [(numbers, *counts.get(numbers.declared.name, (0, 0))) for numbers in found]

@@ -1,4 +1,4 @@
-"""Outbox rows as the relay sees them. Every query walks the (status, check_at) index from its due end,
+"""The outbox: jobs as the relay sees them. Every query walks the (status, check_at) index from its due end,
 so sleeping and finished runs cost nothing."""
 
 import time
@@ -11,17 +11,19 @@ from sqlalchemy import Connection, and_, bindparam, func, or_, select
 from ... import log_context
 from ...values.clock import SECOND, Clock
 from ...values.formats import Damaged
-from ..db.columns import Now, using_index
-from ..tables.job_details import TIME_LIMITS
-from ..tables.records import Job, JobStatus, Row
-from ..tables.schema import allowances, held_signals, outbox, tickets
+from ..db.columns import Row
+from ..db.dialects import Now, using_index
+from ..tables import schema
+from ..tables.job import TIME_LIMITS, Job, JobStatus
+from ..tables.schema import allowances, held_signals, tickets
 from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_job
 
 log = log_context.get_logger(__name__)
 
 _SET_ASIDE = 300 * SECOND
 _LOOK_AHEAD = 400
-_c = outbox.c
+_jobs = schema.jobs
+_c = _jobs.c
 _PENDING, _SENT, _RUNNING = (has_status(s) for s in (JobStatus.PENDING, JobStatus.SENT, JobStatus.RUNNING))
 
 _NEXT_CHECKS = select(
@@ -42,7 +44,7 @@ _TAKE = (
     .with_for_update(skip_locked=True)
 )
 _SOONEST = (
-    using_index(select(_c.run_id, _c.id, _c.kind, _c.due_at, _c.check_at), outbox, "queuety_outbox_check")
+    using_index(select(_c.run_id, _c.id, _c.kind, _c.due_at, _c.check_at), _jobs, "queuety_jobs_check")
     .where(_PENDING, _c.check_at <= bindparam("until"))
     .order_by(_c.check_at)
     .limit(_LOOK_AHEAD)
@@ -52,38 +54,25 @@ _SOONEST = (
 # Most deadlines and time-outs never come: published only when due, they leave no stale countdowns in workers.
 _NEXT_TIMERS = (
     select(_SOONEST.c.run_id, _SOONEST.c.id, _SOONEST.c.check_at)
-    .where(_SOONEST.c.due_at > bindparam("now"), *(_SOONEST.c.kind != kind.value for kind in TIME_LIMITS))
+    .where(_SOONEST.c.due_at > bindparam("now"), *(_SOONEST.c.kind != one.kind for one in TIME_LIMITS))
     .order_by(_SOONEST.c.check_at)
     .limit(bindparam("most"))
 )
-_TAKE_BY_KEY = using_index(select(*JOB_COLUMNS), outbox, "PRIMARY").with_for_update(skip_locked=True)
-_FIRST_PENDING = select(*JOB_COLUMNS).where(_PENDING).order_by(_c.check_at).limit(1)
-_MARK = outbox.update().where(*IS_THIS)
-_UNSEND = outbox.update().where(*IS_THIS, _SENT).values(status="pending", check_at=bindparam("at"))
+_TAKE_BY_KEY = using_index(select(*JOB_COLUMNS), _jobs, "PRIMARY").with_for_update(skip_locked=True)
+_MARK = _jobs.update().where(*IS_THIS)
+_UNSEND = _jobs.update().where(*IS_THIS, _SENT).values(status="pending", check_at=bindparam("at"))
 _COUNTDOWNS_OUT = select(func.count()).where(_SENT, _c.check_at > bindparam("after"))
-_EXPIRED = (
-    select(_c.run_id, _c.id, _c.claim)
-    .where(_RUNNING, _c.check_at <= bindparam("now"))
-    .order_by(_c.check_at)
-    .limit(1000)
-)
+_LEASES = select(_c.run_id, _c.id, _c.claim).where(_RUNNING).order_by(_c.check_at)
+_EXPIRED = _LEASES.where(_c.check_at <= bindparam("now")).limit(1000)
 _OVERDUE = (_SENT, _c.check_at <= bindparam("now"))
-_OVERDUE_LANES = (
-    select(_c.queue, _c.priority, func.count())
-    .where(_SENT)
-    .group_by(_c.queue, _c.priority)
-    .having(func.min(_c.check_at) <= bindparam("now"))
-)
-_OVERDUE_IN_LANE = (
-    select(_c.run_id, _c.id)
-    .where(*_OVERDUE, _c.queue == bindparam("of_queue"), _c.priority == bindparam("of_priority"))
-    .limit(500)
-    .with_for_update(skip_locked=True)
-)
+_LANES = select(_c.queue, _c.priority, func.count()).where(_SENT).group_by(_c.queue, _c.priority)
+_OVERDUE_LANES = _LANES.having(func.min(_c.check_at) <= bindparam("now"))
+_IN_LANE = (_c.queue == bindparam("of_queue"), _c.priority == bindparam("of_priority"))
+_OVERDUE_IN_LANE = select(_c.run_id, _c.id).where(*_OVERDUE, *_IN_LANE).with_for_update(skip_locked=True)
 # A new task id, because a worker discards a revoked one for hours.
 _RESEND = _MARK.values(status="pending", task_number=_c.task_number % LARGEST + 1)
 _UNKNOWN_STATUSES = (
-    select(_c.run_id, _c.id).where(_c.status.not_in([status.value for status in JobStatus])).limit(20)
+    select(_c.run_id, _c.id).where(_c.status.not_in([one.value for one in JobStatus])).limit(20)
 )
 
 
@@ -137,13 +126,8 @@ def _readable(db: Connection, query: Any, parameters: dict[str, Any]) -> list[Jo
 
 
 def report_damage(run_id: int, job_id: str, error: Damaged) -> None:
-    log.error(
-        "Job %r of workflow %s is damaged (%s). Mend its outbox row.",
-        job_id,
-        run_id,
-        error,
-        extra=log_context.about(run_id),
-    )
+    message = "Job %r of workflow %s is damaged (%s). Mend its row in queuety_jobs."
+    log.error(message, job_id, run_id, error, extra=log_context.about(run_id))
 
 
 def report_unknown_statuses(db: Connection) -> None:
@@ -186,17 +170,11 @@ def overdue_lanes(db: Connection, now: int) -> Sequence[Row]:
 
 def resend_overdue(db: Connection, queue: str, priority: str, overdue_at: int) -> int:
     """Hand one batch back to the relay, and say how many rows it had."""
-    found = db.execute(
-        _OVERDUE_IN_LANE, {"now": overdue_at, "of_queue": queue, "of_priority": priority}
-    ).all()
+    lane = {"now": overdue_at, "of_queue": queue, "of_priority": priority}
+    found = db.execute(_OVERDUE_IN_LANE.limit(500), lane).all()
     if found:
         db.execute(_RESEND, [{"of_run": run_id, "job_id": job_id} for run_id, job_id in found])
     return len(found)
-
-
-def first_pending(db: Connection) -> Job | None:
-    row = db.execute(_FIRST_PENDING).first()
-    return None if row is None else to_job(row)
 
 
 def queues(db: Connection) -> list[str]:

@@ -6,10 +6,8 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from ...model import LIVE, WorkflowStatus
-from ..db.columns import in_batches
-from ..tables.records import Row
-from ..tables.schema import legs, outbox, runs, watches
-from . import runs as run_queries
+from ..db.columns import Row
+from ..tables.schema import jobs, runs
 
 _c = runs.c
 _LIVE = _c.status.in_([status.value for status in LIVE])
@@ -33,39 +31,8 @@ def lock_if_over(db: Connection, run_ids: Sequence[int], cutoff: int) -> list[Ro
     return [row for row in db.execute(query.order_by(_c.id).with_for_update(skip_locked=True)) if row.over]
 
 
-def lock_tree(db: Connection, run_id: int) -> list[int]:
-    """The run, and those below it that a step of their parent waited for."""
-    tree, parents = [], [run_id]
-    while parents:
-        tree += parents
-        found = [
-            one
-            for some in in_batches(parents)
-            for one in db.scalars(select(_c.id).where(_c.parent_id.in_(some)))
-        ]
-        parents = [one for one, ledger in run_queries.ledgers(db, found).items() if ledger.ancestors]
-        run_queries.statuses(db, parents, lock=True)
-    return tree
-
-
 def with_jobs(db: Connection, run_ids: Sequence[int]) -> set[int]:
-    return set(db.scalars(select(outbox.c.run_id).where(outbox.c.run_id.in_(run_ids))))
-
-
-def with_working_child(db: Connection, run_ids: Sequence[int]) -> set[int]:
-    """A run that has stopped watches only the child of its step."""
-    query = select(watches.c.run_id).join(runs, _c.id == watches.c.target_id)
-    return set(db.scalars(query.where(watches.c.run_id.in_(run_ids), _LIVE | _UNDOING)))
-
-
-def with_working_leg(db: Connection, run_ids: Sequence[int]) -> set[int]:
-    query = select(legs.c.run_id).join(runs, _c.id == legs.c.leg_id).distinct()
-    return set(db.scalars(query.where(legs.c.run_id.in_(run_ids), _LIVE | _UNDOING)))
-
-
-def watchers(db: Connection, run_ids: Sequence[int]) -> Sequence[Row]:
-    query = select(watches.c.target_id, watches.c.run_id).where(watches.c.target_id.in_(run_ids))
-    return db.execute(query).all()
+    return set(db.scalars(select(jobs.c.run_id).where(jobs.c.run_id.in_(run_ids))))
 
 
 def unsettled(db: Connection, run_ids: Collection[int]) -> set[int]:

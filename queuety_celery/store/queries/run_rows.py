@@ -8,9 +8,10 @@ from sqlalchemy import Connection, select
 
 from ..db import encryption
 from ..db.columns import unpack
+from ..db.dialects import delete_listed
 from ..db.prepared import Packet
 from ..tables import schema
-from . import blobs, deleting
+from . import blobs
 
 _OWNED = {
     table.name.removeprefix("queuety_"): table
@@ -47,9 +48,8 @@ def insert(db: Connection, run_id: int, name: str, rows: Sequence[Mapping[str, A
         rows = [{**row, binary: b64decode(row[binary])} for row in rows]
     if name == "blobs" and rows:
         by_digest = blobs.joined((row["digest"], row["content"]) for row in rows)
-        blobs.insert(
-            packet := Packet(db), run_id, {digest: unpack(data) for digest, data in by_digest.items()}
-        )
+        texts = {digest: unpack(data) for digest, data in by_digest.items()}
+        blobs.insert(packet := Packet(db), run_id, texts)
         packet.send()
         return
     if name == "signals" and encryption.in_use.get():
@@ -61,4 +61,4 @@ def insert(db: Connection, run_id: int, name: str, rows: Sequence[Mapping[str, A
 
 def delete(db: Connection, run_ids: Sequence[int]) -> None:
     for key in (*(table.c.run_id for table in _OWNED.values()), schema.runs.c.id):
-        deleting.delete_listed(db, key, run_ids)
+        delete_listed(db, key, run_ids)

@@ -1,28 +1,32 @@
 """The run row. Its lock guards everything that belongs to the run."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 from sqlalchemy import Connection, bindparam, func, select
 from sqlalchemy.exc import IntegrityError
 
 from ...model import LIVE, WorkflowStatus
 from ...values import codec
 from ...values.clock import Clock
-from ...values.formats import Damaged
+from ...values.formats import FORMAT, Damaged, wrong_format
 from ...values.state import Entries
-from ..db.columns import MYSQL, CommaJoined, Now, insert_if_absent, using_index
+from ..db.columns import Row, load_document, member
+from ..db.dialects import CommaJoined, Now, in_batches, insert_if_absent, using_index
 from ..db.prepared import Packet, Prepared
-from ..tables.records import Ledger, Row, Run, member
+from ..tables.run import Run
 from ..tables.schema import runs
 
-_IDS_PER_READ = 500
 _c = runs.c
-RUN_WORDS = (Now(), _c.status, _c.compensation, _c.revision, _c.step, _c.definition_hash, _c.finished_at)
-RUN_TEXTS = (_c.error, _c.state, _c.ledger, _c.headers)
-SUMMARY_COLUMNS = [column for column in _c if column.name not in ("state", "ledger", "key_digest", "headers")]
+_WORDS = ("format", "status", "compensation", "revision", "step", "definition_hash", "finished_at")
+RUN_WORDS = (Now(), *(_c[name] for name in _WORDS))
+RUN_TEXTS = (_c.error, _c.state, _c.details, _c.headers)
+SUMMARY_COLUMNS = [
+    one for one in _c if one.name not in ("state", "details", "key_digest", "headers", "format")
+]
 INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
 
@@ -35,45 +39,53 @@ _INSERT_IF_ABSENT = Prepared(insert_if_absent(runs))
 _INSERT_NOW = Prepared(runs.insert().values(created_at=Now()))
 _SAVE = Prepared(runs.update().where(_IS_THIS, _c.revision == bindparam("seen")))
 _STATUS = select(_c.status, _c.compensation).where(_IS_THIS)
-_WHOLE = select(*SUMMARY_COLUMNS, _c.state, _c.ledger).where(_IS_THIS)
+_SUMMARY = select(*SUMMARY_COLUMNS).where(_IS_THIS)
+_WITH_SUMMARY = _SUMMARY.add_columns(CommaJoined(*RUN_WORDS).label("words"), _c.state, _c.details, _c.headers)
+_IN_COLUMNS = frozenset(Run.__struct_fields__[: Run.__struct_fields__.index("uid")])
 # In a caller's REPEATABLE READ transaction, only a locking read sees the row behind a duplicate key.
-_BY_KEY = (
-    select(_c.id)
-    .where(_c.key_digest == bindparam("digest"), _c.name == bindparam("workflow"))
-    .with_for_update(read=True)
-)
+_HAS_KEY = (_c.key_digest == bindparam("digest"), _c.name == bindparam("workflow"))
+_BY_KEY = select(_c.id).where(*_HAS_KEY).with_for_update(read=True)
 
 
 def key_digest(key: str) -> bytes:
     return sha256(codec.to_bytes(key)).digest()
 
 
-def to_run(run_id: int, words: Sequence[str], texts: Sequence[Any], asked_at: float) -> tuple[Run, Clock]:
-    error, entries, ledger_text, headers = texts
-    ledger = Ledger.loads(ledger_text)  # first, since a newer format may have changed the rest
-    if len(words) != len(RUN_WORDS) or not isinstance(entries, dict):
+def dump_details(run: Run) -> str:
+    """The fields that have no column of their own, as JSON."""
+    document = msgspec.to_builtins(msgspec.structs.replace(run, entries={}))
+    return codec.dump_json({key: part for key, part in document.items() if part and key not in _IN_COLUMNS})
+
+
+def load_details(text: str) -> Run:
+    """A run that has only those fields."""
+    try:
+        return msgspec.convert(load_document(text), Run)
+    except msgspec.ValidationError as error:
+        raise Damaged(f"the run's details are not valid: {error}") from None
+
+
+def to_run(run_id: int, words: str, texts: Sequence[Any], asked_at: float) -> tuple[Run, Clock]:
+    """``words`` and ``texts`` are the values of ``RUN_WORDS``, joined by commas, and of ``RUN_TEXTS``."""
+    (now, number, *rest), (error, entries, details, headers) = words.split(","), texts
+    if int(number or 0) != FORMAT:
+        raise wrong_format(int(number or 0))
+    if len(rest) != len(RUN_WORDS) - 2 or not isinstance(entries, dict):
         raise Damaged("the run's row has a bad status, definition or state")
-    now, status, compensation, revision, step, definition_hash, finished_at = words
-    run = Run(
-        run_id,
-        member(WorkflowStatus, status),
-        compensation or None,
-        int(revision),
-        int(step),
-        definition_hash,
-        error,
-        int(finished_at) if finished_at else None,
-        entries,
-        ledger,
-        headers,
-    )
+    run = load_details(details)
+    status, compensation, revision, step, run.definition_hash, finished_at = rest
+    run.id, run.revision, run.step = run_id, int(revision), int(step)
+    run.status = member(WorkflowStatus, status)
+    run.compensation = cast(Any, compensation or None)
+    run.finished_at = int(finished_at) if finished_at else None
+    run.error, run.entries, run.headers = error, entries, headers
     return run, Clock(int(now), asked_at)
 
 
 def _read(db: Connection, query: Prepared, run_id: int) -> tuple[Run, Clock] | None:
     asked_at = time.monotonic()
     for words, *texts in query.read(db, {"run_id": run_id}):
-        return to_run(run_id, words.split(","), texts, asked_at)
+        return to_run(run_id, words, texts, asked_at)
     return None
 
 
@@ -119,64 +131,56 @@ def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> R
 
 
 def small_columns(run: Run) -> dict[str, Any]:
-    return {
-        "status": run.status.value,
-        "compensation": run.compensation,
-        "step": run.step,
-        "error": run.error,
-        "finished_at": run.finished_at,
-        "headers": run.headers,
-    }
+    names = ("compensation", "step", "error", "finished_at", "headers")
+    return {"status": run.status.value, **{name: getattr(run, name) for name in names}}
 
 
 def save_if_unchanged(packet: Packet, run: Run, values: dict[str, Any], changed: type[Exception]) -> None:
     """Write the run and so lock it, unless somebody else has written it since it was read."""
-    packet.add(
-        _SAVE, {"run_id": run.id, "seen": run.revision, "revision": run.revision + 1, **values}, changed
-    )
+    guard = {"run_id": run.id, "seen": run.revision, "revision": run.revision + 1}
+    packet.add(_SAVE, {**guard, **values}, changed)
     run.revision += 1
 
 
-def save_definition(db: Connection, run_id: int, **columns: Any) -> None:
+def save_definition(db: Connection, run_id: int, digest: str, version: str | None, steps: int) -> None:
+    columns = {"definition_hash": digest, "definition_version": version, "total_steps": steps}
     db.execute(runs.update().where(_c.id == run_id).values(columns))
 
 
-def save_first_ledger(packet: Packet, run: Run, ledger: str) -> None:
+def save_first_details(packet: Packet, run: Run, details: str) -> None:
     """For a run that this transaction has stored. Many share one statement."""
-    packet.update_each(_c.ledger, _c.id, {run.id: ledger}, also="revision = 1")
+    packet.update_each(_c.details, _c.id, {run.id: details}, also="revision = 1")
     run.revision = 1
 
 
 def _by_id(
-    db: Connection, column: Any, run_ids: Sequence[int], *, lock: bool = False, wait: bool = True
-) -> dict[int, Any]:
-    ordered, found = sorted(run_ids), {}
-    for start in range(0, len(ordered), _IDS_PER_READ):
-        query = select(_c.id, column).where(_c.id.in_(ordered[start : start + _IDS_PER_READ]))
+    db: Connection, columns: Sequence[Any], run_ids: Iterable[int], lock: bool = False, wait: bool = True
+) -> Iterator[Row]:
+    for some in in_batches(run_ids):
+        query = select(_c.id, *columns).where(_c.id.in_(some))
         if lock:
             # Only an exclusive lock can be skipped in the same words on both servers.
-            query = query.with_for_update(read=wait, skip_locked=not wait)
             # A covering index would be locked in place of the row, which is what writers lock.
-            for dialect in MYSQL:
-                query = query.with_hint(runs, "FORCE INDEX (PRIMARY)", dialect)
-        found.update({row[0]: row[1] for row in db.execute(query)})
-    return found
+            query = using_index(query.with_for_update(read=wait, skip_locked=not wait), runs, "PRIMARY")
+        yield from db.execute(query).all()
 
 
 def statuses(
     db: Connection, run_ids: Sequence[int], *, lock: bool = False, wait: bool = True
 ) -> dict[int, WorkflowStatus]:
     """With ``lock`` and without ``wait``, a run that somebody else has locked is left out."""
-    found = _by_id(db, _c.status, run_ids, lock=lock, wait=wait)
-    return {run_id: member(WorkflowStatus, text) for run_id, text in found.items()}
+    rows = _by_id(db, [_c.status], run_ids, lock, wait)
+    return {row.id: member(WorkflowStatus, row.status) for row in rows}
 
 
 def states(db: Connection, run_ids: Sequence[int]) -> dict[int, Entries]:
-    return _by_id(db, _c.state, run_ids)
+    return {row.id: row.state for row in _by_id(db, [_c.state], run_ids)}
 
 
-def ledgers(db: Connection, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, Ledger]:
-    return {run_id: Ledger.loads(text) for run_id, text in _by_id(db, _c.ledger, run_ids, lock=lock).items()}
+def without_state(db: Connection, run_ids: Sequence[int], *, lock: bool = False) -> dict[int, Run]:
+    """The runs that exist, with empty ``entries``."""
+    rows = _by_id(db, [CommaJoined(*RUN_WORDS), _c.error, _c.details], run_ids, lock)
+    return {one: to_run(one, words, (error, {}, details, None), 0)[0] for one, words, error, details in rows}
 
 
 def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:
@@ -184,8 +188,16 @@ def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] 
     return None if row is None else (member(WorkflowStatus, row.status), row.compensation)
 
 
-def whole(db: Connection, run_id: int) -> Row:
-    return db.execute(_WHOLE, {"run_id": run_id}).first()
+def summary(db: Connection, run_id: int) -> Row:
+    """The row's ``SUMMARY_COLUMNS``, or None."""
+    return db.execute(_SUMMARY, {"run_id": run_id}).first()
+
+
+def with_summary(db: Connection, run_id: int) -> tuple[Row, Run, Clock] | None:
+    asked_at = time.monotonic()
+    for row in db.execute(_WITH_SUMMARY, {"run_id": run_id}).all():
+        return row, *to_run(run_id, row.words, (row.error, row.state, row.details, row.headers), asked_at)
+    return None
 
 
 def matching(query: Any, equal: dict[str, Any]) -> Any:
@@ -197,8 +209,7 @@ def matching(query: Any, equal: dict[str, Any]) -> Any:
     if "idempotency_key" in given:
         given["key_digest"] = key_digest(given.pop("idempotency_key"))
     if index := INDEX_OF.get(frozenset(given)):
-        for dialect in MYSQL:
-            query = query.with_hint(runs, f"FORCE INDEX ({index})", dialect)
+        query = using_index(query, runs, index)
     return query.where(*(_c[column] == value for column, value in given.items()))
 
 

@@ -15,17 +15,17 @@ from sqlalchemy import Connection, LargeBinary, Table, bindparam, func, literal,
 
 from ...model import LIVE, WaitType, WorkflowStatus
 from ...values import codec
-from ..db.columns import MYSQL, using_index
+from ..db.columns import Row
+from ..db.dialects import straight_join, using_index
 from ..db.prepared import Packet, Prepared
-from ..tables.job_details import JobKind
-from ..tables.records import Row
-from ..tables.schema import outbox, runs, search, tickets
+from ..tables.job import DelayJob, StartJob
+from ..tables.schema import jobs, runs, search, tickets
 from .runs import INDEX_OF, SUMMARY_COLUMNS, key_digest
 
 _RARE = 2000
 # A run gets its id just after its time is read, so the two orders can differ by the runs made in between.
 _MOST_OUT_OF_ORDER = 5000
-_run, _job = runs.c, outbox.c
+_run, _job = runs.c, jobs.c
 _IS_LIVE = _run.status.in_([status.value for status in LIVE])
 _INSERT = Prepared(search.insert())
 _UPDATE = Prepared(
@@ -63,7 +63,7 @@ class Filters:
     created_after: int | None = None
     created_before: int | None = None
     wait_type: WaitType | None = None
-    """It finds some other runs too, which only their ledgers tell apart."""
+    """It finds some other runs too, which only their details tell apart."""
 
 
 class _Way(NamedTuple):
@@ -76,9 +76,8 @@ class _Way(NamedTuple):
     is_in_order: bool = True
 
     def ids(self) -> Any:
-        return using_index(
-            select(self.run_id).select_from(self.table).where(*self.where), self.table, self.index_name
-        )
+        query = select(self.run_id).select_from(self.table).where(*self.where)
+        return using_index(query, self.table, self.index_name)
 
 
 _BY_ID = _Way(runs, "PRIMARY", _run.id, [])
@@ -117,14 +116,8 @@ def _rows(
 def _choices(filters: Filters) -> Iterator[list[_Way]]:
     """Each has every run that fits among the rows of its ways."""
     equal = filters.equal
-    for columns in (
-        ["key_digest"],
-        ["parent_id"],
-        ["compensation"],
-        ["name", "status"],
-        ["status"],
-        ["name"],
-    ):
+    rarest_first = (["key_digest"], ["parent_id"], ["compensation"], ["name", "status"], ["status"], ["name"])
+    for columns in rarest_first:
         if equal.keys() >= set(columns):
             index = "queuety_runs_key" if columns == ["key_digest"] else str(INDEX_OF[frozenset(columns)])
             where = [_run[column] == equal[column] for column in columns]
@@ -132,13 +125,11 @@ def _choices(filters: Filters) -> Iterator[list[_Way]]:
             if columns[-1] in ("status", "key_digest"):
                 break
     for terms in filters.terms:
-        yield [
-            _Way(search, "queuety_search_term", search.c.run_id, [search.c.term.in_(terms)], len(terms) < 2)
-        ]
+        where = [search.c.term.in_(terms)]
+        yield [_Way(search, "queuety_search_term", search.c.run_id, where, len(terms) < 2)]
     if filters.key_prefix is not None:
-        yield [
-            _Way(runs, "queuety_runs_key_start", _run.id, _starts_with(filters.key_prefix), is_in_order=False)
-        ]
+        where = _starts_with(filters.key_prefix)
+        yield [_Way(runs, "queuety_runs_key_start", _run.id, where, is_in_order=False)]
     if filters.wait_type is not None:
         yield _waiting(filters.wait_type)
 
@@ -148,9 +139,8 @@ def _rarest(db: Connection, choices: list[list[_Way]]) -> tuple[list[_Way], bool
 
     def cost(ways: list[_Way]) -> tuple[int, bool]:
         counts = (select(func.count()).select_from(way.ids().limit(_RARE).subquery()) for way in ways)
-        return min(sum(db.execute(query).scalar_one() for query in counts), _RARE), not all(
-            way.is_in_order for way in ways
-        )
+        total = sum(db.execute(query).scalar_one() for query in counts)
+        return min(total, _RARE), not all(way.is_in_order for way in ways)
 
     if len(choices) == 1 and all(way.is_in_order for way in choices[0]):
         return choices[0], False
@@ -161,9 +151,7 @@ def _rarest(db: Connection, choices: list[list[_Way]]) -> tuple[list[_Way], bool
 def _page(way: _Way, conditions: Sequence[Any], lowest: int, highest: int) -> Any:
     query = select(*SUMMARY_COLUMNS).select_from(way.table)
     if way.table is not runs:
-        query = query.join(runs, _run.id == way.run_id)
-        for dialect in MYSQL:
-            query = query.prefix_with("STRAIGHT_JOIN", dialect=dialect)
+        query = straight_join(query.join(runs, _run.id == way.run_id))
     query = query.where(*way.where, *conditions, way.run_id.between(lowest, highest))
     return using_index(query, way.table, way.index_name).order_by(way.run_id.desc())
 
@@ -212,12 +200,12 @@ def _waiting(wait_type: WaitType) -> list[_Way]:
     if wait_type == "limit":
         return [_Way(tickets, "PRIMARY", tickets.c.run_id, [tickets.c.line.is_not(None)])]
     if wait_type in ("delay", "handler"):
-        where = [_job.due_at > 0, _job.kind.in_([JobKind.STEP.value, JobKind.START.value])]
+        where = [_job.due_at > 0, _job.kind.in_([DelayJob.kind, StartJob.kind])]
         if wait_type == "handler":
             details = type_coerce(_job.details, LargeBinary)
             is_packed = func.substr(details, 1, 1, type_=LargeBinary) == b"x"
             where = [_job.due_at > 0, (func.instr(details, b"missing_since") > 0) | is_packed]
-        return [_Way(outbox, "PRIMARY", _job.run_id, where)]
+        return [_Way(jobs, "PRIMARY", _job.run_id, where)]
     own = WorkflowStatus.WAITING_FOR_SIGNAL if wait_type == "signal" else WorkflowStatus.WAITING_FOR_WORKFLOWS
     statuses = (own, WorkflowStatus.PAUSED)
     return [_Way(runs, "queuety_runs_status", _run.id, [_run.status == one.value]) for one in statuses]

@@ -6,8 +6,9 @@ from typing import Any
 from sqlalchemy import Connection, case, false, func, select
 from sqlalchemy.exc import IntegrityError
 
-from ..db.columns import using_index
-from ..tables.records import Row
+from ..db import encryption
+from ..db.columns import Row
+from ..db.dialects import using_index
 from ..tables.schema import events, signals
 
 _c = signals.c
@@ -16,6 +17,8 @@ _COLUMNS = (_c.number, _c.name, _c.data, _c.rejects)
 
 
 def insert_unless_seen(db: Connection, **values: Any) -> bool:
+    if encryption.in_use.get():
+        values["match_key"] = None  # it is a hash of the data. Without one, every wait reads the signal.
     try:
         db.execute(_INSERT, {**values, "consumed": False})
     except IntegrityError:
@@ -47,9 +50,8 @@ def oldest_waiting(db: Connection, run_id: int, names: Collection[str]) -> Row:
 
 
 def read(db: Connection, run_id: int, number: int) -> Row:
-    return db.execute(
-        select(*_COLUMNS).where(_c.run_id == run_id, _c.number == number).with_for_update()
-    ).one()
+    query = select(*_COLUMNS).where(_c.run_id == run_id, _c.number == number)
+    return db.execute(query.with_for_update()).one()
 
 
 def of_run(db: Connection, run_id: int) -> Sequence[Row]:
@@ -57,11 +59,6 @@ def of_run(db: Connection, run_id: int) -> Sequence[Row]:
     arrival = (events.c.run_id == _c.run_id) & (events.c.number == _c.number)
     query = select(_c.name, _c.data, _c.signal_id, events.c.created_at, _c.consumed).join(events, arrival)
     return db.execute(query.where(_c.run_id == run_id).order_by(_c.number)).all()
-
-
-def newest_unconsumed(db: Connection, run_id: int, most: int) -> Sequence[Row]:
-    query = select(_c.number, _c.name).where(_c.run_id == run_id, _c.consumed == false())
-    return db.execute(query.order_by(_c.number.desc()).limit(most)).all()
 
 
 def consume(db: Connection, run_id: int, numbers: Collection[int]) -> None:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 
 from sqlalchemy import Connection, bindparam, func, select
 
-from ..db.columns import using_index
+from ..db.columns import Row, member
+from ..db.dialects import using_index
 from ..db.prepared import Prepared
-from ..tables.records import Row, member
 from ..tables.schema import tickets
 
 
@@ -35,6 +35,8 @@ class TicketRow:
     priority: int
     """The lowest goes first."""
     since: int
+    is_for_run: bool
+    """The job is a start job, so its run keeps the slots."""
     turn: int | None = None
     line: str | None = None
     """Tickets that need the same allowances, with the same priority and shares, wait in one line."""
@@ -46,17 +48,18 @@ Rows = list[TicketRow]
 """All of one ticket."""
 
 _c = tickets.c
+_COLUMNS = [_c[field.name] for field in fields(TicketRow)]
 _IS_THIS = (_c.run_id == bindparam("of_run"), _c.number == bindparam("of_number"))
 _IS_ROW = (*_IS_THIS, _c.allowance == bindparam("of_allowance"))
 _INSERT = Prepared(tickets.insert())
-_READ = Prepared(select(tickets).where(*_IS_THIS))
+_READ = Prepared(select(*_COLUMNS).where(*_IS_THIS))
 _UPDATE = Prepared(tickets.update().where(*_IS_ROW))
 _DELETE = Prepared(tickets.delete().where(*_IS_ROW))
-_AT_ALLOWANCE = using_index(select(tickets), tickets, "queuety_tickets_queue").where(
+_AT_ALLOWANCE = using_index(select(*_COLUMNS), tickets, "queuety_tickets_queue").where(
     _c.allowance == bindparam("of_allowance"), _c.status == bindparam("of_status")
 )
 _FIRST_QUEUED = Prepared(_AT_ALLOWANCE.order_by(_c.priority, _c.turn, _c.since).suffix_with("LIMIT 1"))
-_IN_LINE = using_index(select(tickets), tickets, "queuety_tickets_line").where(
+_IN_LINE = using_index(select(*_COLUMNS), tickets, "queuety_tickets_line").where(
     _c.line == bindparam("of_line")
 )
 _FIRST_IN_LINE = Prepared(_IN_LINE.order_by(_c.since).suffix_with("LIMIT 1"))
@@ -118,7 +121,7 @@ def having(db: Connection, allowance: str, status: TicketStatus, most: int | Non
 
 
 def of_run(db: Connection, run_id: int) -> list[Rows]:
-    return _grouped(db.execute(select(tickets).where(_c.run_id == run_id)))
+    return _grouped(db.execute(select(*_COLUMNS).where(_c.run_id == run_id)))
 
 
 def awaited_limits(db: Connection, run_id: int) -> list[str]:

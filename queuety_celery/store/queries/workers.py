@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select
 
 from ...values.clock import SECOND
-from ..db.columns import Now, insert_if_absent
 from ..db.database import read_clock
+from ..db.dialects import Now, insert_if_absent
 from ..tables.schema import workers
 
 BEAT_SECONDS = 3

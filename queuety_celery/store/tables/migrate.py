@@ -1,7 +1,7 @@
 """Creating and upgrading the tables, under a version table of our own."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 
@@ -25,13 +25,14 @@ _WAIT_SECONDS = 3600
 _LOCK_TABLE = "queuety_migration_lock"
 
 
-def migrate(database: Database) -> None:
+def migrate(database: Database, report: Callable[[str], None] = log.info) -> None:
+    """``report`` gets a sentence for each batch of runs that is converted."""
     setting = None
     try:
         with _one_thread, database.connect(database.pools.long_work) as db:
             setting = server.setting_against_writes(db)
-            with _one_process(database, db):
-                _upgrade(database, db)
+            with _one_process(database, db), database.using_keys():
+                _upgrade(database, db, report)
     except DBAPIError as error:
         remedy = setting or "Check that the user may create and alter tables."
         raise SetupError(
@@ -43,7 +44,7 @@ def migrate(database: Database) -> None:
         log.warning("The workflow tables are up to date, but may not be writable. %s", setting)
 
 
-def _upgrade(database: Database, db: Connection) -> None:
+def _upgrade(database: Database, db: Connection, report: Callable[[str], None]) -> None:
     context = MigrationContext.configure(db, opts={"version_table": VERSION_TABLE})
     current = context.get_current_revision() or "0"
     if not current.isdigit():
@@ -55,7 +56,10 @@ def _upgrade(database: Database, db: Connection) -> None:
         # Every migration skips what is already there, so starting over loses nothing.
         db.exec_driver_sql(f"DROP TABLE IF EXISTS {VERSION_TABLE}")
     if int(current) < REVISION:
-        config = Config(attributes={"connection": db})
+        server.allow_whole_table_updates(db)
+        # With one writer, only the open transaction keeps other migrations out.
+        save_progress = (lambda: None) if database.has_one_writer else db.commit
+        config = Config(attributes={"connection": db, "report": report, "save_progress": save_progress})
         config.set_main_option("script_location", "queuety_celery.store.tables:migrations")
         command.upgrade(config, "head")
     db.commit()
@@ -63,7 +67,7 @@ def _upgrade(database: Database, db: Connection) -> None:
 
 @contextmanager
 def _one_process(database: Database, db: Connection) -> Iterator[None]:
-    if database.is_sqlite:
+    if database.has_one_writer:
         yield  # its transactions already exclude each other, DDL included
         return
     name = "queuety_migrate_" + sha256(str(database.url.database).encode()).hexdigest()[:32]
@@ -80,9 +84,8 @@ def _one_process(database: Database, db: Connection) -> Iterator[None]:
             _lock_a_row(holder)
             is_locked = True
         if not is_locked:
-            raise DatabaseUnavailable(
-                f"Another migration of {database} has run for an hour. Wait for it to end."
-            )
+            message = f"Another migration of {database} has run for an hour. Wait for it to end."
+            raise DatabaseUnavailable(message)
         yield
 
 

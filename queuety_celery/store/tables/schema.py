@@ -8,18 +8,8 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
 
-from ..db.columns import (
-    BYTES,
-    SERIAL,
-    Document,
-    Encoded,
-    ErrorText,
-    JobDocument,
-    Name,
-    PlainDocument,
-    Text,
-    short_bytes,
-)
+from ..db.columns import Document, Encoded, ErrorText, JobDocument, Name, PlainDocument, Text
+from ..db.dialects import BYTES, SERIAL, short_bytes
 from ..db.version import REVISION, VERSION_TABLE
 
 metadata = MetaData()
@@ -54,10 +44,11 @@ runs = _table(
     Column("parent_id", BigInteger),
     Column("error", ErrorText),
     _required("state", Document),
-    _required("ledger", Encoded),
+    _required("details", Encoded),
     _required("created_at", BigInteger),
     Column("finished_at", BigInteger),
     Column("headers", Text),
+    Column("format", Integer),
     Index("queuety_runs_key", "key_digest", "name", unique=True),
     Index("queuety_runs_name", "name"),
     Index("queuety_runs_status", "status"),
@@ -66,13 +57,23 @@ runs = _table(
     Index("queuety_runs_parent", "parent_id"),
     Index("queuety_runs_key_start", "idempotency_key", mysql_length=100, mariadb_length=100),
     Index("queuety_runs_created", "created_at"),
+    Index("queuety_runs_definition", "definition_hash", mysql_length=12, mariadb_length=12),
     sqlite_autoincrement=True,
 )
 
-# A row is a job. The transaction that decides on the work writes it, the relay publishes it,
+# The key's name is empty for a copy that is not encrypted.
+definitions = _table(
+    "definitions",
+    _key("hash", String(64)),
+    _key("key_name", String(8)),
+    _key("copy"),
+    _required("content", Encoded),
+)
+
+# The outbox. The transaction that decides on the work writes its job, the relay publishes it,
 # a worker leases it, and the transaction that records the work deletes it.
-outbox = _table(
-    "outbox",
+jobs = _table(
+    "jobs",
     _key("run_id"),
     _key("id", String(48)),
     _required("kind", String(12)),
@@ -88,7 +89,7 @@ outbox = _table(
     Column("worker", Text),
     Column("task_id", Text),
     Column("progress", Encoded),
-    Index("queuety_outbox_check", "status", "check_at"),
+    Index("queuety_jobs_check", "status", "check_at"),
 )
 
 # A row for each path of a run's search_by. The term is a hash of the path and its value, if it has one.
@@ -122,25 +123,31 @@ branches = _table(
     _key("run_id"),
     _key("position", Integer),
     Column("item", Encoded),
-    Column("output", Encoded),
+    Column("output", Document),
     Column("error", ErrorText),
 )
 
-# The runs that are undone with this one: its legs, and the children that completed under compensate=True.
-legs = _table(
-    "legs",
+# From a run to each of its legs and children, and to the runs that it waits for.
+links = _table(
+    "links",
     _key("run_id"),
-    _key("leg_id"),
-    _required("activation", BigInteger),
-    _required("position", Integer),
+    _key("visit"),
+    _key("target_id"),
     _required("status", String(8)),
+    _required("position", Integer),
     _required("undo_window", Integer),
+    _required("is_part", Boolean),
     _required("has_news", Boolean),
-    Index("queuety_legs_news", "run_id", "has_news"),
-    Index("queuety_legs_status", "run_id", "status", "activation", "position"),
-    Index("queuety_legs_leg", "leg_id"),
+    _required("queue", Name),
+    _required("priority", String(8)),
+    _required("label", Text),
+    Column("headers", Text),
+    Index("queuety_links_news", "run_id", "has_news"),
+    Index("queuety_links_status", "run_id", "status", "visit", "position"),
+    Index("queuety_links_target", "target_id"),
 )
 
+# The compensations and hooks that a run may owe. They run from the highest position down.
 snapshots = _table(
     "snapshots",
     _key("run_id"),
@@ -150,6 +157,8 @@ snapshots = _table(
     _required("handler", Name),
     _required("state", Document),
     Column("error", ErrorText),
+    Column("hook", String(12)),
+    Column("failure", Document),
     Index("queuety_snapshots_owed", "run_id", "status", "position"),
 )
 
@@ -221,6 +230,7 @@ tickets = _table(
     Column("turn", BigInteger),
     Column("line", String(32)),
     Column("share", String(32)),
+    Column("is_for_run", Boolean),
     Index("queuety_tickets_queue", "allowance", "status", "priority", "turn", "since"),
     Index("queuety_tickets_line", "line", "since"),
     Index("queuety_tickets_share", "share", "turn"),
@@ -242,19 +252,12 @@ debounces = _table(
     Index("queuety_debounces_run", "latest_run"),
 )
 
-watches = _table(
-    "watches",
-    _key("run_id"),
-    _key("target_id"),
-    _required("wake", PlainDocument),
-    Index("queuety_watches_target", "target_id"),
-)
 
 chunks = _table(
     "chunks",
     _key("run_id"),
     _key("step", Integer),
-    _key("activation"),
+    _key("visit"),
     _key("number"),
     _required("content", Encoded),
     Column("after_event", BigInteger),
@@ -270,10 +273,9 @@ artifacts = _table(
     _required("updated_at", BigInteger),
 )
 
-# A relay of the first release leaves its format empty.
-relays = _table("relays", _key("name", Name), _required("seen_at", BigInteger), Column("format", Integer))
+relays = _table("relays", _key("name", Name), _required("beat_at", BigInteger))
 
-# A row for each `celery worker`, apart from those of the first release.
+# A row for each `celery worker`.
 workers = _table(
     "workers",
     _key("id", String(32)),

@@ -3,18 +3,18 @@
 from typing import Any
 
 from ..publisher import BrokerDown, Refused, TakesNoWrites
-from ..services import Services
+from ..runtime import Runtime
 from .findings import OK, PROBLEM, Result
 
 _REDIS_VISIBILITY_SECONDS = 3600
 _RABBITMQ_CONSUMER_SECONDS = 1800
 
 
-def check_broker(services: Services) -> Result:
-    driver = services.relay.host.driver
+def check_broker(runtime: Runtime) -> Result:
+    driver = runtime.relay.host.driver
     try:
-        waiting = services.relay.publisher.depth("")
-        services.relay.publisher.try_a_write()
+        waiting = runtime.relay.publisher.depth("")
+        runtime.relay.publisher.try_a_write()
     except (Refused, TakesNoWrites) as refusal:
         return PROBLEM, (
             f"The {driver} broker answers, but takes no messages ({refusal}). "
@@ -22,20 +22,16 @@ def check_broker(services: Services) -> Result:
         )
     except BrokerDown as down:
         cause = type(down.__cause__).__name__ if down.__cause__ else "still reconnecting"
-        return (
-            PROBLEM,
-            f"Cannot reach the {driver} broker ({cause}). Check that it is running, and broker_url.",
-        )
+        remedy = "Check that it is running, and broker_url."
+        return PROBLEM, f"Cannot reach the {driver} broker ({cause}). {remedy}"
     return OK, f"The {driver} broker answers, with {waiting} messages in the default queue."
 
 
-def check_chords(services: Services) -> Result:
-    host = services.relay.host
+def check_chords(runtime: Runtime) -> Result:
+    host = runtime.relay.host
     if host.has_redis_backend and not host.counts_chords:
-        return (
-            OK,
-            "The app does not accept its result_serializer, so the last branch of a fan-out queues its join.",
-        )
+        reason = "The app does not accept its result_serializer"
+        return OK, f"{reason}, so the last branch of a fan-out queues its join."
     if not host.counts_chords:
         return OK, "The result backend is not Redis, so the last branch of a fan-out queues its join."
     try:
@@ -49,8 +45,8 @@ def check_chords(services: Services) -> Result:
     return OK, "The Redis result backend runs chords."
 
 
-def check_horizon(services: Services) -> Result:
-    host, horizon = services.relay.host, services.settings.countdown_horizon_seconds
+def check_horizon(runtime: Runtime) -> Result:
+    host, horizon = runtime.relay.host, runtime.settings.countdown_horizon_seconds
     if host.has_quorum_queues:
         return OK, "With quorum queues, timers are published when they are due."
     if host.driver == "redis":

@@ -3,18 +3,18 @@
 from ...store.db import server
 from ...store.queries import workers
 from ...store.queries.workers import Worker
-from ..services import Services
+from ..runtime import Runtime
 from .findings import OK, PROBLEM, WARNING, Result
 
 _KEPT_BY_A_PROCESS = 2
 _NEARLY_FULL = 0.9
 
 
-def check_connections(services: Services) -> Result:
-    if services.database.is_sqlite:
+def check_connections(runtime: Runtime) -> Result:
+    if runtime.database.run(server.product) is None:
         return OK, "SQLite has no limit on connections."
-    limit, running = services.database.run(lambda db: (server.connection_limit(db), workers.alive(db)))
-    size = services.settings.pool_size
+    limit, running = runtime.database.run(lambda db: (server.connection_limit(db), workers.alive(db)))
+    size = runtime.settings.pool_size
     processes = sum(map(_processes, running))
     usual, most = sum(_usual_connections(worker, size) for worker in running), processes * size
     summary = (

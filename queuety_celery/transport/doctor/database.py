@@ -1,7 +1,5 @@
 """Checks of the database server and its tables."""
 
-from typing import Any
-
 from sqlalchemy.exc import DBAPIError
 
 from ...errors import DatabaseUnavailable
@@ -9,7 +7,7 @@ from ...store.db import packets, server
 from ...store.db.database import read_clock
 from ...store.queries import trial
 from ...values.codec import MAX_BYTES
-from ..services import Services
+from ..runtime import Runtime
 from .findings import OK, PROBLEM, WARNING, Result
 
 # Escaping can double a value.
@@ -17,30 +15,27 @@ _ENOUGH_PACKET_BYTES = 2 * MAX_BYTES
 _LOCK_WAIT_SECONDS = 5
 
 
-def check_database(services: Services) -> Result:
-    database = services.database
+def check_database(runtime: Runtime) -> Result:
+    database = runtime.database
     with database.connect(database.pools.single) as db:
         read_clock(db)
-        dialect: Any = db.dialect
-    if database.is_sqlite:
-        return (
-            WARNING,
-            f"{database} is SQLite, which suits development only. Use MySQL or MariaDB in production.",
-        )
-    product, oldest = ("MariaDB", (10, 6)) if dialect.is_mariadb else ("MySQL", (8, 0, 1))
-    version = f"{product} {'.'.join(map(str, dialect.server_version_info[:3]))}"
-    if dialect.server_version_info < oldest:
+        product = server.product(db)
+    if product is None:
+        remedy = "Use MySQL or MariaDB in production."
+        return WARNING, f"{database} is SQLite, which suits development only. {remedy}"
+    version = f"{product.name} {'.'.join(map(str, product.version))}"
+    if not product.has_skip_locked:
         return PROBLEM, f"{version} has no SKIP LOCKED. Upgrade to MySQL 8 or MariaDB 10.6."
     return OK, f"{version} answers at {database}."
 
 
-def check_schema(services: Services) -> Result:
-    services.database.check_schema()
+def check_schema(runtime: Runtime) -> Result:
+    runtime.database.check_schema()
     return OK, "The tables are up to date."
 
 
-def check_writes(services: Services) -> Result:
-    database = services.database
+def check_writes(runtime: Runtime) -> Result:
+    database = runtime.database
     setting = database.run(server.setting_against_writes)
     try:
         database.transact(trial.write, patience=_LOCK_WAIT_SECONDS)
@@ -53,10 +48,10 @@ def check_writes(services: Services) -> Result:
     return OK, "A write was committed, and the user may change every table."
 
 
-def check_packets(services: Services) -> Result:
-    if services.database.is_sqlite:
+def check_packets(runtime: Runtime) -> Result:
+    if runtime.database.run(server.product) is None:
         return OK, "SQLite has no max_allowed_packet."
-    limit = services.database.run(packets.limit)
+    limit = runtime.database.run(packets.limit)
     if limit < _ENOUGH_PACKET_BYTES:
         return WARNING, (
             f"max_allowed_packet is {limit:,} bytes, so some values within the size limit of {MAX_BYTES:,} "

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from queuety_celery import NEXT, Limit, RetryAfter, step_context
-from queuety_celery.engine.worker import limit_upkeep
+from queuety_celery.maintenance import limits as limit_upkeep
 from queuety_celery.store.tables import schema
 from tests.support.waiting import wait_for
 
@@ -249,7 +249,7 @@ def test_the_relay_frees_the_slot_of_a_run_that_was_deleted_by_hand(bench, caplo
     flow = bench.flow(bench.handler("ship", ONE))
     holder, first_in_line, last = (flow.dispatch() for _ in range(3))
     with bench.site.engine.begin() as db:
-        db.execute(schema.outbox.delete().where(schema.outbox.c.run_id != last))
+        db.execute(schema.jobs.delete().where(schema.jobs.c.run_id != last))
 
     limit_upkeep.audit(bench.engine, 0)
 
@@ -264,7 +264,7 @@ def test_a_waiter_whose_row_is_locked_holds_up_no_commit_and_is_released_later(b
     first, second = flow.dispatch(), flow.dispatch()
 
     with bench.site.engine.begin() as db:
-        db.execute(schema.outbox.select().where(schema.outbox.c.run_id == second).with_for_update())
+        db.execute(schema.jobs.select().where(schema.jobs.c.run_id == second).with_for_update())
         bench.work(first)
         assert (bench.status(first).status, bench.released_runs()) == ("completed", [])
 

@@ -3,7 +3,7 @@
 import pytest
 
 from queuety_celery import DatabaseUnavailable, Limit
-from queuety_celery.engine.worker import limit_upkeep
+from queuety_celery.maintenance import limits as limit_upkeep
 from queuety_celery.store.queries import allowances
 from queuety_celery.store.tables import schema
 

@@ -93,7 +93,7 @@ def test_an_open_transaction_holds_up_no_other_run(site):
 def test_a_key_committed_after_the_callers_snapshot_still_gives_the_first_run(site):
     flow = site.queuety.workflow("snapshot").then(basic.increment).idempotency_key("late")
     with site.engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
-        connection.exec_driver_sql("SELECT * FROM queuety_outbox").all()
+        connection.exec_driver_sql("SELECT * FROM queuety_jobs").all()
         first = flow.dispatch()
 
         assert flow.dispatch(connection=connection) == first

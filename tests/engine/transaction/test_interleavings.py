@@ -9,12 +9,12 @@ import pytest
 from sqlalchemy import event, text
 
 from queuety_celery import PermanentError, step_context
-from queuety_celery.engine.operations import control
-from queuety_celery.engine.worker.delivery import Delivery
-from queuety_celery.engine.worker.recover import LeaseRecovery
+from queuety_celery.maintenance.expired_leases import LeaseRecovery
+from queuety_celery.operations import control
 from queuety_celery.store.db import prepared
-from queuety_celery.store.queries import events
+from queuety_celery.store.queries import timeline
 from queuety_celery.transport.loop import RelayLoop
+from queuety_celery.worker.delivery import Delivery
 from tests.support.config import LEASE_SECONDS, REPUBLISH_SECONDS
 from tests.support.waiting import wait_for
 
@@ -27,7 +27,7 @@ def rows(site, sql):
 
 
 def open_jobs(site):
-    return rows(site, "SELECT run_id, id FROM queuety_outbox WHERE status IN ('pending', 'sent')")
+    return rows(site, "SELECT run_id, id FROM queuety_jobs WHERE status IN ('pending', 'sent')")
 
 
 def execute(site, run, job):
@@ -62,7 +62,7 @@ def test_a_run_that_ends_while_a_wait_for_it_begins_wakes_the_waiter(private_sit
             wait([waiter], timeout=1)  # it should be blocked until this transaction commits
             return waiter
 
-        waiter = queuety._engine.change(ids[0], cancel_and_linger).result()
+        waiter = queuety._change(ids[0], cancel_and_linger).result()
     drain(site)
 
     assert site.status(waiter).status == "failed"
@@ -97,7 +97,7 @@ def test_a_transactional_worker_that_freezes_before_its_commit_loses_the_run(pri
         pool.submit(execute, site, run, "1")
         try:
             assert frozen.wait(30)
-            site.queuety._runtime().executor._keeper.get()._held.clear()  # a frozen process renews nothing
+            site.queuety._runtime().executor.keeper.get()._held.clear()  # a frozen process renews nothing
             # Other transactions of a silent client are ended after ten seconds.
             wait_for(lambda: loop.one_pass() and open_jobs(site), 10 + 4 * LEASE_SECONDS, "recovery", 0.25)
         finally:
@@ -157,7 +157,7 @@ def lose_fail_and_retry(site, run, job):
 
     def taken_back():
         with site.engine.begin() as db:
-            db.execute(text("UPDATE queuety_outbox SET check_at = 1 WHERE status = 'running'"))
+            db.execute(text("UPDATE queuety_jobs SET check_at = 1 WHERE status = 'running'"))
         LeaseRecovery(site.queuety._engine, second_look_seconds=0).run(now=2)
         return open_jobs(site)
 
@@ -204,7 +204,7 @@ def test_a_worker_that_thaws_in_its_claim_after_a_retry_claims_the_new_job(priva
 
     @site.queuety.handler(name="pay", max_attempts=1)
     def pay(state):
-        holders.extend(rows(site, "SELECT status, attempt FROM queuety_outbox WHERE claim IS NOT NULL"))
+        holders.extend(rows(site, "SELECT status, attempt FROM queuety_jobs WHERE claim IS NOT NULL"))
 
     site.queuety.workflow("frozen").then(pay).dispatch()
     [(run, job)] = open_jobs(site)
@@ -225,12 +225,12 @@ def test_a_worker_that_loses_its_claim_before_it_has_read_it_claims_under_a_new_
 
     def is_taken_back_and_sent():
         loop.one_pass()
-        return rows(site, "SELECT attempt FROM queuety_outbox WHERE status = 'sent'") == [(1,)]
+        return rows(site, "SELECT attempt FROM queuety_jobs WHERE status = 'sent'") == [(1,)]
 
     freeze_before_reading_the_claim(monkeypatch, lambda: wait_for(is_taken_back_and_sent))
     assert execute(site, run, "1").summary == "done"
 
-    history = site.queuety._engine.database.run(lambda db: events.of_run(db, run))
+    history = site.queuety._engine.database.run(lambda db: timeline.read(db, run))
     lost, completed = (one.details for one in history if "claim" in one.details)
     assert (lost["attempt"], completed["attempt"]) == (1, 2)
     assert lost["claim"] != completed["claim"]

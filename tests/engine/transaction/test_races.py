@@ -203,7 +203,7 @@ def test_whoever_returns_from_a_contested_migration_can_dispatch(lab, database, 
         site = lab.site(database, migrate=False)
 
         assert len(set(racers.race(site, *[(moves.migrate_and_dispatch,)] * RACERS))) == 1
-        assert [site.count_rows(f"queuety_{table}") for table in ("version", "runs", "outbox")] == [1, 1, 1]
+        assert [site.count_rows(f"queuety_{table}") for table in ("version", "runs", "jobs")] == [1, 1, 1]
 
 
 def start_payouts(site, sellers, **options):

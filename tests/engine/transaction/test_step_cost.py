@@ -61,7 +61,7 @@ def test_a_value_that_has_not_changed_is_read_once_and_never_written_again(bench
     payload = {key: key * 10_000 for key in "abcde"}
     touching = [sql for sql in sent_for(bench, flow, payload) if "queuety_blobs" in sql]
 
-    assert [sql.count("SELECT") for sql in touching] == [5]
+    assert [sql.count("SELECT") for sql in touching] == [1]
     assert bench.calls[-1].state == {**payload, "n": 2 * STEPS - 1}
 
 

@@ -1,0 +1,185 @@
+"""The runs below a run: starting them, stopping and undoing them, and questions about the whole tree.
+
+A leg and a ``run_workflow`` child differ only in how their step takes their result. Here both are children,
+and each has a link from its parent. They are created in the step's own transaction, so that a crash starts
+all of them or none.
+"""
+
+from collections.abc import Iterable
+from uuid import UUID, uuid5
+
+from ..definition import Definition
+from ..errors import InvalidPayload
+from ..model import WorkflowStatus
+from ..store.queries import links, runs
+from ..store.queries.links import Link, LinkStatus
+from ..values import codec
+from ..values.state import Entries, State, long_digests, size_of
+from . import ending, limits, owed, wakeups
+from .launch import Launch
+from .transaction import Change
+
+_MOST_UNDONE_AT_ONCE = 100
+_ERRORS_SHOWN = 10
+_BEING_UNDONE = (LinkStatus.TO_UNDO, LinkStatus.UNDOING)
+_STANDING = (LinkStatus.OPEN, LinkStatus.COUNTED, LinkStatus.FAILED)
+
+
+def start_independent(
+    parent: Change, definition: Definition, payload: Entries, item_index: int | None
+) -> Change:
+    """Start a run that has no link. The payload may refer to the parent's long values."""
+    run = parent.run
+    routes = {name: route for name, route in run.routes.items() if name in definition.handlers}
+    # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
+    uid = uuid5(UUID(run.uid), f"child {run.usage.started_workflows}").hex
+    new = Launch(definition, payload, routes, run.headers, uid=uid, parent_id=run.id)
+    new.long_texts |= parent.fetch_all(long_digests(payload))
+    _, child = new.create(parent.tx, parent.clock)
+    assert child is not None
+    if new.long_texts:
+        child.unsent_rows().send()  # now, or a packed copy for each child would be in memory at once
+    child.run.family.item_index = item_index
+    run.usage.started_workflows += 1
+    run.visit.has_started = True
+    child.proceed_soon()
+    return child
+
+
+def start(
+    parent: Change,
+    definition: Definition,
+    payload: Entries,
+    *,
+    is_part: bool,
+    position: int = 0,
+    window: int = 1,
+) -> Change:
+    """Start a leg or a child, which stops, is retried and is undone with its parent."""
+    run, child = parent.run, start_independent(parent, definition, payload, None)
+    child.run.family.ancestors = [*run.family.ancestors, run.id]
+    child.run.slots.held_above = limits.held_by(run)
+    undo_window = min(window, _MOST_UNDONE_AT_ONCE)
+    link = Link(run.id, run.visit.number, child.run.id, LinkStatus.OPEN, position, undo_window, is_part)
+    wakeups.link(parent, [link])
+    return child
+
+
+def check_payload(parent: Change, definition: Definition, payload: Entries, index: int) -> None:
+    what, size = f"the payload of child {index} of step {parent.step.name!r}", size_of(payload)
+    if size > codec.MAX_BYTES:
+        raise codec.too_large(what, size)
+    if (budget := definition.plan.max_state_bytes) is not None and size > budget:
+        raise InvalidPayload(f"{what} takes {size:,} bytes, and the child's max_state_bytes is {budget:,}.")
+
+
+def link_of_step(parent: Change) -> Link:
+    """The link to the child of the current step."""
+    run = parent.run
+    return links.read(parent.db, run.id, run.visit.number, run.child_id or 0)
+
+
+def changes_of(parent: Change, child: Change) -> State:
+    """The state of the current step's child, less what it started with if the parent's has changed since."""
+    first = (parent.run.visit.child and parent.run.visit.child.first_state) or {}
+    return child.state.without([key for key, entry in child.run.entries.items() if entry == first.get(key)])
+
+
+def leave_behind(parent: Change) -> None:
+    """Go on without undoing the step's child. A child that is part of the run can be undone later."""
+    link = link_of_step(parent)
+    is_kept = link.is_part and parent.tx.lock(link.target_id).run.status is WorkflowStatus.COMPLETED
+    links.set_status(parent.db, link, LinkStatus.COUNTED if is_kept else LinkStatus.RELEASED)
+    parent.run.undo.has_children |= is_kept
+
+
+def stop(parent: Change) -> None:
+    """Cancel the current visit's children that may still be going forward, whatever the undo window."""
+    run = parent.run
+    if run.undo.has_children or run.visit.child:
+        for link in links.having(parent.db, run.id, LinkStatus.OPEN, run.visit.number):
+            # A child that has completed is not stopped. Its step has completed with it.
+            status = parent.tx.lock(link.target_id).run.status
+            if link.target_id != run.child_id or status is not WorkflowStatus.COMPLETED:
+                _undo(parent, link)
+
+
+def undo_uncounted(parent: Change) -> None:
+    """Undo the legs that a fan-out goes on without. The step does not wait for that."""
+    stop(parent)
+    _mark_to_undo(parent, parent.run.visit.number, [LinkStatus.FAILED])
+
+
+def undo_back_to(parent: Change, visit: int) -> bool:
+    """Go on undoing children, the newest visit's first, as far as this visit. True once they are all undone.
+
+    A run that is neither being undone nor leaving a step only waits for those that have begun.
+    """
+    run = parent.run
+    if not (run.undo.has_children or run.visit.child):
+        return True
+    begins = run.undo.has_begun or (run.live and run.visit.exit is not None)
+    while found := links.newest_visits(parent.db, run.id, (*_BEING_UNDONE, *(_STANDING if begins else ()))):
+        newest = max(found.values())
+        if newest < visit:
+            break
+        if not any(found.get(status) == newest for status in _STANDING):
+            return False
+        _mark_to_undo(parent, newest, _STANDING)
+    return True
+
+
+def _mark_to_undo(parent: Change, visit: int, statuses: Iterable[LinkStatus]) -> None:
+    for status in statuses:
+        for link in links.having(parent.db, parent.run.id, status, visit):
+            links.set_status(parent.tx.db, link, LinkStatus.TO_UNDO)
+    fill_undo_window(parent)
+
+
+def fill_undo_window(parent: Change) -> None:
+    db, run_id = parent.db, parent.run.id
+    while first := links.having(db, run_id, LinkStatus.TO_UNDO, most=1):
+        visit, window = first[0].visit, first[0].undo_window
+        room = window - len(links.having(db, run_id, LinkStatus.UNDOING, visit, most=window))
+        if room <= 0:
+            return
+        for link in links.having(db, run_id, LinkStatus.TO_UNDO, visit, most=room):
+            _undo(parent, link)
+
+
+def _undo(parent: Change, link: Link) -> None:
+    """Cancel the child, which then undoes its own children and steps, and wakes its parent."""
+    child = parent.tx.lock(link.target_id)
+    parent.run.undo.has_children = True
+    if child.run.status is not WorkflowStatus.CANCELLED:
+        ending.cancel(child)
+        child.proceed_soon()
+    note_undoing(link, child)
+
+
+def note_undoing(link: Link, child: Change) -> None:
+    if child.run.compensation == "running":
+        status = LinkStatus.UNDOING
+    else:
+        status = LinkStatus.STUCK if owed.is_stuck(child) else LinkStatus.UNDONE
+    links.set_status(child.tx.db, link, status)
+
+
+def undo_errors(parent: Change, visit: int | None = None) -> list[str]:
+    """Why the children of this visit, or of any, could not be undone."""
+    if not parent.run.undo.has_children:
+        return []
+    stuck = links.having(parent.db, parent.run.id, LinkStatus.STUCK, visit, most=_ERRORS_SHOWN)
+    found = runs.without_state(parent.db, [link.target_id for link in stuck])
+    return [f"In the child workflow {child.id}: {child.undo.error}" for child in found.values()]
+
+
+def is_any_working(parent: Change) -> bool:
+    """Whether any run below this one is live, is being undone or has a job."""
+    run = parent.run
+    if not run.usage.started_workflows:
+        return False
+    if links.having(parent.db, run.id, LinkStatus.OPEN, most=1):
+        return True
+    below = links.descendants(parent.db, [run.id])
+    return any(one.is_live or one.compensation == "running" or one.has_jobs for one in below)

@@ -1,1 +1,0 @@
-"""What happens next in a run: advancing, fan-outs, waits, children and compensation."""

@@ -1,0 +1,92 @@
+"""Creating a run."""
+
+import secrets
+from typing import Any
+
+from ..definition import Definition
+from ..handlers.registry import Registry
+from ..model import WorkflowStatus
+from ..store.queries import runs
+from ..store.tables.run import Run
+from ..values import codec
+from ..values.clock import Clock
+from ..values.formats import FORMAT
+from ..values.state import Entries, pack_entry
+from . import deadline
+from .transaction import Change, Transaction
+
+_ROUTED_OPTIONS = ("queue", "priority", "cost_units")
+
+
+class Launch:
+    """A run to be. It is made outside the transaction, so that repeating that cannot start a second run."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        payload: Entries,
+        routes: dict[str, dict[str, Any]],
+        run_headers: str | None,
+        idempotency_key: str | None = None,
+        *,
+        uid: str | None = None,
+        parent_id: int | None = None,
+    ) -> None:
+        self.definition = definition
+        self.long_texts: dict[str, str] = {}
+        self.entries = {key: pack_entry(entry, self.long_texts) for key, entry in payload.items()}
+        self.routes = routes
+        self.headers = run_headers
+        self.idempotency_key = idempotency_key
+        self.uid = uid or secrets.token_hex(16)
+        self.parent_id = parent_id
+        self.key_digest = runs.key_digest(idempotency_key) if idempotency_key else bytes.fromhex(self.uid)
+
+    def row(self, clock: Clock | None) -> dict[str, Any]:
+        """Its row in the table of runs. Without a clock, the database gives it its time."""
+        definition = self.definition
+        return {
+            "format": FORMAT,
+            "name": definition.plan.name,
+            "status": WorkflowStatus.RUNNING.value,
+            "revision": 0,
+            "step": 0,
+            "step_name": definition.step_names[0],
+            "total_steps": len(definition.steps),
+            "definition_hash": definition.hash,
+            "definition_version": definition.plan.version,
+            "key_digest": self.key_digest,
+            "idempotency_key": self.idempotency_key,
+            "parent_id": self.parent_id,
+            "headers": self.headers,
+            "state": self.entries,
+            "details": codec.dump_json({"uid": self.uid}),
+            **({"created_at": clock.now()} if clock else {}),
+        }
+
+    def create(self, tx: Transaction, clock: Clock) -> tuple[int, Change | None]:
+        """The run's id and, unless its key had been used before, the run before its first step."""
+        run_id, is_new = runs.insert_unless_key_taken(tx.db, self.row(clock))
+        return run_id, self.begin(tx, run_id, clock) if is_new else None
+
+    def begin(self, tx: Transaction, run_id: int, clock: Clock) -> Change:
+        """Once its row is stored."""
+        definition = self.definition
+        run = Run(id=run_id, uid=self.uid, definition_hash=definition.hash)
+        run.entries, run.headers, run.routes = self.entries, self.headers, self.routes
+        if definition.plan.prune_after:
+            run.usage.payload_keys = list(self.entries)
+        change = Change(tx, run, clock, definition=definition, is_new=True)
+        change.unsaved_texts.update(self.long_texts)
+        tx.new_definitions[definition.hash] = definition.text
+        change.record("dispatched", step_index=None, step_name=None, state=self.entries)
+        if definition.plan.deadline_seconds:
+            deadline.start(change)
+        return change
+
+
+def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str, Any]]:
+    """The options of its handlers that a process which lacks those handlers needs to queue their jobs."""
+    known = filter(None, map(registry.get, definition.handlers))
+    special = (one for one in known if one.queue or one.priority or one.cost_units != 1)
+    return {one.name: {option: getattr(one, option) for option in _ROUTED_OPTIONS} for one in special}

@@ -1,0 +1,124 @@
+"""``on_signal``: signals that a run takes wherever it is, one at a time and oldest first.
+
+While one has a job, the run stays where it is: no wait ends, no leg is counted and no step begins.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..errors import InvalidPayload
+from ..failure import Failure, FailureKind
+from ..model import CANCEL, END, NEXT
+from ..steps.layout import from_the_top
+from ..steps.outcomes import Advance, Signal
+from ..store.queries import jobs, signals
+from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, SignalJob
+from ..store.tables.run import Exit, Phase
+from ..values import codec
+from ..values.state import Entries, public_entries
+from . import budgets, failing, queueing
+from .transaction import Change
+from .view import View
+from .visits import delay, wait
+
+
+def is_under_way(change: Change) -> bool:
+    return bool(change.run.signals_waiting) and jobs.any_of(change.db, change.run.id, (SignalJob,))
+
+
+def may_start(change: Change) -> bool:
+    """A signal's handler never runs beside a handler of the step, nor between two of its attempts."""
+    run, visit = change.run, change.run.visit
+    if visit.phase is Phase.READY:
+        return visit.late is None and not (visit.is_retried and jobs.any_of(change.db, run.id, VISIT_JOBS))
+    has_handlers = visit.fan is not None and change.fan_step.branch_handlers()
+    return _is_waiting(change) and not (has_handlers and jobs.any_of(change.db, run.id, BRANCH_JOBS))
+
+
+def _is_waiting(view: View) -> bool:
+    """Whether the step waits for a signal, other runs, a moment or legs."""
+    visit = view.run.visit
+    waits_for_legs = visit.fan and view.fan_step.legs() and not visit.fan.has_settled()
+    return bool(visit.wait or visit.due_at or (visit.child and not visit.exit) or waits_for_legs)
+
+
+def start_next(change: Change) -> None:
+    takers = change.definition.signal_handlers
+    signal = Signal(*signals.oldest_waiting(change.db, change.run.id, takers))
+    name, number = signal.name, signal.number
+    if handler := takers[name]["handler"]:
+        label = f"on_signal.{name}"
+        job = SignalJob(id=f"signal.{number}", label=label, step=name, handler=handler, number=number)
+        queueing.add(change, job)
+        return
+    try:
+        outcome = vet(change, Advance(merged_data(change, signal)))
+    except InvalidPayload as error:
+        outcome = Failure.of(error)
+    if isinstance(outcome, Failure):
+        _consume(change, number)  # or no retry could ever get past it
+        failing.fail_run(change, outcome, f" (in the signal {name!r})")
+    else:
+        finish(change, name, number, outcome, {})
+
+
+def merged_data(view: View, signal: Signal) -> Entries:
+    """What the signal adds to the state by itself."""
+    taker, data = view.definition.signal_handlers[signal.name], codec.decode(signal.data)
+    if taker["result_key"]:
+        return public_entries({taker["result_key"]: data}, "state")
+    return {} if taker["handler"] else public_entries(data, "signal")
+
+
+def vet(view: View, outcome: Advance) -> Advance | Failure:
+    """The outcome of a signal's handler, or the reason why the run cannot take it."""
+    goto, names = outcome.goto, view.definition.index_of
+    if goto in names:
+        # The handler belongs to the whole run, so the name is never one of a detour's own.
+        outcome = Advance(outcome.output, from_the_top(str(goto)))
+    elif goto not in (None, NEXT, END, CANCEL):
+        steps = f"{', '.join(names):.1000}"
+        message = f"a signal's handler chose the unknown step {goto!r:.200}. The steps are {steps}."
+        return Failure(FailureKind.DEFINITION_ERROR, message, undo=False)
+    return budgets.check_state_size(view, outcome.output, by="a signal") or outcome
+
+
+def finish(change: Change, name: str, number: int, outcome: Advance, facts: dict[str, Any]) -> None:
+    """Consume the signal, in the transaction that stores what its handler returned."""
+    _consume(change, number)
+    output = change.pack(outcome.output)
+    change_state(change, output)
+    change.record("signal_handled", output=output, note=name, **facts)
+    if change.run.undo.has_begun:
+        return
+    # NEXT ends a wait. It never skips a step that the run is about to enter, or to retry.
+    if outcome.goto is not None and (outcome.goto != NEXT or _is_waiting(change)):
+        facts = {"note": f"by the signal {name}"}
+        failing.leave(change, Exit("step_interrupted", Advance(goto=outcome.goto), facts))
+    elif output and (problem := refresh_visit(change)):
+        failing.fail_step(change, problem)
+
+
+def change_state(change: Change, output: Entries, removed: Collection[str] = ()) -> None:
+    """Apply a change that comes from a signal or an operator, and not from a step."""
+    run = change.run
+    if run.visit.child and run.visit.child.first_state is None:
+        run.visit.child.first_state = run.entries
+    run.entries = change.state.without(removed).merged(output).entries
+    if change.definition.plan.prune_after:  # like the payload, it is never pruned
+        run.usage.payload_keys = list(dict.fromkeys([*run.usage.payload_keys, *output]))
+
+
+def refresh_visit(change: Change) -> Failure | None:
+    """The state has changed, and with it perhaps what the step waits for."""
+    visit = change.run.visit
+    if visit.due_at:
+        delay.refresh(change)
+    elif change.run.live and visit.phase is Phase.ACTIVE and visit.wait:
+        return wait.refresh(change, visit.wait)
+    return None
+
+
+def _consume(change: Change, number: int) -> None:
+    signals.consume(change.db, change.run.id, [number])
+    change.run.signals_waiting -= 1

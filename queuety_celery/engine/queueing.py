@@ -1,0 +1,87 @@
+"""Adding jobs to a run, and taking them away."""
+
+import secrets
+
+from ..model import WorkflowStatus
+from ..store.queries import jobs
+from ..store.tables.job import PAUSED_JOBS, FollowUpJob, Job, JobStatus, StartJob, WakeJob
+from ..values.clock import micros
+from . import limits
+from .transaction import Change
+
+
+def add(change: Change, job: Job, due_at: int = 0) -> None:
+    """Queue a new job for the current visit. Its label gets the workflow's name in front."""
+    enqueue(change, _addressed(change, job), due_at)
+
+
+def add_time_limit(change: Change, job: Job, due_at: int) -> None:
+    """As ``add``, for a job that is published only once it is due."""
+    job.due_at = due_at
+    _hold(change, _addressed(change, job), JobStatus.PENDING, due_at)
+
+
+def _addressed(change: Change, job: Job) -> Job:
+    run = change.run
+    job.run_id, job.visit, job.headers = run.id, run.visit.number, run.headers
+    job.label = f"{change.definition.plan.name}.{job.label}"
+    job.queue, job.priority = change.lane(job.handler)
+    job.task_number = secrets.randbits(62)
+    return job
+
+
+def enqueue(change: Change, job: Job, due_at: int = 0) -> None:
+    """Write the job's row. If it may run now, this process publishes it straight after the commit."""
+    tx, run, now = change.tx, change.run, change.clock.now()
+    job = job.changed(due_at=due_at, ticket=None)
+    waits_for_start = run.live and change.waits_to_start and not isinstance(job, StartJob)
+    if isinstance(job, PAUSED_JOBS) and (run.status is WorkflowStatus.PAUSED or waits_for_start):
+        _hold(change, job, JobStatus.PARKED, 0)
+    elif due_at > now:
+        _hold(change, job, JobStatus.PENDING, due_at)
+        is_near = due_at - now <= micros(change.context.settings.countdown_horizon_seconds)
+        if is_near and tx.will_publish and tx.owner.relay.send_near_timers not in tx.after_commit:
+            tx.after_commit.append(tx.owner.relay.send_near_timers)
+    elif (isinstance(job, StartJob) or change.option(job.handler, "limits")) and limits.acquire(change, job):
+        # Written as if it had its slots, which mostly saves writing it again.
+        _hold(change, job, *tx.status_when_due(change.clock))
+    elif tx.claim_inline and (claimed := tx.claim_inline(change, job)):
+        change.new_jobs.append(claimed)
+    else:
+        _hold(change, job, *tx.status_when_due(change.clock))
+        tx.publish(job)
+
+
+def _hold(change: Change, job: Job, status: JobStatus, check_at: int) -> None:
+    job.status, job.check_at = status, check_at
+    job.claim = job.worker = job.task_id = None
+    change.new_jobs.append(job)
+
+
+def drop(change: Change, *kinds: type[Job]) -> None:
+    """Delete the run's jobs of these kinds that no worker has claimed."""
+    jobs.delete_unclaimed(change.db, change.run.id, kinds, by_key=change.tx.borrowed)
+    if change.run.slots.has_tickets and change.tx.borrowed:
+        follow_up(change)
+    elif change.run.slots.has_tickets:
+        limits.release_dropped(change.tx, change.run.id)
+
+
+def release_parked(change: Change) -> None:
+    for job in jobs.take_parked(change.db, change.run.id):
+        enqueue(change, job, job.due_at)
+
+
+def random_id(kind: type[Job]) -> str:
+    return f"{kind.kind}.{secrets.token_hex(8)}"
+
+
+def wake(change: Change) -> None:
+    """Have a worker go on with the run, in a transaction of its own."""
+    add(change, WakeJob(id=random_id(WakeJob), label="wake"))
+
+
+def follow_up(change: Change, *, retries_compensation: bool = False) -> None:
+    """Have a worker bring the run's other rows into line with what a caller's transaction did to it."""
+    job = FollowUpJob(id=random_id(FollowUpJob), label="follow_up", retries_compensation=retries_compensation)
+    add(change, job)

@@ -1,1 +1,0 @@
-"""The one write path: a run is locked, changed and saved with its events and jobs."""

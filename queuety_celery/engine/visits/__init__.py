@@ -1,0 +1,1 @@
+"""One file for each outcome that takes time. Each has a ``start``, and some a ``check`` or a ``stop``."""

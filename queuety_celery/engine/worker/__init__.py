@@ -1,1 +1,0 @@
-"""What a worker does with a message: claims, attempts, leases, outages and recovery."""

@@ -1,0 +1,64 @@
+"""Why an attempt, a step or a run failed, as a value that can be stored."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+from .errors import StepTimeout, message_of
+
+
+class FailureKind(str, Enum):
+    """The values are the names that users see, and that ``on_error`` takes."""
+
+    EXCEPTION = "Exception"
+    """Users see the name of its class instead."""
+    STEP_TIMEOUT = "StepTimeout"
+    WORKER_LOST = "WorkerLost"
+    INVALID_STATE = "InvalidState"
+    INVALID_PAYLOAD = "InvalidPayload"
+    DEFINITION_ERROR = "DefinitionError"
+    BUDGET_EXCEEDED = "BudgetExceeded"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+    WAIT_TIMEOUT = "WaitTimeout"
+    REJECTED = "Rejected"
+    OUT_OF_REACH = "OutOfReach"
+    WORKFLOW_NOT_FOUND = "WorkflowNotFound"
+    CHILD_FAILED = "ChildFailed"
+    COMPENSATION_FAILED = "CompensationFailed"
+
+
+CUT_OFF = (FailureKind.STEP_TIMEOUT, FailureKind.WORKER_LOST)
+"""An attempt that ended in one of these ways may have had its effect."""
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    kind: FailureKind
+    message: str
+    undo: bool = True
+    """False for a fault of the deployed code, which is no reason to compensate."""
+    exception: str | None = None
+    """The name of the exception's class, if there was one."""
+    raised: Sequence[str] = ()
+    """If a handler raised it: the qualified names of its class and that class's bases."""
+    step: str | None = None
+    """Set once it has failed a step or a run."""
+    is_passed_on: bool = False
+    """It has failed a leg or a child already."""
+
+    @classmethod
+    def of(cls, error: BaseException, *, undo: bool = True, raised: Sequence[str] = ()) -> "Failure":
+        kind = FailureKind.STEP_TIMEOUT if isinstance(error, StepTimeout) else FailureKind.EXCEPTION
+        return cls(kind, message_of(error), undo, type(error).__name__, raised)
+
+    @property
+    def name(self) -> str:
+        return self.exception or self.kind.value
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.message else self.name
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that handlers get."""
+        return {"type": self.name, "message": self.message, "step": self.step}

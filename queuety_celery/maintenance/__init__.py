@@ -1,0 +1,1 @@
+"""The duties of the relay's loop that change runs or limits, one to a file."""

@@ -1,0 +1,119 @@
+"""A dispatch: it makes a run, unless its key, its debounce or a full limit names one that exists."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from ..definition import Debounce
+from ..engine import advance, limits, queueing, starting
+from ..engine.launch import Launch
+from ..engine.transaction import Change, Transaction
+from ..store.db.database import read_clock
+from ..store.queries import debounces, runs
+from ..store.tables.job import StartJob
+from ..values import codec
+from ..values.clock import micros
+from ..values.state import State
+from . import held_signals
+
+_RUNS_AT_ONCE = 500
+
+
+def dispatch(tx: Transaction, new: Launch, debounce: Debounce | None = None) -> int:
+    if debounce:
+        digest = codec.digest(new.definition.plan.name, debounce.key)
+        if pending := _lock_if_pending(tx, debounces.lock(tx.db, digest)):
+            _postpone(pending, new, debounce)
+            return pending.run.id
+    if "skip" in new.definition.when_full and (
+        holder := limits.holder_if_full(tx, new.definition, State(new.entries, new.long_texts.__getitem__))
+    ):
+        if debounce:
+            debounces.set_latest(tx.db, digest, holder)  # so that the row is purged with a run
+        return _already_stored(tx, new) or holder
+    if new.idempotency_key is None:
+        run_id, change = new.create(tx, read_clock(tx.db))
+    else:
+        run_id, change = held_signals.create_run(tx, new, new.idempotency_key)
+    if change is None:
+        return run_id
+    start = change.run.start
+    if debounce or "replace" in new.definition.when_full:
+        start.last_dispatch_at = change.now
+    if debounce:
+        debounces.set_latest(tx.db, digest, run_id)
+        start.first_dispatch_at = change.now
+        start.at = _start_time(change, debounce)
+    if change.waits_to_start:
+        _request_start(change)
+    advance.proceed(change)
+    return run_id
+
+
+def dispatch_all(tx: Transaction, launches: Sequence[Launch]) -> list[int]:
+    """Of one definition. A key that comes twice names the run of its first payload."""
+    digests = [new.key_digest for new in launches]
+    firsts: dict[bytes, Launch] = {}
+    for digest, new in zip(digests, launches, strict=True):
+        firsts.setdefault(digest, new)
+    ids, order, clock = {}, list(firsts), read_clock(tx.db)
+    for start in range(0, len(order), _RUNS_AT_ONCE):
+        some = order[start : start + _RUNS_AT_ONCE]
+        rows = [firsts[one].row(clock) for one in some]
+        stored = dict(zip(some, runs.insert_those_not_taken(tx.db, rows), strict=True))
+        ids.update({digest: run_id for digest, (run_id, _) in stored.items()})
+        new_ids = {digest: run_id for digest, (run_id, is_new) in stored.items() if is_new}
+        changes = {digest: firsts[digest].begin(tx, run_id, clock) for digest, run_id in new_ids.items()}
+        if keyed := {digest: changes[digest] for digest in changes if firsts[digest].idempotency_key}:
+            held_signals.deliver_to_new_runs(tx, launches[0].definition.plan.name, keyed)
+        for change in changes.values():
+            if change.waits_to_start:
+                _request_start(change)
+            advance.proceed(change)
+        tx.save(changes.values())  # now, or the server may find the transaction idle for too long
+        _forget_saved(tx, changes.values())
+    return [ids[digest] for digest in digests]
+
+
+def _forget_saved(tx: Transaction, saved: Iterable[Change]) -> None:
+    """Drop the runs that need no more work, so that memory does not grow with their number."""
+    for run in (change.run for change in saved):
+        if run.live and not (run.slots.has_tickets or run.visit.exit or run.id in tx.to_proceed):
+            del tx.changes[run.id]
+
+
+def _lock_if_pending(tx: Transaction, run_id: int | None) -> Change | None:
+    """A caller must not hold up a run that has started."""
+    if run_id is None:
+        return None
+    stored = tx.outside(partial(runs.without_state, run_ids=[run_id])).get(run_id) if tx.outside else None
+    change = None if stored and stored.start.at is None else tx.try_lock(run_id)
+    return change if change and change.run.live and (change.run.start.at or 0) > change.now else None
+
+
+def _request_start(change: Change) -> None:
+    starting.request(change, replaces="replace" in change.definition.when_full)
+
+
+def _start_time(change: Change, debounce: Debounce) -> int:
+    quiet_at, first = change.now + micros(debounce.seconds), change.run.start.first_dispatch_at or 0
+    return quiet_at if debounce.at_most is None else min(quiet_at, first + micros(debounce.at_most))
+
+
+def _postpone(change: Change, new: Launch, debounce: Debounce) -> None:
+    """Give a debounced run the new payload, and move its start."""
+    run, start = change.run, change.run.start
+    run.entries, run.headers, start.last_dispatch_at = dict(new.entries), new.headers, change.now
+    change.unsaved_texts.update(new.long_texts)
+    if change.definition.plan.prune_after:
+        run.usage.payload_keys = list(run.entries)
+    change.record("debounced", step_index=None, step_name=None, state=run.entries)
+    before, start.at = start.at or 0, _start_time(change, debounce)
+    if start.at < before:  # a timer that comes too early finds the new time by itself
+        queueing.drop(change, StartJob)
+        _request_start(change)
+
+
+def _already_stored(tx: Transaction, new: Launch) -> int | None:
+    find = partial(runs.by_key, name=new.definition.plan.name, digest=new.key_digest)
+    row = find(tx.db) or (tx.outside and tx.outside(find))
+    return int(row.id) if row else None

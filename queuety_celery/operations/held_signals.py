@@ -1,0 +1,104 @@
+"""Signals that name their run by its idempotency key, and may come before it is dispatched.
+
+A dispatch stores its run and then looks for held signals, while a sender commits its signal and then looks
+for the run, so whichever comes second sees the other. A caller's transaction can do neither for sure, and for
+that case the relay looks again.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from ..engine import advance
+from ..engine.core import Engine
+from ..engine.launch import Launch
+from ..engine.transaction import Change, Transaction
+from ..errors import DatabaseUnavailable, WorkflowNotFound
+from ..store.db.columns import Row
+from ..store.db.database import read_clock
+from ..store.queries import held_signals, runs
+from ..values.clock import SECOND, micros
+from . import signalling
+from .signalling import NewSignal
+
+FIRST_LOOK = SECOND // 4
+
+
+class RunKey(NamedTuple):
+    workflow: str
+    digest: bytes
+
+    @classmethod
+    def of(cls, workflow: str, key: str) -> "RunKey":
+        return cls(workflow, runs.key_digest(key))
+
+
+def create_run(tx: Transaction, new: Launch, key: str) -> tuple[int, Change | None]:
+    """As ``Launch.create``, and the run gets the signals that were held for it."""
+    run_id, is_new = runs.insert_unless_key_taken(tx.db, new.row(None))
+    if not is_new:
+        return run_id, None
+    run_key = RunKey.of(new.definition.plan.name, key)
+    clock, any_held = held_signals.clock_and_any(tx.db, *run_key, lock=not tx.borrowed)
+    change = new.begin(tx, run_id, clock)
+    if any_held:
+        deliver(change, run_key, clock.reading)
+    return run_id, change
+
+
+def deliver_to_new_runs(tx: Transaction, workflow: str, by_digest: Mapping[bytes, Change]) -> None:
+    for digest in held_signals.keys_with_any(tx.db, workflow, list(by_digest), lock=not tx.borrowed):
+        deliver(by_digest[digest], RunKey(workflow, digest), by_digest[digest].clock.reading)
+
+
+def send(tx: Transaction, key: RunKey, new: NewSignal, hold_for: float | None) -> int | None:
+    find = partial(runs.by_key, name=key.workflow, digest=key.digest)
+    if run := find(tx.db) or (tx.outside and tx.outside(find)):
+        return _send_to(tx, run, key, new)
+    if hold_for is None:
+        raise WorkflowNotFound(
+            f"No run of {key.workflow!r} has this idempotency key. "
+            "If the signal can come before the dispatch, pass hold_for=."
+        )
+    now = read_clock(tx.db).reading
+    signal = {"name": new.name, "data": new.data, "signal_id": new.signal_id, "token": new.token}
+    times = {"held_at": now, "expires_at": now + micros(hold_for), "check_at": now + FIRST_LOOK}
+    held_signals.insert(tx.db, key_digest=key.digest, workflow=key.workflow, **signal, **times)
+    return None
+
+
+def look_again(engine: Engine, key: RunKey, new: NewSignal) -> int | None:
+    """Once the held signal is committed. It does not wait long for a dispatch that stays uncommitted."""
+
+    def look(tx: Transaction) -> int | None:
+        run = runs.by_key(tx.db, key.workflow, key.digest, lock=True)
+        return None if run is None else _send_to(tx, run, key, new)
+
+    with suppress(DatabaseUnavailable):
+        return engine.write_at_once(look)
+    return None
+
+
+def _send_to(tx: Transaction, run: Row, key: RunKey, new: NewSignal) -> int:
+    change = tx.lock(run.id)
+    delivered = deliver(change, key, run.created_at)
+    signalling.send(change, new)
+    if delivered:
+        advance.proceed(change)
+    return change.run.id
+
+
+def deliver(change: Change, key: RunKey, dispatched_at: int) -> bool:
+    """Give the run the signals that were held for its key. True if it got any."""
+    run, delivered = change.run, False
+    for row in held_signals.take(change.db, key.workflow, key.digest, lock=not change.tx.borrowed):
+        if row.expires_at < dispatched_at:
+            continue
+        if run.live or run.failed_not_undone:
+            new = NewSignal(row.name, row.data, None, row.signal_id, row.token)
+            delivered |= signalling.store(change, new)
+        else:
+            message = "Workflow %s ended before it could be given the held signal %r."
+            change.log_error(None, message, run.id, row.name)
+    return delivered

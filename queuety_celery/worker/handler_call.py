@@ -1,0 +1,148 @@
+"""Calling a handler once, and saying how that ended."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from sqlalchemy import Connection
+
+from .. import tracing
+from ..engine.core import Engine
+from ..engine.view import View
+from ..errors import PermanentError, RetryAfter, StepTimeout
+from ..failure import Failure, FailureKind
+from ..handlers import annotations, backoff, calling
+from ..handlers.registry import Handler, class_names
+from ..store.tables.job import Job, StepJob
+from ..values.checks import MAX_SECONDS
+from ..values.records import Mismatch
+from . import faults, results
+from .backlog import through_outage
+from .context import JobContext
+from .delivery import Delivery
+from .faults import Fault
+from .job_kinds import Arguments
+from .leases import Lease
+from .results import Failed, Interrupted, Refused, Returned
+from .shared_transaction import SharedTransaction
+
+T = TypeVar("T")
+
+
+class HandlerCaller:
+    """Calls handlers under one lease: a job's, or those of a batch's items."""
+
+    def __init__(self, engine: Engine, lease: Lease, delivery: Delivery) -> None:
+        self._engine = engine
+        self._is_in_handler = False
+        self.lease = lease
+        self.delivery = delivery
+        self.duration: float | None = None
+        """Of the last call."""
+        self.shared: SharedTransaction | None = None
+        """Open from the return of a transactional handler until ``close``, for the commit of its result."""
+
+    def close(self) -> None:
+        """Undo whatever a transactional handler wrote and is not committed."""
+        shared, self.shared = self.shared, None
+        if shared:
+            shared.close()
+
+    def read(self, work: Callable[[Connection], T], /) -> T:
+        """Once the handler is running, sitting out a short outage is better than starting it again."""
+        patience = self._engine.context.settings.lease_seconds if self._is_in_handler else 0
+        return through_outage(partial(self._engine.database.run_autocommit, work), patience)
+
+    def call(
+        self, view: View, job: Job, handler: Handler, arguments: Arguments
+    ) -> Returned | Failed | Interrupted:
+        state, extra, method = arguments
+        if isinstance(job, StepJob) and view.step.may_stream and handler.is_streaming_class:
+            method = "stream"
+        try:
+            if any(classes := annotations.classes(handler.target, method)):
+                state, extra = annotations.convert(*classes, state, extra)
+        except Mismatch as problem:
+            failure = Failure(FailureKind.INVALID_STATE, f"in {handler.name}, {problem}.")
+            raise Refused(failure) from problem.__cause__
+        self.shared = SharedTransaction(self._engine.database) if handler.transactional else None
+        context = JobContext(self._engine, view, job, self.lease, self.shared.db if self.shared else None)
+        chain = tracing.middleware() + view.context.registry.middleware
+        untimed = partial(calling.call, handler, method, state, extra, context, chain)
+        call = partial(self._timed, handler, untimed)
+        started, self._is_in_handler = time.monotonic(), True
+        try:
+            with self.shared.guarded() if self.shared else nullcontext():
+                try:
+                    value = self.delivery.call(handler, call)
+                    if isinstance(job, StepJob) and view.step.asks_yes_or_no:
+                        value = bool(value)
+                finally:
+                    self.duration, self._is_in_handler = round(time.monotonic() - started, 6), False
+        except BaseException as error:
+            self.close()
+            return self._raised(view, job, handler, error)
+        return Returned(value, self.duration)
+
+    def _timed(self, handler: Handler, call: Callable[[], Any]) -> Any:
+        pid = os.getpid()
+        if handler.timeout:
+            self.lease.start_timeout(handler.timeout)
+        try:
+            value = call()
+            if os.getpid() != pid:
+                raise SystemExit
+            return value
+        except BaseException as error:
+            if os.getpid() != pid:
+                _end_forked_child(error)
+            raise
+        finally:
+            if handler.timeout:
+                self.lease.start_timeout(None)
+
+    def _raised(self, view: View, job: Job, handler: Handler, error: BaseException) -> Failed | Interrupted:
+        if not isinstance(error, Exception) and self.delivery.ends_the_process(error):
+            raise error
+        if unreadable := faults.unreadable_behind(error):  # a branch reads its state as it goes
+            raise unreadable
+        cause = error.error if isinstance(error, calling.AttemptFailed) else error
+        fault = faults.of_handler_error(cause, job, view.now, transactional=handler.transactional)
+        if fault is Fault.ENVIRONMENT:
+            if behind := faults.database_error_behind(cause):
+                self._engine.database.reconnect_after(behind)
+            result = results.interrupted(job, cause, view.now)
+            result.job.conflicts += faults.is_conflict(cause)
+            return result
+        has_attempts = job.attempt < (handler.max_attempts or view.definition.plan.max_attempts)
+        is_free = isinstance(cause, RetryAfter) and not cause.use_attempt
+        goes_on = is_free or (has_attempts and not isinstance(cause, handler.no_retry_on))
+        # No error route catches a time-out by its class, because the step's effect may have happened.
+        failure = Failure.of(cause, raised=() if isinstance(cause, StepTimeout) else class_names(type(cause)))
+        pause = _pause_after(error, handler, job.attempt) if goes_on else None
+        return results.failed(job, cause, failure, pause, self.duration)
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """The claim, the connections and the task are the parent's, so no clean-up above the handler may run."""
+    code = error.code if isinstance(error, SystemExit) else "".join(traceback.format_exception(error))
+    try:
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code or 0 if isinstance(code, int | None) else 1)
+
+
+def _pause_after(error: BaseException, handler: Handler, attempt: int) -> float | None:
+    if isinstance(error, calling.AttemptFailed):
+        return error.retry_in
+    if isinstance(error, RetryAfter):
+        return min(error.seconds, MAX_SECONDS)
+    return None if isinstance(error, PermanentError) else backoff.seconds_after(handler.backoff, attempt)

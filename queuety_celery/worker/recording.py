@@ -1,0 +1,145 @@
+"""Writing the result of an attempt to its run."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from .. import log_context
+from ..engine import deadline, limits, queueing
+from ..engine.transaction import Change
+from ..engine.visits import fan_out
+from ..errors import QueuetyError
+from ..failure import CUT_OFF, Failure, FailureKind
+from ..store.tables.job import VISIT_JOBS, BatchJob, Job
+from ..values.clock import SECOND, micros
+from . import results
+from .delivery import TaskResult
+from .job_kinds import KINDS
+from .results import Failed, Result
+
+log = log_context.get_logger(__name__)
+
+MISSING_HANDLER_SECONDS = 3600
+MOST_ATTEMPTS_WITHOUT_HANDLER = 5
+"""A job that has no handler uses an attempt only by losing its worker."""
+
+
+def record(change: Change, job: Job, result: Result) -> TaskResult:
+    """End the job's claim, and apply the result. The transaction fails unless the claim still holds."""
+    change.finish(job)
+    if job.ticket:
+        limits.release(change.tx, job.run_id, job.ticket)
+    return _apply(change, job, result)
+
+
+def _apply(change: Change, job: Job, result: Result) -> TaskResult:
+    kind = KINDS[type(job)]
+    match result:
+        case results.Succeeded() if kind.is_current(change.run, job):
+            change.run.visit.has_started |= isinstance(job, VISIT_JOBS)
+            kind.succeed(change, job, result.value, _facts(job, result.duration))
+            return TaskResult("done", is_final=True)
+        case results.Succeeded() | results.Dropped():
+            change.record("result_dropped", **kind.about(change, job), **_facts(job, result.duration))
+            return TaskResult("done")
+        case Failed():
+            return _failed(change, job, result)
+        case results.Interrupted():
+            _put_back(change, result.job, change.now + result.pause)
+            return TaskResult("interrupted", result.error, retry=True)
+        case results.HandlerMissing():
+            return _handler_missing(change, job)
+        case results.OutOfAttempts():
+            failure = job.failure or Failure(FailureKind.WORKER_LOST, "the job is out of attempts")
+            if job.handler is None:
+                last = f"That was the last of {MOST_ATTEMPTS_WITHOUT_HANDLER} tries at {job.label}"
+                failure = msgspec.structs.replace(failure, message=f"{failure.message}. {last}")
+            return TaskResult("failed", QueuetyError(str(failure)), is_final=_give_up(change, job, failure))
+        case results.ItemsEnded():
+            assert isinstance(job, BatchJob)
+            fan_out.split_batch(change, job, len(result.items), alone=result.alone)
+            for item, of_item in result.items:
+                _apply(change, item, of_item)
+            if job.visit == change.run.visit.number:
+                fan_out.fill_window(change)
+            return TaskResult("done")
+        case _:
+            assert isinstance(result, results.NotStarted)
+            _put_back(change, job)
+            return TaskResult("not started")
+
+
+def _facts(job: Job, duration: float | None) -> dict[str, Any]:
+    """For the events of an attempt. Attempts count anew after a retry, but a claim never repeats."""
+    attempt = {"attempt": job.attempt, "claim": job.claim, "duration": duration}
+    return {**attempt, "task_id": job.task_id, "worker": job.worker}
+
+
+def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
+    kind, failure, visit = KINDS[type(job)], result.failure, change.run.visit
+    about, facts = kind.about(change, job), _facts(job, result.duration)
+    change.tx.raised = result.error
+    if result.uses_attempt:
+        change.record("attempt_failed", **about, **facts, error=str(failure), traceback=result.traceback)
+    else:
+        change.record("attempt_postponed", **{"note": str(failure), **about}, **facts)
+    if isinstance(job, VISIT_JOBS) and kind.is_current(change.run, job):
+        visit.has_started = True
+        if failure.kind in CUT_OFF and job.handler:
+            visit.cut_off = failure.kind
+    if result.retry_in is None:
+        return TaskResult("failed", result.error, is_final=_give_up(change, job, failure))
+    again = job.changed(attempt=job.attempt - (not result.uses_attempt), failure=failure, interruptions=0)
+    again.missing_since = again.lacks_key = again.overran = again.unrecorded = again.interruption = None
+    _queue_again(change, again, change.now + micros(result.retry_in) if result.retry_in else 0)
+    return TaskResult("failed", result.error, retry=True)
+
+
+def _give_up(change: Change, job: Job, failure: Failure) -> bool:
+    """False if the run no longer cares."""
+    kind = KINDS[type(job)]
+    if is_current := kind.is_current(change.run, job):
+        kind.give_up(change, job, failure)
+    return is_current
+
+
+def _put_back(change: Change, job: Job, due_at: int = 0) -> None:
+    """The job never started, so its attempt is given back."""
+    queue, priority = change.lane(job.handler)
+    _queue_again(change, job.changed(attempt=job.attempt - 1, queue=queue, priority=priority), due_at)
+
+
+def _queue_again(change: Change, job: Job, due_at: int) -> None:
+    deadline.enforce(change)
+    if KINDS[type(job)].is_wanted(change.run, job):
+        queueing.enqueue(change, job, due_at)
+
+
+def missing_handler_failure(name: str) -> Failure:
+    message = (
+        f"no worker that took this job has the handler {name!r}. Register it with "
+        "@queuety.handler in a module that the workers import, and restart them."
+    )
+    return Failure(FailureKind.DEFINITION_ERROR, message, undo=False)
+
+
+def _handler_missing(change: Change, job: Job) -> TaskResult:
+    """Leave the job for a worker with newer code, unless that has gone on for too long."""
+    now, failure = change.now, missing_handler_failure(str(job.handler))
+    since, error = job.missing_since or now, str(failure)
+    if job.missing_since is None:
+        about = KINDS[type(job)].about(change, job)
+        change.record("handler_missing", **about, worker=job.worker, error=error)
+        waits = partial(log.warning, "Workflow %s waits for newer code. %s", job.run_id, error)
+        change.tx.after_commit.append(partial(waits, extra=log_context.about_job(job)))
+    if goes_on := now - since < MISSING_HANDLER_SECONDS * SECOND:
+        waiting = job.changed(missing_since=since, lacks_key=None)
+        _put_back(change, waiting, now + pause_while_missing(now - since))
+    else:
+        _give_up(change, job, failure)
+    return TaskResult("not started", QueuetyError(error), goes_on)
+
+
+def pause_while_missing(so_far: int) -> int:
+    return min(max(so_far // 4, SECOND), 30 * SECOND)
