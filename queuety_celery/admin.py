@@ -12,9 +12,8 @@ from .client import Queuety
 from .definition import Definition
 from .engine.actors import acting_as, of_this_process
 from .engine.transaction import Change
-from .errors import InvalidTransition
 from .inspection import redacted
-from .inspection.explaining.actions import gate_takes, undone_by_cancel
+from .inspection.explaining.actions import undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
 from .operations import control, rekey, signalling
@@ -124,25 +123,12 @@ class Admin:
         """In a sentence or two, for whoever must confirm it."""
         return undone_by_cancel(self._queuety._engine.view(run_id))
 
-    def answer(self, run_id: int, answer: str, data: Any, signal: str | None, comment: str | None) -> None:
-        """As ``approve_workflow`` and its like. The comment goes into the timeline."""
-        new = replace(signalling.NewSignal.of(signal, data, None, answer), comment=comment)
-        self._queuety._answer(run_id, new, None)
-
-    def answer_gate(
-        self, run_id: int, answer: str, visit_number: int | None, comment: str | None = None
+    def answer(
+        self, run_id: int, answer: str, data: Any, signal: str | None, gate: str | None, comment: str | None
     ) -> None:
-        """Answers are stored, so a second click or an old page would otherwise answer the next gate."""
-
-        def apply(change: Change) -> None:
-            if not gate_takes(answer, change) or visit_number != change.run.visit.number:
-                raise InvalidTransition(
-                    f"Cannot {answer} workflow {run_id}: it is no longer waiting where that page showed it. "
-                    "It may have been answered already. Look at the run again."
-                )
-            signalling.send(change, signalling.NewSignal(None, None, answer, comment=comment))
-
-        self._queuety._change(run_id, apply)
+        """As ``approve_workflow`` and its like. The comment goes into the timeline."""
+        new = replace(signalling.NewSignal.of(signal, data, None, answer, gate), comment=comment)
+        self._queuety._answer(run_id, new, None)
 
 
 class _NoLongerFits(Exception):

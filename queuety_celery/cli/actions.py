@@ -72,7 +72,7 @@ def _answer(name: str, text: str) -> click.Command:
     @data_options
     @action
     def answer(queuety: Queuety, run: int, signal: str | None, comment: str | None, data: Any) -> None:
-        Admin(queuety).answer(run, name, data, signal, comment)
+        Admin(queuety).answer(run, name, data, signal, None, comment)
 
     return answer
 

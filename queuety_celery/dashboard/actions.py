@@ -63,7 +63,7 @@ def perform(queuety: Queuety, run_id: int, name: str, form: Mapping[str, str]) -
     if action.answers_gate:
         comment = form.get("comment", "").strip()
         checked = checks.key("comment", comment, InvalidPayload) if comment else None
-        Admin(queuety).answer_gate(run_id, name, visit, checked)
+        Admin(queuety).answer(run_id, name, None, None, f"{run_id}-{visit}", checked)
     elif name in mending.FORMS:
         mending.FORMS[name](queuety, run_id, form)
     else:
