@@ -92,14 +92,13 @@ clean:
 
 .venv-oldest/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist psutil \
+	.venv-oldest/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist \
 		'celery==5.4.0' 'kombu==5.4.*' 'SQLAlchemy==2.0.0' 'alembic==1.12.0'
 	touch $@
 
 .venv-bench/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable '.[dashboard,encryption,metrics]' matplotlib psutil \
-		opentelemetry-sdk
+	.venv-bench/bin/python -m pip install --quiet --editable '.[dashboard,encryption,metrics]' matplotlib opentelemetry-sdk
 	-.venv-bench/bin/python -m pip install --quiet dbos
 	-.venv-bench/bin/python -m pip install --quiet temporalio
 	touch $@

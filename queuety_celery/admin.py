@@ -1,6 +1,7 @@
 """What the CLI, the dashboard and the metrics may do beyond the methods of ``Queuety``. Not for users."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -16,7 +17,7 @@ from .inspection import redacted
 from .inspection.explaining.actions import undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
-from .operations import control, rekey, signalling
+from .operations import control, holding, rekey, signalling
 from .operations.stale_actions import MovedOn, Seen, require_unmoved
 from .transport import doctor
 from .transport.loop import RelayLoop
@@ -25,7 +26,7 @@ from .values.redaction import Redactor
 
 __all__ = ["Admin", "LockedRun", "MovedOn", "Seen", "acting_as", "doctor", "of_this_process"]
 
-_OPERATIONS = {
+_OPERATIONS: dict[str, Callable[[Change], None]] = {
     "retry_workflow": control.retry,
     "retry_compensation": control.retry_compensation,
     "cancel_workflow": control.cancel,
@@ -111,6 +112,10 @@ class Admin:
         except _NoLongerFits:
             return []
         return reached
+
+    def holding_back(self, run_ids: Sequence[int]) -> AbstractContextManager[None]:
+        """Keep the queued work of these runs, and of those below them, from starting during the block."""
+        return holding.held_back(self._queuety._engine, run_ids)
 
     def unless_moved(self, seen: Seen) -> Queuety:
         """A ``Queuety`` whose calls raise ``MovedOn``, under the run's lock, unless it is still as seen."""

@@ -1,6 +1,7 @@
 """Retrying and cancelling all the runs that a filter finds, for the command line and the dashboard."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from heapq import merge
@@ -12,6 +13,7 @@ from .client import Queuety
 from .errors import InvalidTransition, WorkflowNotFound
 from .inspection.filters import Where
 from .model import LIVE, CompensationState, StatusName, WaitType, WorkflowStatus, WorkflowSummary
+from .values.formats import Damaged, MissingKey
 
 _PAGE = 1000
 _RUNS_PER_READ = 500
@@ -71,6 +73,7 @@ class Operation:
     compensation: CompensationState | None = None
     """The only one that it applies to."""
     spares_undone: bool = False
+    stops_work: bool = False
 
     def fits(self, wanted: Filter, run: LockedRun) -> bool:
         return (
@@ -110,7 +113,7 @@ class Report:
 
 def apply(
     queuety: Queuety, operation: Operation, wanted: Filter, report: Report, seen_at: datetime | None = None
-) -> Iterator[int]:
+) -> Generator[int, None, None]:
     """Goes through ``report.matched``, and yields each id once it is in the report.
 
     They must be oldest first: a parent takes its child along, while a child that went first would fail it.
@@ -123,18 +126,19 @@ def apply(
     def fits(run: LockedRun) -> bool:
         return operation.fits(wanted, run) and not (seen_at and run.finished_at and run.finished_at > seen_at)
 
-    for run_id in report.matched:
-        try:
-            is_due = run_id not in taken_along and wanted.still_finds(queuety, run_id)
-            reached = admin.apply_if(run_id, operation.method, fits) if is_due else []
-        except WorkflowNotFound:
-            report.skipped.append(run_id)
-        except InvalidTransition as error:
-            report.refused.append({"workflow_id": run_id, "error": str(error)})
-        else:
-            (report.changed if reached else report.skipped).append(run_id)
-            taken_along.update(reached)
-        yield run_id
+    with admin.holding_back(report.matched) if operation.stops_work else nullcontext():
+        for run_id in report.matched:
+            try:
+                is_due = run_id not in taken_along and wanted.still_finds(queuety, run_id)
+                reached = admin.apply_if(run_id, operation.method, fits) if is_due else []
+            except WorkflowNotFound:
+                report.skipped.append(run_id)
+            except (InvalidTransition, Damaged, MissingKey) as error:
+                report.refused.append({"workflow_id": run_id, "error": str(error)})
+            else:
+                (report.changed if reached else report.skipped).append(run_id)
+                taken_along.update(reached)
+            yield run_id
 
 
 _FAILED = WorkflowStatus.FAILED
@@ -164,5 +168,6 @@ OPERATIONS = [
         done="Cancelled",
         method="cancel_workflow",
         statuses=[*LIVE, _FAILED],
+        stops_work=True,
     ),
 ]

@@ -141,6 +141,12 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class IdempotencyKey:
+    text: str
+    any_payload: bool = False
+
+
+@dataclass(frozen=True)
 class Debounce:
     """Like an idempotency key, it belongs to a dispatch, and is no part of the definition."""
 

@@ -24,6 +24,17 @@ class InvalidTransition(QueuetyError):
     """The operation does not fit the run's status."""
 
 
+class IdempotencyConflict(QueuetyError):
+    """An idempotency key came again with another payload. ``workflow_id`` is the run that has the key."""
+
+    def __init__(self, message: str, workflow_id: int) -> None:
+        super().__init__(message, workflow_id)
+        self.workflow_id = workflow_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class SetupError(QueuetyError):
     """A setting or the database schema is missing or wrong."""
 

@@ -29,8 +29,44 @@ class FailureKind(str, Enum):
     COMPENSATION_FAILED = "CompensationFailed"
 
 
-CUT_OFF = (FailureKind.STEP_TIMEOUT, FailureKind.WORKER_LOST)
-"""An attempt that ended in one of these ways may have had its effect."""
+class Doubt(str, Enum):
+    """Why a step that did not complete may have had its effect all the same."""
+
+    TIMED_OUT = "timed_out"
+    WORKER_LOST = "worker_lost"
+    NO_ANSWER = "no_answer"
+    OUTPUT_REFUSED = "output_refused"
+    COMMITTED = "committed"
+    CUT_SHORT = "cut_short"
+    PARTLY_DONE = "partly_done"
+    STILL_RUNNING = "still_running"
+    CLASH = "clash"
+
+    @property
+    def words(self) -> str:
+        """They follow the step's name in a sentence."""
+        return _DOUBTS[self]
+
+    @property
+    def defeats_partial(self) -> bool:
+        """Whether even a compensation that copes with an unfinished step could miss something."""
+        return self in (Doubt.STILL_RUNNING, Doubt.CLASH)
+
+
+_DOUBTS = {
+    Doubt.TIMED_OUT: "timed out",
+    Doubt.WORKER_LOST: "lost its worker",
+    Doubt.NO_ANSWER: "got no answer to a call",
+    Doubt.OUTPUT_REFUSED: "returned an output that was refused",
+    Doubt.COMMITTED: "ended its transaction by itself",
+    Doubt.CUT_SHORT: "was stopped part-way",
+    Doubt.PARTLY_DONE: "stopped after a branch had succeeded",
+    Doubt.STILL_RUNNING: "was still running long after its timeout",
+    Doubt.CLASH: "has branches that gave one key different values",
+}
+
+IN_DOUBT = "InDoubt: "
+"""The start of the error of a compensation that waits for a person's decision."""
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -46,6 +82,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     """Set once it has failed a step or a run."""
     is_passed_on: bool = False
     """It has failed a leg or a child already."""
+    in_signal: bool = False
+    """The handler of the oldest signal that waits for ``on_signal`` has failed."""
 
     @classmethod
     def of(cls, error: BaseException, *, undo: bool = True, raised: Sequence[str] = ()) -> "Failure":

@@ -144,6 +144,7 @@ Cause = Literal[
     "signal",
     "workflows",
     "limit",
+    "unreadable",
 ]
 CAUSES: Final[tuple[Cause, ...]] = get_args(Cause)
 

@@ -16,6 +16,7 @@ class Settings:
     countdown_horizon_seconds: float = 60
     poll_seconds: float = 0.25
     inline_seconds: float = 0
+    key_retention: float = 400 * 86400
     embedded_relay: bool = True
     pool_size: int = 10
     failure_handler: str | None = None
@@ -51,6 +52,7 @@ class Settings:
             countdown_horizon_seconds=length("countdown_horizon_seconds", positive=False),
             poll_seconds=length("poll_seconds"),
             inline_seconds=length("inline_seconds", positive=False),
+            key_retention=length("key_retention", positive=False),
             embedded_relay=embedded is None or bool(embedded),
             pool_size=cls.pool_size
             if size is None

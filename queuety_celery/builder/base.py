@@ -1,13 +1,13 @@
 """What every builder method rests on: making a changed copy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 from typing_extensions import Self
 
-from ..definition import MAX_NESTING, Debounce, Definition, Plan
+from ..definition import MAX_NESTING, Debounce, Definition, IdempotencyKey, Plan
 from ..errors import DefinitionError, InvalidPayload
 from ..handlers.registry import HandlerRef, Registry
 from ..model import END, WaitMode, WaitModeName
@@ -28,15 +28,15 @@ class _Dataclass(Protocol):
 
 Payload = Mapping[str, Any] | _Model | _Dataclass | None
 Headers = Mapping[str, Any] | None
-Key = str | Debounce | None
-Keys = Sequence[str | None]
+Key = IdempotencyKey | Debounce | None
+Keys = Iterable[IdempotencyKey | None] | None
 
 
 class Dispatch(Protocol):
     def one(self, definition: Definition, payload: Payload, key: Key, given: Headers, db: Any) -> int: ...
 
     def many(
-        self, definition: Definition, payloads: Sequence[Payload], keys: Keys, given: Headers, db: Any
+        self, definition: Definition, payloads: Iterable[Payload], keys: Keys, given: Headers, db: Any
     ) -> list[int]: ...
 
 
@@ -130,6 +130,7 @@ class BuilderBase:
         timeout: Seconds | None,
         on_timeout: "TargetRef | None",
         reminders: "Reminders | None",
+        overwrite: bool,
     ) -> dict[str, Any]:
         if not isinstance(reminders, Mapping | None):
             raise checks.wrong("reminders", "a dict from lengths of time to handlers", reminders)
@@ -143,6 +144,7 @@ class BuilderBase:
             "timeout": None if timeout is None else checks.seconds("timeout", timeout),
             "on_timeout": None if on_timeout is None else self._target("on_timeout", on_timeout),
             "reminders": sorted(times) or (),
+            "overwrite": bool(overwrite) or result_key is not None,
         }
 
 

@@ -20,14 +20,22 @@ _MOST_SEARCH_PATHS = 20
 class Options(BuilderBase):
     # Compensation
 
-    def compensate_with(self, handler: HandlerRef, *, partial: bool = False) -> Self:
-        """Undo the step before with ``handler(snapshot)``; with ``partial``, even if it only started."""
+    def compensate_with(self, handler: HandlerRef, *, partial: bool | None = None) -> Self:
+        """Undo the step before with ``handler(snapshot)``, once it has completed.
+
+        With ``partial=True`` it is undone even if it only started, and with ``False`` never then. Left out,
+        a step that may have had its effect is held for a person to decide.
+        """
         if not self._plan.steps:
             raise DefinitionError("compensate_with() undoes the step before it. Add that step first.")
         *earlier, last = self._plan.steps
         if last.compensation:
             raise DefinitionError(f"Step {last.name!r} is already compensated with {last.compensation}.")
-        last = replace(last, compensation=self._registry.name_of(handler), partial=bool(partial))
+        last = replace(
+            last,
+            compensation=self._registry.name_of(handler),
+            partial=None if partial is None else bool(partial),
+        )
         return self._with(steps=(*earlier, last))
 
     def compensate_on_failure(self) -> Self:

@@ -67,7 +67,7 @@ class Routes(BuilderBase):
             "classes": [failure.raised[0] for failure in failures if failure.raised],
             "names": [failure.name for failure in failures if not failure.raised],
             "target": self._target("on_error's target", target),
-            "error_key": checks.state_key("error_key", error_key),
+            "error_key": checks.result_key("error_key", error_key),
         }
         return self._with(steps=(*earlier, replace(last, error_routes=[*last.error_routes, route])))
 

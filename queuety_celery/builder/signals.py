@@ -26,9 +26,12 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None = None,
         match_payload: Payload = None,
         correlation_key: str | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for a signal. Its data goes under ``result_key``, or else merges into the state."""
-        options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
+        options = self._options(
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, overwrite
+        )
         return self._add(WaitForSignal, name, signals=[signal_name], **options)
 
     def wait_for_signals(
@@ -43,12 +46,13 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None = None,
         match_payload: Payload = None,
         correlation_key: str | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for all of the signals, or for any. ``result_key`` gets a dict by signal name."""
         if not isinstance(signal_names, list | tuple):
             raise checks.wrong("signal_names", "a list of names", signal_names)
         options = self._options(
-            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, mode
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, overwrite, mode
         )
         return self._add(WaitForSignals, name, signals=list(signal_names), **options)
 
@@ -63,9 +67,12 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None = None,
         match_payload: Payload = None,
         correlation_key: str | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for ``approve_workflow``. ``reject_workflow`` fails the run."""
-        options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
+        options = self._options(
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, overwrite
+        )
         return self._add(WaitForApproval, name, signals=[signal_name], **options)
 
     def wait_for_input(
@@ -79,9 +86,12 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None = None,
         match_payload: Payload = None,
         correlation_key: str | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for ``submit_workflow_input``."""
-        options = self._options(result_key, timeout, on_timeout, reminders, match_payload, correlation_key)
+        options = self._options(
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, overwrite
+        )
         return self._add(WaitForInput, name, signals=[signal_name], **options)
 
     def wait_for_decision(
@@ -96,11 +106,12 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None = None,
         match_payload: Payload = None,
         correlation_key: str | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for either answer, and store ``{outcome, signal, data}``."""
         signals = [approve_signal, reject_signal]
         options = self._options(
-            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, "any"
+            result_key, timeout, on_timeout, reminders, match_payload, correlation_key, overwrite, "any"
         )
         return self._add(WaitForDecision, name, signals=signals, **options)
 
@@ -114,7 +125,7 @@ class SignalSteps(BuilderBase):
             raise DefinitionError(message)
         taking = {
             "handler": None if handler is None else self._registry.name_of(handler),
-            "result_key": None if result_key is None else checks.state_key("result_key", result_key),
+            "result_key": None if result_key is None else checks.result_key("result_key", result_key),
         }
         return self._with(signal_handlers={**earlier, name: taking})
 
@@ -126,15 +137,14 @@ class SignalSteps(BuilderBase):
         reminders: Reminders | None,
         match_payload: Payload,
         correlation_key: str | None,
+        overwrite: bool,
         mode: WaitMode | WaitModeName = "all",
     ) -> dict[str, Any]:
         match_payload = records.as_dict(match_payload, only_set=True)
-        if not isinstance(match_payload, Mapping | None) or any(
-            str(key).startswith("_") for key in match_payload or ()
-        ):
-            raise checks.wrong("match_payload", "a dict with no key that starts with '_'", match_payload)
+        if not isinstance(match_payload, Mapping | None) or "_next_step" in (match_payload or ()):
+            raise checks.wrong("match_payload", "a dict without the key '_next_step'", match_payload)
         return {
-            **self._wait_options(mode, result_key, timeout, on_timeout, reminders),
+            **self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite),
             "match_payload": encoded("match_payload", match_payload) if match_payload else None,
             "correlation_key": correlation_key,
         }

@@ -22,11 +22,22 @@ class WorkSteps(BuilderBase):
         """Run ``handler(state)`` and merge the dict that it returns into the state."""
         return self._add(Then, name, handler=self._registry.name_of(handler))
 
-    def parallel(self, handlers: Sequence[HandlerRef | BuilderBase], name: str | None = None) -> Self:
-        """Run the handlers and legs side by side on the same state, and merge their outputs in this order."""
+    def parallel(
+        self,
+        handlers: Sequence[HandlerRef | BuilderBase],
+        name: str | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> Self:
+        """Run the handlers and legs side by side on the same state, and merge their outputs.
+
+        Two that give one key different values fail the run, unless ``overwrite`` lets the later one win.
+        """
         if not isinstance(handlers, list | tuple):
             raise checks.wrong("handlers", "a list of handlers", handlers)
-        return self._add(Parallel, name, branches=[self._branch(one) for one in handlers])
+        return self._add(
+            Parallel, name, branches=[self._branch(one) for one in handlers], overwrite=bool(overwrite)
+        )
 
     def _branch(self, given: HandlerRef | BuilderBase) -> str | Mapping[str, Any]:
         return given._as_child() if isinstance(given, BuilderBase) else self._registry.name_of(given)

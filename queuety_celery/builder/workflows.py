@@ -16,12 +16,18 @@ from .base import BuilderBase, Reminders, TargetRef
 
 
 class WorkflowSteps(BuilderBase):
-    def run_workflow(self, name: str, workflow: BuilderBase, *, compensate: bool = False) -> Self:
+    def run_workflow(self, name: str, workflow: BuilderBase, *, compensate: bool | None = None) -> Self:
         """Run ``workflow`` as a child with this run's state, and merge back what it changed.
 
-        With ``compensate``, undoing this run also undoes a child that has completed.
+        Undoing this run undoes a completed child too, unless the step has a ``compensate_with`` of its own.
+        ``compensate`` decides that whatever the step has.
         """
-        return self._add(RunWorkflow, name, workflow=_as_child(workflow), compensate=bool(compensate))
+        return self._add(
+            RunWorkflow,
+            name,
+            workflow=_as_child(workflow),
+            compensate=None if compensate is None else bool(compensate),
+        )
 
     def start_workflows(
         self,
@@ -63,10 +69,11 @@ class WorkflowSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for the run with this id, or with the id in this state key, to complete."""
         which = _which(workflow if isinstance(workflow, str) else [workflow])
-        options = self._wait_options("all", result_key, timeout, on_timeout, reminders)
+        options = self._wait_options("all", result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, single=True, **which, **options)
 
     def wait_for_workflows(
@@ -80,9 +87,10 @@ class WorkflowSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for runs to complete. ``result_key`` gets ``{str(id): state}``."""
-        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
 
     def wait_for_agents(
@@ -96,9 +104,10 @@ class WorkflowSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """``wait_for_workflows`` with the defaults that fit ``start_agents``."""
-        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
 
     def wait_for_workflow_group(
@@ -112,9 +121,10 @@ class WorkflowSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Wait for the runs that ``start_workflows`` started with this ``group_key``."""
-        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
 
     def wait_for_agent_group(
@@ -128,9 +138,10 @@ class WorkflowSteps(BuilderBase):
         timeout: Seconds | None = None,
         on_timeout: TargetRef | None = None,
         reminders: Reminders | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """``wait_for_workflow_group`` with the defaults that fit ``start_agents``."""
-        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders)
+        options = self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
 
 

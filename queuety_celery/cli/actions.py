@@ -42,19 +42,22 @@ def action(change: Callable[..., int | None]) -> Callable[..., None]:
 @click.command("run")
 @click.argument("template")
 @click.option("--key", help="An idempotency key. If a run has it already, no other starts.")
+@click.option(
+    "--any-payload", is_flag=True, help="Take the run that has the key even if its payload differs."
+)
 @pass_queuety
 @data_options
 @action
-def run_template(queuety: Queuety, template: str, key: str | None, data: Any) -> int:
+def run_template(queuety: Queuety, template: str, key: str | None, any_payload: bool, data: Any) -> int:
     """Start a registered template. The data is its payload."""
     builder = find_template(queuety, template)
-    return (builder if key is None else builder.idempotency_key(key)).dispatch(data)
+    return (builder if key is None else builder.idempotency_key(key, any_payload=any_payload)).dispatch(data)
 
 
 @click.command()
 @click.argument("run")
 @click.argument("name")
-@click.option("--signal-id", help="A second signal with this id is ignored.")
+@click.option("--signal-id", help="A second signal with this name and id is ignored.")
 @pass_queuety
 @data_options
 @action
@@ -67,12 +70,17 @@ def _answer(name: str, text: str) -> click.Command:
     @click.command(name, help=text)
     @click.argument("run")
     @signal_option
+    @click.option(
+        "--gate", help="Its id from status, or its step's name. Needed if there are several, or in a loop."
+    )
     @click.option("--comment", help="Why. It is shown in the timeline.")
     @pass_queuety
     @data_options
     @action
-    def answer(queuety: Queuety, run: int, signal: str | None, comment: str | None, data: Any) -> None:
-        Admin(queuety).answer(run, name, data, signal, None, comment)
+    def answer(
+        queuety: Queuety, run: int, signal: str | None, gate: str | None, comment: str | None, data: Any
+    ) -> None:
+        Admin(queuety).answer(run, name, data, signal, gate, comment)
 
     return answer
 
@@ -110,8 +118,8 @@ def replay(queuety: Queuety, file: str) -> int:
 COMMANDS = [
     run_template,
     signal,
-    _answer("approve", "Approve at the run's current or next gate."),
-    _answer("reject", "Reject at the run's current or next gate."),
+    _answer("approve", "Approve at one gate of a run."),
+    _answer("reject", "Reject at one gate of a run."),
     _answer("input", "Give a run the input that it waits for."),
     _plain("pause", Queuety.pause_workflow, "Let work in flight finish, and start no more."),
     _plain("resume", Queuety.resume_workflow, "Let a paused run go on."),

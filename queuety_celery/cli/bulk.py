@@ -1,5 +1,7 @@
 """``retry``, ``retry-compensation`` and ``cancel``: on one run, or on all that a filter finds."""
 
+from contextlib import closing
+
 import click
 
 from .. import bulk
@@ -25,10 +27,20 @@ def _command(operation: Operation) -> click.Command:
     @yes_option
     @json_option
     def command(
-        queuety: Queuety, run: str | None, wanted: Filter, dry_run: bool, yes: bool, as_json: bool
+        queuety: Queuety,
+        run: str | None,
+        wanted: Filter,
+        dry_run: bool,
+        yes: bool,
+        as_json: bool,
+        **options: bool,
     ) -> None:
         if (run is None) == (wanted == Filter()):
             raise click.UsageError("Give either RUN or a filter, such as --name checkout --status failed.")
+        if run is None and options.get("held"):
+            raise click.UsageError(
+                "--held goes with one RUN, because each step in doubt needs its own decision."
+            )
         if run is None:
             _on_filter(queuety, operation, wanted, dry_run=dry_run, yes=yes, as_json=as_json)
         elif dry_run:
@@ -36,9 +48,13 @@ def _command(operation: Operation) -> click.Command:
         else:
             run_id = find_run(queuety, run)
             with as_operator():
-                getattr(queuety, operation.method)(run_id)
+                getattr(queuety, operation.method)(run_id, **options)
             print_status(queuety, run_id, as_json)
 
+    if operation.method == "retry_compensation":
+        command.params.append(
+            click.Option(["--held"], is_flag=True, help="Also run those whose step is in doubt.")
+        )
     return command
 
 
@@ -66,8 +82,11 @@ def _on_filter(
     if not yes:
         confirm(f"{operation.verb.capitalize()} {everything}?")
     try:
-        with as_operator(), output.progress_bar() as bar:
-            applying = bulk.apply(queuety, operation, wanted, report)
+        with (
+            as_operator(),
+            output.progress_bar() as bar,
+            closing(bulk.apply(queuety, operation, wanted, report)) as applying,
+        ):
             for _ in bar.track(applying, len(ids), description=operation.name):
                 pass
     finally:  # after Ctrl-C or an outage, the operator most needs to know how far it got

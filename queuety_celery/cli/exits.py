@@ -9,7 +9,13 @@ from enum import IntEnum
 import click
 from sqlalchemy.exc import DBAPIError
 
-from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, WorkflowNotFound
+from ..errors import (
+    DatabaseUnavailable,
+    IdempotencyConflict,
+    InvalidTransition,
+    QueuetyError,
+    WorkflowNotFound,
+)
 from .output import printable
 
 
@@ -28,11 +34,14 @@ class Exit(IntEnum):
 _CODES = {
     WorkflowNotFound: Exit.NOT_FOUND,
     InvalidTransition: Exit.REFUSED,
+    IdempotencyConflict: Exit.REFUSED,
     DatabaseUnavailable: Exit.DATABASE_DOWN,
 }
 # The library's remedies are for callers in Python.
 _SPELLINGS = {
     "with signal_name=, or use signal()": "with --signal, or use the signal command",
+    'Pass gate= with the id from wait_details["gate_id"]': "Pass --gate with the id that status shows",
+    "any_payload=True": "--any-payload",
     "Put it in data=": "Put it in --data",
     "what export_workflow() returned": "what the export command wrote",
 }

@@ -50,4 +50,14 @@ def upgrade(queuety: Queuety, run: int, template: str | None, reason: str | None
     queuety.upgrade_workflow(run, find_template(queuety, name), reason=reason)
 
 
-COMMANDS = [update_state, skip_step, upgrade]
+@click.command("dismiss-compensation")
+@click.argument("run")
+@click.option("--reason", required=True, help="How it was settled. It is shown in the timeline.")
+@pass_queuety
+@action
+def dismiss_compensation(queuety: Queuety, run: int, reason: str) -> None:
+    """Record that what a run still owes has been settled by hand."""
+    queuety.dismiss_compensation(run, reason=reason)
+
+
+COMMANDS = [update_state, skip_step, upgrade, dismiss_compensation]

@@ -38,7 +38,7 @@ def purge(queuety: Queuety, older_than: timedelta, dry_run: bool, yes: bool, as_
     cutoff = datetime.now(timezone.utc) - older_than
     if not (yes or dry_run):
         output.note(
-            f"In {database}, purged runs cannot be retried or undone, and their keys can be used again."
+            f"In {database}, purged runs cannot be retried. Those that still owe a compensation stay."
         )
         confirm(f"Delete the completed, failed and cancelled runs that ended before {output.moment(cutoff)}?")
     deleted = 0

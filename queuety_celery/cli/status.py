@@ -47,7 +47,9 @@ def status_fields(run: WorkflowState, reader: RunReader, *, full: bool) -> dict[
     most = None if full else _MOST_CHARACTERS
     step = run.current_step_name and f"{run.current_step_name} ({run.current_step + 1} of {run.total_steps})"
     expected, jobs, explanation = expected_data(reader.view), reader.jobs(MOST_JOBS), reader.explain()
-    commands = _next_commands(run, explanation, jobs, needs_data=bool(expected))
+    commands = _next_commands(
+        run, explanation, jobs, needs_data=bool(expected), is_in_doubt=reader.is_in_doubt
+    )
     deadline = None if run.finished_at else run.budget["deadline"]
     return {
         "run": f"{run.workflow_id} ({run.name})",
@@ -127,14 +129,24 @@ def _job_lines(job: JobSummary, most: int | None) -> Iterator[str]:
 
 
 def _next_commands(
-    run: WorkflowState, explanation: Explanation, jobs: Sequence[JobSummary], *, needs_data: bool
+    run: WorkflowState,
+    explanation: Explanation,
+    jobs: Sequence[JobSummary],
+    *,
+    needs_data: bool,
+    is_in_doubt: bool,
 ) -> Iterator[tuple[str, str]]:
     run_id, actions = run.workflow_id, explanation.actions
     remaining = (run.wait_details or {}).get("remaining")
     if run.error or any(job.error for job in jobs):
         yield f"timeline {run_id} --full", "see the tracebacks"
-    if "retry_compensation" in actions:
+    gate = f" --gate {run.wait_details['gate_id']}" if run.wait_type == "signal" and run.wait_details else ""
+    if "retry_compensation" in actions and is_in_doubt:
+        yield f"retry-compensation {run_id} --held", "if the step did have its effect"
+    elif "retry_compensation" in actions:
         yield f"retry-compensation {run_id}", "once the cause is mended"
+    if "dismiss_compensation" in actions:
+        yield f"dismiss-compensation {run_id} --reason TEXT", "once nothing is owed"
     if "retry_workflow" in actions:
         yield f"retry {run_id}", "go on from this step"
     if "cancel_workflow" in actions and run.finished_at:
@@ -142,13 +154,13 @@ def _next_commands(
     elif "resume_workflow" in actions:
         yield f"resume {run_id}", "let it go on"
     elif "approve_workflow" in actions:
-        yield f"approve {run_id}", f"or: reject {run_id}"
+        yield f"approve {run_id}{gate}", f"or: reject {run_id}{gate}"
     elif "submit_workflow_input" in actions:
-        yield f"input {run_id} --data JSON", "give it the answer"
+        yield f"input {run_id}{gate} --data JSON", "give it the answer"
     elif "signal" in actions and remaining:
         name = shlex.quote(remaining[0])
         # Unlike `signal`, `input` fills in the expected data, even a UUID, which JSON cannot spell.
-        command = f"input {run_id} --signal {name}" if needs_data else f"signal {run_id} {name}"
+        command = f"input {run_id}{gate} --signal {name}" if needs_data else f"signal {run_id} {name}"
         yield command, "if it really happened"
     elif run.wait_type == "workflow" and remaining:
         yield f"status {remaining[0]}", "see the run that it waits for"

@@ -116,17 +116,24 @@ class Queuety(Reading, Signalling, Managing, Mending):
         payload: Payload = None,
         *,
         idempotency_key: str | None = None,
+        any_payload: bool = False,
         connection: Any = None,
         headers: Headers = None,
     ) -> int:
         """Dispatch the template with this name."""
-        return self._template(name, idempotency_key).dispatch(payload, connection=connection, headers=headers)
+        return self._template(name, idempotency_key, any_payload).dispatch(
+            payload, connection=connection, headers=headers
+        )
 
-    def _template(self, name: str, idempotency_key: str | None) -> WorkflowBuilder:
+    def _template(self, name: str, idempotency_key: str | None, any_payload: bool) -> WorkflowBuilder:
         if name not in self._templates:
             raise DefinitionError(
                 f"No template is named {name!r}. Register it with queuety.register_workflow(builder). "
                 f"Registered: {', '.join(sorted(self._templates)) or 'none'}."
             )
         template = self._templates[name]
-        return template if idempotency_key is None else template.idempotency_key(idempotency_key)
+        return (
+            template
+            if idempotency_key is None
+            else template.idempotency_key(idempotency_key, any_payload=any_payload)
+        )

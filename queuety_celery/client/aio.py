@@ -70,7 +70,7 @@ def _as_coroutine(
 class AsyncQueuety:
     """Each method takes the same arguments as its namesake on ``Queuety``."""
 
-    def __init__(self, client: Client, template: Callable[[str, str | None], WorkflowBuilder]) -> None:
+    def __init__(self, client: Client, template: Callable[[str, str | None, bool], WorkflowBuilder]) -> None:
         self._client = client
         self._template = template
         self._watchers: dict[object, Watcher] = {}
@@ -96,6 +96,7 @@ class AsyncQueuety:
     retry_workflow = _as_coroutine(Managing.retry_workflow)
     cancel_workflow = _as_coroutine(Managing.cancel_workflow)
     retry_compensation = _as_coroutine(Managing.retry_compensation)
+    dismiss_compensation = _as_coroutine(Managing.dismiss_compensation)
     rewind_workflow = _as_coroutine(Managing.rewind_workflow)
     fork_workflow = _as_coroutine(Managing.fork_workflow)
     export_workflow = _as_coroutine(Managing.export_workflow)
@@ -125,12 +126,15 @@ class AsyncQueuety:
         payloads: Iterable[Payload],
         *,
         keys: Iterable[str | None] | None = None,
+        any_payload: bool = False,
         connection: Any = None,
         headers: Headers = None,
     ) -> list[int]:
         """As ``flow.dispatch_many``."""
         dispatch = _builder(flow).dispatch_many
-        return await _call(dispatch, payloads, keys=keys, connection=connection, headers=headers)
+        return await _call(
+            dispatch, payloads, keys=keys, any_payload=any_payload, connection=connection, headers=headers
+        )
 
     async def run_workflow(
         self,
@@ -138,11 +142,12 @@ class AsyncQueuety:
         payload: Payload = None,
         *,
         idempotency_key: str | None = None,
+        any_payload: bool = False,
         connection: Any = None,
         headers: Headers = None,
     ) -> int:
         """Dispatch the template with this name."""
-        flow = self._template(name, idempotency_key)
+        flow = self._template(name, idempotency_key, any_payload)
         return await self.dispatch(flow, payload, connection=connection, headers=headers)
 
     async def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:

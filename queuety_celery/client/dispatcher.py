@@ -1,16 +1,17 @@
 """What a builder's ``dispatch`` does: check the payloads, gather the headers, and store the runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from .. import tracing
 from ..builder.base import Headers, Key, Keys, Payload
-from ..definition import Debounce, Definition
+from ..definition import Debounce, Definition, IdempotencyKey
 from ..engine import launch, limits
 from ..errors import InvalidPayload
 from ..operations import dispatching
 from ..values import codec, headers, records
-from ..values.state import Entries, public_entries, size_of
+from ..values.state import Entries, entries_of, size_of
 from .base import Client
 
 
@@ -21,23 +22,46 @@ class Dispatcher:
         self._state = state
 
     def one(self, definition: Definition, payload: Payload, key: Key, given: Headers, db: Any) -> int:
-        routes, entries = self._checked_routes(definition), self._entries(definition, payload, "payload")
-        stored = self._headers(definition, given)
-        new = launch.Launch(definition, entries, routes, stored, key if isinstance(key, str) else None)
+        routes, stored = self._checked_routes(definition), self._headers(definition, given)
+        new = self._launch(
+            definition, payload, "payload", routes, stored, key if isinstance(key, IdempotencyKey) else None
+        )
         debounce = key if isinstance(key, Debounce) else None
         return self._client._write(lambda tx: dispatching.dispatch(tx, new, debounce), db)
 
     def many(
-        self, definition: Definition, payloads: Sequence[Payload], keys: Keys, given: Headers, db: Any
+        self, definition: Definition, payloads: Iterable[Payload], keys: Keys, given: Headers, db: Any
     ) -> list[int]:
         routes, stored = self._checked_routes(definition), self._headers(definition, given)
-        launches = []
-        for index, (payload, key) in enumerate(zip(payloads, keys, strict=True)):
-            entries = self._entries(definition, payload, f"payloads[{index}]")
-            launches.append(launch.Launch(definition, entries, routes, stored, key))
+        each_key, launches, key_count = iter(keys or ()), [], 0
+        for index, payload in enumerate(payloads):
+            key = list(islice(each_key, 1))
+            key_count += len(key)
+            launches.append(self._launch(definition, payload, f"payloads[{index}]", routes, stored, *key))
+        if keys is not None and (key_count := key_count + sum(1 for _ in each_key)) != len(launches):
+            raise InvalidPayload(
+                f"There are {len(launches):,} payloads and {key_count:,} keys. Give one for each."
+            )
         if not launches:
             return []
         return self._client._write(lambda tx: dispatching.dispatch_all(tx, launches), db)
+
+    def _launch(
+        self,
+        definition: Definition,
+        payload: Payload,
+        what: str,
+        routes: dict[str, dict[str, Any]],
+        run_headers: str,
+        key: IdempotencyKey | None = None,
+    ) -> launch.Launch:
+        entries = self._entries(definition, payload, what)
+        new = launch.Launch(definition, entries, routes, run_headers, key.text if key else None)
+        if type(payload) is not dict:
+            new.replaceable = records.defaulted_keys(payload)
+        if key:
+            new.payload_digest, new.takes_any_payload = codec.digest_as_given(payload or {}), key.any_payload
+        return new
 
     def _checked_routes(self, definition: Definition) -> dict[str, dict[str, Any]]:
         client = self._client
@@ -55,7 +79,7 @@ class Dispatcher:
         return headers.encode(every) if every else headers.NONE
 
     def _entries(self, definition: Definition, payload: Payload, what: str) -> Entries:
-        entries, named = public_entries(payload, what), "The payload" if what == "payload" else what
+        entries, named = entries_of(payload, what), "The payload" if what == "payload" else what
         if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
             raise InvalidPayload(f"{named} takes {size:,} bytes, and max_state_bytes is {limit:,}.")
         if self._state is not None:

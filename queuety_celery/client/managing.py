@@ -6,7 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from ..engine import artifacts
-from ..operations import control, export, overrides, purge, replaying, rewinding
+from ..errors import InvalidPayload
+from ..operations import control, dismissing, erasing, export, overrides, purge, replaying, rewinding
+from ..values import checks
 from ..values.checks import Seconds
 from .base import Client, as_run_id
 
@@ -34,9 +36,20 @@ class Managing(Client):
         """Stop the run and undo its completed steps, newest first."""
         self._change(id, control.cancel, connection)
 
-    def retry_compensation(self, id: int, *, connection: Any = None) -> None:
-        """Run again the compensations and hooks that were out of attempts."""
-        self._change(id, control.retry_compensation, connection)
+    def retry_compensation(self, id: int, *, held: bool = False, connection: Any = None) -> None:
+        """Run again the compensations and hooks that were out of attempts.
+
+        With ``held``, also run those that are held because their step is in doubt.
+        """
+        self._change(id, lambda change: control.retry_compensation(change, held=bool(held)), connection)
+
+    def dismiss_compensation(self, id: int, *, reason: str) -> None:
+        """Record that a person has settled the compensations that are held or have failed.
+
+        For a failed run whose compensations never began, it gives them all up, and the run cannot be retried.
+        """
+        why = checks.key("reason", reason.strip() if isinstance(reason, str) else reason, InvalidPayload)
+        self._change(id, lambda change: dismissing.dismiss(change, why))
 
     def rewind_workflow(self, id: int, to_step: int | str, *, connection: Any = None) -> None:
         """Restore the state after ``to_step``, and go on from the next step. Nothing is undone."""
@@ -57,8 +70,8 @@ class Managing(Client):
         return self._write(lambda tx: replaying.replay(tx, run), connection, repeatable=False)
 
     def delete_workflow(self, id: int) -> None:
-        """Erase a finished run, with its legs and its ``run_workflow`` children."""
-        purge.delete_tree(self._engine, as_run_id(id))
+        """Erase a finished run with its legs and ``run_workflow`` children, and free its key."""
+        erasing.delete_tree(self._engine, as_run_id(id))
 
     def purge(self, older_than: Seconds | datetime) -> int:
         """Delete the runs that finished longer ago than this, or before this moment. Returns how many."""

@@ -7,9 +7,8 @@ from ..builder.base import Payload
 from ..engine import launch, limits
 from ..errors import InvalidPayload
 from ..operations import mending, upgrading
-from ..steps.outcomes import Advance
 from ..values import checks, records
-from ..values.state import public_entries
+from ..values.state import entries_of
 from .base import Client
 
 
@@ -20,16 +19,19 @@ class Mending(Client):
         """Merge ``values`` into the state of a run that is paused, failed, waiting or in a delay."""
         if isinstance(remove, str) or not isinstance(remove, Iterable):
             raise checks.wrong("remove", "a list of state keys", remove, InvalidPayload)
-        entries = public_entries(records.as_dict(values, only_set=True), "values")
+        entries = entries_of(records.as_dict(values, only_set=True), "values")
         keys, why = list(dict.fromkeys(remove)), _checked(reason)
         if both := entries.keys() & set(keys):
             raise InvalidPayload(f"The key {min(both)!r} is both set and removed. Leave it out of one.")
         self._change(id, lambda change: mending.update_state(change, entries, keys, why))
 
     def skip_step(self, id: int, output: Payload = None, *, reason: str | None = None) -> None:
-        """Go on as if the current step had returned ``output``."""
-        outcome, why = Advance.returning(output), _checked(reason)
-        self._change(id, lambda change: mending.skip_step(change, outcome, why))
+        """Go on as if the current step had returned ``output``. With one, the step counts as completed.
+
+        If the run failed in a signal's handler, this discards that signal instead.
+        """
+        why = _checked(reason)
+        self._change(id, lambda change: mending.skip_step(change, output, why))
 
     def upgrade_workflow(self, id: int, workflow: WorkflowBuilder, *, reason: str | None = None) -> None:
         """Move the run to another definition, at the step with the same name."""

@@ -14,7 +14,7 @@ class Signalling(Client):
     def signal(
         self, id: int, name: str, data: Any = None, *, signal_id: str | None = None, connection: Any = None
     ) -> None:
-        """Store a signal for the run's current or later waits. A repeated ``signal_id`` is ignored."""
+        """Store a signal for current or later waits. One with the same name and ``signal_id`` is ignored."""
         new = NewSignal.of(checks.name("A signal's name", name, InvalidPayload), data, signal_id)
         self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
 
@@ -51,7 +51,11 @@ class Signalling(Client):
         signal_id: str | None = None,
         connection: Any = None,
     ) -> None:
-        """With ``gate``, from ``wait_details["gate_id"]``, it answers that one visit or raises."""
+        """Answer one visit to one gate, or raise ``InvalidTransition``.
+
+        ``gate`` is an id from ``wait_details["gate_id"]``, or the name of a step that is in no loop. It can
+        be left out if the workflow has only one such gate.
+        """
         self._answer(id, NewSignal.of(signal_name, data, signal_id, "approve", gate), connection)
 
     def reject_workflow(

@@ -35,6 +35,12 @@ ACTIONS = {
     "retry-compensation": Action(
         "Retry compensation", "Retrying the compensations that failed.", "retry_compensation"
     ),
+    "run-held": Action(
+        "Run the held compensation",
+        "Running the compensations that were held.",
+        "retry_compensation",
+        "Do this if the step did have its effect, or if its compensation is harmless either way.",
+    ),
     "resume": Action("Resume", "Resumed.", "resume_workflow"),
     "pause": Action("Pause", "Paused.", "pause_workflow"),
     "cancel": Action(
@@ -45,12 +51,14 @@ ACTIONS = {
     ),
     "update-state": Action("Change the state", "The state was changed.", "update_state"),
     "skip-step": Action("Skip the step", "The step was skipped.", "skip_step"),
+    "dismiss-compensation": Action("Dismiss the compensation", "Dismissed.", "dismiss_compensation"),
     "upgrade": Action("Upgrade the definition", "Upgraded.", "upgrade_workflow"),
 }
 
 
-def offered(explanation: Explanation) -> dict[str, Action]:
-    buttons = {name: action for name, action in ACTIONS.items() if name not in mending.FORMS}
+def offered(explanation: Explanation, *, is_in_doubt: bool) -> dict[str, Action]:
+    hidden = [*mending.FORMS, *([] if is_in_doubt else ["run-held"])]
+    buttons = {name: action for name, action in ACTIONS.items() if name not in hidden}
     return {name: action for name, action in buttons.items() if action.method in explanation.actions}
 
 
@@ -66,5 +74,7 @@ def perform(queuety: Queuety, run_id: int, name: str, form: Mapping[str, str]) -
         Admin(queuety).answer(run_id, name, None, None, f"{run_id}-{visit}", checked)
     elif name in mending.FORMS:
         mending.FORMS[name](queuety, run_id, form)
+    elif name == "run-held":
+        queuety.retry_compensation(run_id, held=True)
     else:
         getattr(queuety, action.method)(run_id)

@@ -1,6 +1,7 @@
 """Retrying or cancelling what the list's filters find: a preview first, and then the progress."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -50,11 +51,12 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """Does the work, and says now and then how many runs it has been through."""
-        for done in range(0, len(self.report.matched), 10):
-            yield done
-            try:
-                with acting_as(self._actor):
-                    list(islice(self._work, 10))
-            except QueuetyError as error:  # the page has begun, so it must say this itself
-                self.problem = str(error)
-                return
+        with closing(self._work):
+            for done in range(0, len(self.report.matched), 10):
+                yield done
+                try:
+                    with acting_as(self._actor):
+                        list(islice(self._work, 10))
+                except QueuetyError as error:  # the page has begun, so it must say this itself
+                    self.problem = str(error)
+                    return

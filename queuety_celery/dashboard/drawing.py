@@ -27,7 +27,13 @@ _BOX_WIDTH, _END_HEIGHT, _PART_HEIGHT, _BAR_HEIGHT, _GAP, _LANE = 290, 26, 24, 1
 _MOST_LANES = 4
 _LINE = 15
 # A step that completed several times takes the first of these that any of its passes has.
-_UNDO_STATES = {"failed": "undo_failed", "running": "undoing", "done": "undone"}
+_UNDO_STATES = {
+    "held": "in_doubt",
+    "unsure": "in_doubt",
+    "failed": "undo_failed",
+    "running": "undoing",
+    "done": "undone",
+}
 # How a step ends that neither times out nor fails.
 _ORDINARY = {"completed", "skipped", "interrupted"}
 _KINDS = {"then": "", "workflows": "wait for runs", "run_workflow": "child", "start_workflows": "start"}

@@ -14,12 +14,15 @@ from ..values import codec
 
 def offered(admin: Admin, run: RunReader) -> list[str]:
     """Whether a handler is in flight is known only under the run's lock, so that is left to the refusal."""
-    if run.is_undone or not (run.is_live or run.status is WorkflowStatus.FAILED):
-        return []
+    is_failed = run.status is WorkflowStatus.FAILED and not run.is_undone
+    may_dismiss = run.compensation == "failed" or (is_failed and run.is_over) or run.is_exported
+    if not (run.is_live or is_failed):
+        return ["dismiss-compensation"] if may_dismiss else []
     fits = {
         "update-state": run.status is not WorkflowStatus.RUNNING or run.is_in_delay,
         "skip-step": run.step < len(run.definition.steps),
         "upgrade": bool(admin.templates),
+        "dismiss-compensation": may_dismiss,
     }
     return [name for name, does in fits.items() if does]
 
@@ -32,7 +35,9 @@ def update_state(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None
 
 
 def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
-    queuety.skip_step(run_id, _object(form, "output") or None, reason=_reason(form))
+    queuety.skip_step(
+        run_id, _object(form, "output") if form.get("output", "").strip() else None, reason=_reason(form)
+    )
 
 
 def upgrade(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
@@ -42,7 +47,16 @@ def upgrade(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
     queuety.upgrade_workflow(run_id, template, reason=_reason(form))
 
 
-FORMS = {"update-state": update_state, "skip-step": skip_step, "upgrade": upgrade}
+def dismiss_compensation(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
+    queuety.dismiss_compensation(run_id, reason=_reason(form))
+
+
+FORMS = {
+    "update-state": update_state,
+    "skip-step": skip_step,
+    "upgrade": upgrade,
+    "dismiss-compensation": dismiss_compensation,
+}
 
 
 def _reason(form: Mapping[str, str]) -> str:

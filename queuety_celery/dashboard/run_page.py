@@ -43,7 +43,7 @@ def read(inspector: Inspector, run_id: int) -> dict[str, Any]:
         "now": run.now,
         "diagnosis": diagnosis,
         "tone": "waiting" if tone == "good" and any(fan.failed for fan in fans.values()) else tone,
-        "actions": actions.offered(diagnosis.explanation),
+        "actions": actions.offered(diagnosis.explanation, is_in_doubt=run.is_in_doubt),
         "drawing": drawing.draw(run, taken, undos, fans, whole=whole),
         "fan_outs": list(fans.values()),
         "failures_per_page": fan_outs.PAGE,

@@ -9,8 +9,9 @@ import msgspec
 from ..errors import InvalidPayload
 from ..failure import Failure, FailureKind
 from ..model import ACTIVE, WorkflowStatus
-from ..steps import outcomes
+from ..steps import merges, outcomes
 from ..steps.outcomes import Advance, Outcome
+from ..steps.signals import WaitForSignal
 from ..store.db.packets import PacketTooLarge
 from ..store.queries import events, links
 from ..store.tables.job import FollowUpJob
@@ -180,8 +181,10 @@ def _complete(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:
         run.visit.late = outcome
         change.record("step_finished_late", output=outcome.output, **facts)
         return
-    if change.step.compensation and (change.step.partial or not outcome.timed_out):
-        owed.step(change, outcome.output)
+    if outcome.timed_out:
+        owed.unfinished_step(change)
+    elif change.step.compensation:
+        owed.completed_step(change, outcome)
     if run.visit.child:
         children.leave_behind(change)
     _move_on(change, "step_timed_out" if outcome.timed_out else "step_completed", outcome, facts)
@@ -204,7 +207,12 @@ def _move_on(change: Change, event: str, outcome: Advance, facts: dict[str, Any]
         state = state.without(pruned or ())
         run.usage.written = budgets.recent_writes(change, run.usage.written, output)
     history = {events.VISIT: run.visit.number, "goto": outcome.goto, "groups": dict(run.groups) or None}
-    change.record(event, output=output, pruned=pruned, **history, **facts)
+    change.record(
+        event, output=output, pruned=pruned, replaceable=outcome.replaceable or None, **history, **facts
+    )
+    if run.replaceable or outcome.replaceable:
+        keys = merges.replaceable_after(run.replaceable, run.entries, output, outcome.replaceable)
+        run.replaceable = [key for key in keys if key in state]
     run.entries = state.entries
     run.usage.transitions += 1
     if run.family.is_leg:
@@ -238,6 +246,8 @@ def move_to(change: Change, index: int) -> None:
         fan_out.stop(change)
     if run.visit.wait:
         wait.stop(change, run.visit.wait)
+    if run.visit.has_started and not change.past_last_step and isinstance(change.step, WaitForSignal):
+        wait.close_gate(change)
     if run.status in ACTIVE:
         run.status = WorkflowStatus.RUNNING
     run.step, run.visit = index, Visit(run.visit.number + 1)
@@ -254,5 +264,8 @@ def follow_up(change: Change, job: FollowUpJob) -> None:
     elif run.status in ACTIVE:
         queueing.release_parked(change)
     if job.retries_compensation:
-        compensation.reopen(change)
+        compensation.reopen(change, held=job.runs_held)
+    while run.unreported:
+        step_name, message, report = run.unreported.pop(0)
+        change.log_error(step_name, "%s", message, report=report)
     proceed(change)

@@ -8,21 +8,24 @@ all of them or none.
 from collections.abc import Iterable
 from uuid import UUID, uuid5
 
+import msgspec
+
 from ..definition import Definition
 from ..errors import InvalidPayload
+from ..failure import IN_DOUBT, Failure, FailureKind
 from ..model import WorkflowStatus
-from ..store.queries import links, runs
-from ..store.queries.links import Link, LinkStatus
+from ..steps.base import Branch
+from ..store.queries import branches, links, runs
+from ..store.queries.links import BEING_UNDONE, STANDING, Link, LinkStatus
+from ..store.tables.run import Run
 from ..values import codec
 from ..values.state import Entries, State, long_digests, size_of
-from . import ending, limits, owed, wakeups
+from . import ending, limits, owed, strays, wakeups
 from .launch import Launch
 from .transaction import Change
 
 _MOST_UNDONE_AT_ONCE = 100
 _ERRORS_SHOWN = 10
-_BEING_UNDONE = (LinkStatus.TO_UNDO, LinkStatus.UNDOING)
-_STANDING = (LinkStatus.OPEN, LinkStatus.COUNTED, LinkStatus.FAILED)
 
 
 def start_independent(
@@ -34,6 +37,9 @@ def start_independent(
     # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
     uid = uuid5(UUID(run.uid), f"child {run.usage.started_workflows}").hex
     new = Launch(definition, payload, routes, run.headers, uid=uid, parent_id=run.id)
+    new.replaceable = [
+        key for key in run.replaceable if key in payload and payload[key] == run.entries.get(key)
+    ]
     new.long_texts |= parent.fetch_all(long_digests(payload))
     _, child = new.create(parent.tx, parent.clock)
     assert child is not None
@@ -76,12 +82,12 @@ def check_payload(parent: Change, definition: Definition, payload: Entries, inde
 def link_of_step(parent: Change) -> Link:
     """The link to the child of the current step."""
     run = parent.run
-    return links.read(parent.db, run.id, run.visit.number, run.child_id or 0)
+    return links.read(parent.db, run.id, run.visit.number, run.visit.child or 0)
 
 
 def changes_of(parent: Change, child: Change) -> State:
     """The state of the current step's child, less what it started with if the parent's has changed since."""
-    first = (parent.run.visit.child and parent.run.visit.child.first_state) or {}
+    first = parent.run.visit.began_with or {}
     return child.state.without([key for key, entry in child.run.entries.items() if entry == first.get(key)])
 
 
@@ -100,14 +106,51 @@ def stop(parent: Change) -> None:
         for link in links.having(parent.db, run.id, LinkStatus.OPEN, run.visit.number):
             # A child that has completed is not stopped. Its step has completed with it.
             status = parent.tx.lock(link.target_id).run.status
-            if link.target_id != run.child_id or status is not WorkflowStatus.COMPLETED:
+            if link.target_id != run.visit.child or status is not WorkflowStatus.COMPLETED:
                 _undo(parent, link)
 
 
 def undo_uncounted(parent: Change) -> None:
     """Undo the legs that a fan-out goes on without. The step does not wait for that."""
+    if parent.step.compensation:
+        _note_late_legs(parent)
     stop(parent)
     _mark_to_undo(parent, parent.run.visit.number, [LinkStatus.FAILED])
+
+
+def _note_late_legs(parent: Change) -> None:
+    """One that has completed, and has no compensation of its own, is left to that of the step."""
+    run = parent.run
+    for link in links.having(parent.db, run.id, LinkStatus.OPEN, run.visit.number):
+        leg = parent.tx.lock(link.target_id)
+        is_left = leg.run.status is WorkflowStatus.COMPLETED and not owed.anything(leg)
+        if is_left and isinstance(output := result_of_leg(parent, leg), str):
+            (item,) = branches.items(parent.db, run.id, range(link.position, link.position + 1)).values()
+            strays.note_late(parent, link.visit, parent.step.name, Branch(link.position, item, output, None))
+
+
+def result_of_leg(parent: Change, leg: Change) -> str | Failure:
+    """The encoded output of a leg that has ended, or its failure."""
+    run, state = leg.run, leg.state
+    if run.status is WorkflowStatus.FAILED and run.failure:
+        return msgspec.structs.replace(run.failure, is_passed_on=True, in_signal=False)
+    if run.status is not WorkflowStatus.COMPLETED:
+        return Failure(FailureKind.CHILD_FAILED, f"the leg {run.id} was cancelled")
+    try:
+        returned = {key: state.get(key) for key in run.family.returned if key in state}
+        return parent.fan_step.branch_output(returned, returned)
+    except InvalidPayload as error:
+        return Failure.of(error)
+
+
+def inherit_doubt(parent: Change, link: Link, child: Change) -> None:
+    """What a child or a leg cannot undo by itself puts its parent's step in doubt."""
+    if (doubt := owed.doubt_left_to_parent(child)) is None:
+        return
+    if child.run.family.is_leg:
+        strays.note_doubt(parent, link.visit, range(link.position, link.position + 1), doubt)
+    elif link.visit == parent.run.visit.number:
+        parent.run.visit.note_doubt(doubt)
 
 
 def undo_back_to(parent: Change, visit: int) -> bool:
@@ -119,13 +162,13 @@ def undo_back_to(parent: Change, visit: int) -> bool:
     if not (run.undo.has_children or run.visit.child):
         return True
     begins = run.undo.has_begun or (run.live and run.visit.exit is not None)
-    while found := links.newest_visits(parent.db, run.id, (*_BEING_UNDONE, *(_STANDING if begins else ()))):
+    while found := links.newest_visits(parent.db, run.id, (*BEING_UNDONE, *(STANDING if begins else ()))):
         newest = max(found.values())
         if newest < visit:
             break
-        if not any(found.get(status) == newest for status in _STANDING):
+        if not any(found.get(status) == newest for status in STANDING):
             return False
-        _mark_to_undo(parent, newest, _STANDING)
+        _mark_to_undo(parent, newest, STANDING)
     return True
 
 
@@ -154,15 +197,22 @@ def _undo(parent: Change, link: Link) -> None:
     if child.run.status is not WorkflowStatus.CANCELLED:
         ending.cancel(child)
         child.proceed_soon()
-    note_undoing(link, child)
+    note_undoing(parent, link, child)
 
 
-def note_undoing(link: Link, child: Change) -> None:
+def note_undoing(parent: Change, link: Link, child: Change) -> None:
     if child.run.compensation == "running":
         status = LinkStatus.UNDOING
     else:
         status = LinkStatus.STUCK if owed.is_stuck(child) else LinkStatus.UNDONE
+        inherit_doubt(parent, link, child)
     links.set_status(child.tx.db, link, status)
+    if (
+        link.status is LinkStatus.STUCK
+        and status is not LinkStatus.STUCK
+        and parent.run.compensation == "failed"
+    ):
+        parent.run.compensation = "running"  # the child was retried or dismissed by its own id
 
 
 def undo_errors(parent: Change, visit: int | None = None) -> list[str]:
@@ -171,7 +221,12 @@ def undo_errors(parent: Change, visit: int | None = None) -> list[str]:
         return []
     stuck = links.having(parent.db, parent.run.id, LinkStatus.STUCK, visit, most=_ERRORS_SHOWN)
     found = runs.without_state(parent.db, [link.target_id for link in stuck])
-    return [f"In the child workflow {child.id}: {child.undo.error}" for child in found.values()]
+    return [_in_child(child) for child in found.values()]
+
+
+def _in_child(child: Run) -> str:
+    start = IN_DOUBT if child.undo.is_in_doubt else ""
+    return f"{start}In the child workflow {child.id}: {str(child.undo.error).removeprefix(start)}"
 
 
 def is_any_working(parent: Change) -> bool:

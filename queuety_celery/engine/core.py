@@ -95,6 +95,8 @@ class Engine:
 def _move_runs(tx: Transaction) -> None:
     """Take each run that the transaction has touched as far as it goes. That may touch further runs."""
     for change in tx.changes.values():
+        if change.run.has_lost_slots and not tx.borrowed:
+            starting.ask_for_lost_slots(change)
         if change.run.visit.exit:  # any job that ended may be the last that it was waiting for
             change.proceed_soon()
     seen = 0

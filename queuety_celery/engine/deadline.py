@@ -15,7 +15,8 @@ def start(change: Change, since: int | None = None) -> None:
 
 
 def has_passed(run: Run, now: int) -> bool:
-    return run.deadline_at is not None and now >= run.deadline_at and run.live
+    """That of an exported run waits for a resume, or it could undo what the run's copy relies on."""
+    return run.deadline_at is not None and now >= run.deadline_at and run.live and not run.is_exported
 
 
 def enforce(change: Change) -> None:

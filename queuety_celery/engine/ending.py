@@ -43,6 +43,11 @@ def cancel(change: Change) -> None:
         owed.hook(change, "on_cancel", handler, at_once=False)
 
 
+def retire(change: Change) -> None:
+    """Stop a run whose copy goes on in its place, and undoes its steps if anything does."""
+    _end(change, WorkflowStatus.CANCELLED)
+
+
 def _begin_undoing(change: Change) -> None:
     """From here on the run cannot be retried. ``compensation.proceed`` does the work."""
     run = change.run

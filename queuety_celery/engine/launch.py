@@ -15,7 +15,7 @@ from ..values.state import Entries, pack_entry
 from . import deadline
 from .transaction import Change, Transaction
 
-_ROUTED_OPTIONS = ("queue", "priority", "cost_units")
+_ROUTED_OPTIONS = ("queue", "priority", "cost_units", "transactional")
 
 
 class Launch:
@@ -40,6 +40,11 @@ class Launch:
         self.idempotency_key = idempotency_key
         self.uid = uid or secrets.token_hex(16)
         self.parent_id = parent_id
+        self.replaceable: list[str] = []
+        """The keys of the payload that hold defaults."""
+        self.payload_digest: str | None = None
+        """For a keyed dispatch: of the payload as its caller gave it."""
+        self.takes_any_payload = False
         self.key_digest = runs.key_digest(idempotency_key) if idempotency_key else bytes.fromhex(self.uid)
 
     def row(self, clock: Clock | None) -> dict[str, Any]:
@@ -57,6 +62,7 @@ class Launch:
             "definition_version": definition.plan.version,
             "key_digest": self.key_digest,
             "idempotency_key": self.idempotency_key,
+            "payload_digest": self.payload_digest,
             "parent_id": self.parent_id,
             "headers": self.headers,
             "state": self.entries,
@@ -74,12 +80,19 @@ class Launch:
         definition = self.definition
         run = Run(id=run_id, uid=self.uid, definition_hash=definition.hash)
         run.entries, run.headers, run.routes = self.entries, self.headers, self.routes
+        run.replaceable = list(self.replaceable)
         if definition.plan.prune_after:
             run.usage.payload_keys = list(self.entries)
         change = Change(tx, run, clock, definition=definition, is_new=True)
         change.unsaved_texts.update(self.long_texts)
         tx.new_definitions[definition.hash] = definition.text
-        change.record("dispatched", step_index=None, step_name=None, state=self.entries)
+        change.record(
+            "dispatched",
+            step_index=None,
+            step_name=None,
+            state=self.entries,
+            replaceable=self.replaceable or None,
+        )
         if definition.plan.deadline_seconds:
             deadline.start(change)
         return change
@@ -88,5 +101,5 @@ class Launch:
 def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str, Any]]:
     """The options of its handlers that a process which lacks those handlers needs to queue their jobs."""
     known = filter(None, map(registry.get, definition.handlers))
-    special = (one for one in known if one.queue or one.priority or one.cost_units != 1)
+    special = (one for one in known if one.queue or one.priority or one.cost_units != 1 or one.transactional)
     return {one.name: {option: getattr(one, option) for option in _ROUTED_OPTIONS} for one in special}

@@ -1,13 +1,10 @@
 """Reading the news on a run's links: which legs, children and awaited runs have ended or been undone."""
 
-import msgspec
-
-from ..errors import InvalidPayload
-from ..failure import Failure, FailureKind
+from ..failure import Doubt, Failure
 from ..model import WorkflowStatus
 from ..store.queries import links, runs
 from ..store.queries.links import Link, LinkStatus
-from . import children, queueing
+from . import children, queueing, strays
 from .transaction import Change
 from .visits import fan_out, wait
 
@@ -20,7 +17,7 @@ def read_news(change: Change) -> None:
     awaited = []
     for link in found:
         if link.status in (LinkStatus.UNDOING, LinkStatus.STUCK):
-            children.note_undoing(link, change.tx.lock(link.target_id))
+            children.note_undoing(change, link, change.tx.lock(link.target_id))
         elif link.status is LinkStatus.OPEN and not (target := change.tx.lock(link.target_id)).run.live:
             if not target.run.family.is_leg:
                 is_complete = target.run.status is WorkflowStatus.COMPLETED
@@ -36,7 +33,10 @@ def read_news(change: Change) -> None:
     if len(found) == _MOST_AT_ONCE:
         queueing.wake(change)
     if awaited and run.visit.wait:
-        wait.count_endings(run.visit.wait, runs.statuses(db, awaited).values())
+        statuses = runs.statuses(db, awaited)
+        wait.count_endings(run.visit.wait, statuses.values())
+        if len(statuses) < len(awaited):
+            run.visit.wait.needed = 0  # one was deleted, so have them all read again
     if run.undo.has_children:
         fan_out.release_legs(change)
         if found:
@@ -47,7 +47,7 @@ def _count_leg(change: Change, link: Link, leg: Change) -> bool:
     """Give the leg's result to its fan-out. True if that settles the fan-out."""
     fan, result = change.run.visit.fan, None
     if fan and link.visit == change.run.visit.number and not fan.has_settled():
-        result = _result_of(change, leg)
+        result = children.result_of_leg(change, leg)
     # A leg that the step has no use for is as good as failed.
     links.set_status(change.tx.db, link, LinkStatus.COUNTED if isinstance(result, str) else LinkStatus.FAILED)
     if fan is None or result is None:
@@ -55,18 +55,10 @@ def _count_leg(change: Change, link: Link, leg: Change) -> bool:
     note = f"workflow {leg.run.id}"
     if isinstance(result, Failure):
         change.record("leg_failed", error=str(result), branch=link.position, note=note)
+        if leg.run.status is WorkflowStatus.COMPLETED:
+            strays.note_doubt(
+                change, link.visit, range(link.position, link.position + 1), Doubt.OUTPUT_REFUSED
+            )
+        children.inherit_doubt(change, link, leg)
     fan_out.branch_ended(change, link.position, result, {"note": note})
     return fan.has_settled()
-
-
-def _result_of(change: Change, leg: Change) -> str | Failure:
-    run, state = leg.run, leg.state
-    if run.status is WorkflowStatus.FAILED and run.failure:
-        return msgspec.structs.replace(run.failure, is_passed_on=True)
-    if run.status is not WorkflowStatus.COMPLETED:
-        return Failure(FailureKind.CHILD_FAILED, f"the leg {run.id} was cancelled")
-    try:
-        returned = {key: state.get(key) for key in run.family.returned if key in state}
-        return change.fan_step.branch_output(returned)
-    except InvalidPayload as error:
-        return Failure.of(error)

@@ -8,15 +8,16 @@ from typing import Any
 
 from ..errors import InvalidPayload
 from ..failure import Failure, FailureKind
-from ..model import CANCEL, END, NEXT
+from ..model import ACTIVE, CANCEL, END, NEXT
+from ..steps import merges
 from ..steps.layout import from_the_top
 from ..steps.outcomes import Advance, Signal
 from ..store.queries import jobs, signals
-from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, SignalJob
+from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, JobStatus, SignalJob, StepJob
 from ..store.tables.run import Exit, Phase
 from ..values import codec
-from ..values.state import Entries, public_entries
-from . import budgets, failing, queueing
+from ..values.state import Entries, entries_of
+from . import budgets, failing, queueing, starting
 from .transaction import Change
 from .view import View
 from .visits import delay, wait
@@ -27,12 +28,20 @@ def is_under_way(change: Change) -> bool:
 
 
 def may_start(change: Change) -> bool:
-    """A signal's handler never runs beside a handler of the step, nor between two of its attempts."""
+    """A signal's handler never runs beside a handler of the step, nor between attempts at one in doubt."""
     run, visit = change.run, change.run.visit
     if visit.phase is Phase.READY:
         return visit.late is None and not (visit.is_retried and jobs.any_of(change.db, run.id, VISIT_JOBS))
+    if not (visit.fan or _is_waiting(change)):
+        return run.takes_signal_first and _park_step(change)
     has_handlers = visit.fan is not None and change.fan_step.branch_handlers()
     return _is_waiting(change) and not (has_handlers and jobs.any_of(change.db, run.id, BRANCH_JOBS))
+
+
+def _park_step(change: Change) -> bool:
+    """Hold the step's next attempt back until the signals are handled. False if it has begun."""
+    found = jobs.lock_of_kinds(change.db, change.run.id, (StepJob,))
+    return all(job.status is JobStatus.PARKED for job in found) or queueing.queue_again(change, (StepJob,))
 
 
 def _is_waiting(view: View) -> bool:
@@ -66,8 +75,8 @@ def merged_data(view: View, signal: Signal) -> Entries:
     """What the signal adds to the state by itself."""
     taker, data = view.definition.signal_handlers[signal.name], codec.decode(signal.data)
     if taker["result_key"]:
-        return public_entries({taker["result_key"]: data}, "state")
-    return {} if taker["handler"] else public_entries(data, "signal")
+        return entries_of({taker["result_key"]: data}, "state")
+    return {} if taker["handler"] else entries_of(data, "signal")
 
 
 def vet(view: View, outcome: Advance) -> Advance | Failure:
@@ -80,15 +89,23 @@ def vet(view: View, outcome: Advance) -> Advance | Failure:
         steps = f"{', '.join(names):.1000}"
         message = f"a signal's handler chose the unknown step {goto!r:.200}. The steps are {steps}."
         return Failure(FailureKind.DEFINITION_ERROR, message, undo=False)
-    return budgets.check_state_size(view, outcome.output, by="a signal") or outcome
+    too_large = budgets.check_state_size(view, outcome.output, by="a signal")
+    return too_large or starting.problem_with_new_keys(view, view.state.merged(outcome.output)) or outcome
 
 
-def finish(change: Change, name: str, number: int, outcome: Advance, facts: dict[str, Any]) -> None:
+def finish(
+    change: Change,
+    name: str,
+    number: int,
+    outcome: Advance,
+    facts: dict[str, Any],
+    event: str = "signal_handled",
+) -> None:
     """Consume the signal, in the transaction that stores what its handler returned."""
     _consume(change, number)
     output = change.pack(outcome.output)
     change_state(change, output)
-    change.record("signal_handled", output=output, note=name, **facts)
+    change.record(event, **{"output": output, "note": name, **facts})
     if change.run.undo.has_begun:
         return
     # NEXT ends a wait. It never skips a step that the run is about to enter, or to retry.
@@ -97,14 +114,24 @@ def finish(change: Change, name: str, number: int, outcome: Advance, facts: dict
         failing.leave(change, Exit("step_interrupted", Advance(goto=outcome.goto), facts))
     elif output and (problem := refresh_visit(change)):
         failing.fail_step(change, problem)
+    release_step(change)
+
+
+def release_step(change: Change) -> None:
+    """Let an attempt go that was held back for signals, if none is left."""
+    run = change.run
+    if not run.signals_waiting and run.status in ACTIVE and run.visit.has_started and not _is_waiting(change):
+        queueing.release_parked(change)
 
 
 def change_state(change: Change, output: Entries, removed: Collection[str] = ()) -> None:
     """Apply a change that comes from a signal or an operator, and not from a step."""
     run = change.run
-    if run.visit.child and run.visit.child.first_state is None:
-        run.visit.child.first_state = run.entries
-    run.entries = change.state.without(removed).merged(output).entries
+    if run.visit.has_started and run.visit.began_with is None:
+        run.visit.began_with = run.entries
+    kept = [key for key in run.replaceable if key not in removed]
+    run.replaceable = merges.replaceable_after(kept, run.entries, output, ())
+    starting.change_state(change, change.state.without(removed).merged(output))
     if change.definition.plan.prune_after:  # like the payload, it is never pruned
         run.usage.payload_keys = list(dict.fromkeys([*run.usage.payload_keys, *output]))
 

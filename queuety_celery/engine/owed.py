@@ -4,43 +4,126 @@ Snapshots run from the highest position down. A step's position is the number of
 below zero, so hooks come last and in the order in which they were owed.
 """
 
+from ..failure import Doubt
+from ..model import WorkflowStatus
+from ..steps.outcomes import Advance
 from ..store.queries import links, snapshots
-from ..store.queries.links import LinkStatus
+from ..store.queries.links import BEING_UNDONE, STANDING, LinkStatus
 from ..store.queries.snapshots import Snapshot
 from ..store.tables.job import CompensationJob, HookJob
-from ..store.tables.run import Phase
+from ..store.tables.run import Phase, Visit
 from ..values.state import Entries
 from . import queueing
 from .transaction import Change
 from .view import View
 
 
-def step(change: Change, output: Entries) -> None:
-    """Owe the current step's compensation, with the state that this output leads to."""
-    run, name, handler = change.run, change.step.name, change.step.compensation
-    assert handler is not None
-    run.undo.has_snapshots = True
-    state = change.pack({**run.entries, **output})
-    change.new_snapshots.append(Snapshot(run.visit.number, name, handler, state))
+def completed_step(change: Change, outcome: Advance) -> None:
+    """Owe the current step's compensation, with the state that this outcome leads to."""
+    visit, step = change.run.visit, change.step
+    # Its work may have ended, or have been a child's, before the state was mended.
+    unmended = (visit.began_with or {}) if visit.late or visit.child else {}
+    state = {**change.run.entries, **unmended, **step.output_to_undo(change, outcome)}
+    _owe_step(change, state, has_aggregate=not outcome.replaces_aggregate)
 
 
 def unfinished_step(change: Change, output: Entries | None = None) -> None:
     """The run leaves its step without completing it. Owe a compensation for what the step did all the same.
 
-    ``output`` is the step's result, if it is known to have one.
+    ``output`` is the result of the step's child, if that has completed.
     """
-    visit = change.run.visit
+    run, visit = change.run, change.run.visit
     if not is_in_undoable_step(change):
         return
-    if output is None and visit.late and not visit.late.timed_out:
-        output = visit.late.output
-    only_join_is_left = visit.fan and visit.fan.has_settled() and visit.phase in (Phase.READY, Phase.ACTIVE)
-    if output is None and (only_join_is_left or (change.step.partial and visit.has_started)):
-        output = change.step.output_so_far(change)
-        if visit.exit and visit.exit.event == "step_skipped":
-            output = {**output, **visit.exit.outcome.output}
     if output is not None:
-        step(change, output)
+        completed_step(change, Advance(output))
+    elif visit.late and not visit.late.timed_out:
+        completed_step(change, visit.late)
+    elif visit.exit and visit.exit.completes:
+        given = visit.exit.outcome.output
+        state = {**run.entries, **change.step.output_so_far(change), **given}
+        _owe_step(change, state, has_aggregate=change.step.aggregate_key not in given)
+    elif _is_owed_unfinished(change):
+        before = run.entries if visit.began_with is None else visit.began_with
+        _owe_step(change, {**before, **change.step.output_so_far(change)}, doubt=_reason_to_hold(change))
+
+
+def _owe_step(
+    change: Change, state: Entries, *, doubt: Doubt | None = None, has_aggregate: bool = True
+) -> None:
+    run, step = change.run, change.step
+    assert step.compensation is not None
+    run.undo.has_snapshots = True
+    key, packed = step.aggregate_key if has_aggregate else None, change.pack(state)
+    change.new_snapshots.append(
+        Snapshot(
+            run.visit.number,
+            step.name,
+            step.compensation,
+            packed,
+            doubt=doubt,
+            is_partial=step.partial,
+            aggregate_key=key,
+        )
+    )
+
+
+def doubt_of(view: View) -> Doubt | None:
+    """Why the current step may have had its effect, although it has not completed."""
+    visit = view.run.visit
+    return visit.doubt or (Doubt.PARTLY_DONE if visit.fan and visit.fan.succeeded else None)
+
+
+def _has_only_its_join_left(visit: Visit) -> bool:
+    return bool(visit.fan and visit.fan.has_settled() and visit.phase in (Phase.READY, Phase.ACTIVE))
+
+
+def _is_owed_unfinished(view: View) -> bool:
+    visit, is_partial = view.run.visit, view.step.partial
+    if is_partial is None and doubt_of(view):
+        return True
+    return _has_only_its_join_left(visit) or bool(is_partial and visit.has_started)
+
+
+def _reason_to_hold(view: View) -> Doubt | None:
+    visit, doubt = view.run.visit, doubt_of(view)
+    if visit.fan and view.fan_step.clash(view):
+        return Doubt.CLASH
+    if doubt and doubt.defeats_partial:
+        return doubt
+    return None if view.step.partial or _has_only_its_join_left(visit) else doubt
+
+
+def anything(view: View) -> bool:
+    """Whether the run, or one below it, has a compensation that has neither run nor been dismissed."""
+    run, visit = view.run, view.run.visit
+    if run.undo.has_begun:
+        return run.compensation in ("running", "failed")
+    if run.undo.has_snapshots and view.query(lambda db: snapshots.has_step(db, run.id)):
+        return True
+    is_open = is_in_undoable_step(view) and visit.phase is not Phase.CLOSED
+    if is_open and (visit.late or (visit.exit and visit.exit.completes) or _is_owed_unfinished(view)):
+        return True
+    if not (run.undo.has_children or visit.child):
+        return False
+    for link in view.query(lambda db: links.of_run(db, run.id)):
+        if link.status in (*BEING_UNDONE, LinkStatus.STUCK):
+            return True
+        if link.status in STANDING and (child := view.other(link.target_id)):
+            is_complete = child.run.status is WorkflowStatus.COMPLETED
+            if is_open and child.run.id == visit.child and (is_complete or doubt_left_to_parent(child)):
+                return True
+            if (link.is_part or not is_complete) and anything(child):
+                return True
+    return False
+
+
+def doubt_left_to_parent(child: View) -> Doubt | None:
+    """What a child or a leg that has stopped may have done in a step that it has no way to undo."""
+    if child.past_last_step or child.step.compensation:
+        return None
+    visit = child.run.visit
+    return visit.doubt or (Doubt.CUT_SHORT if visit.late and not child.run.undo.has_snapshots else None)
 
 
 def hook(change: Change, name: str, handler: str, *, at_once: bool) -> None:
@@ -80,4 +163,4 @@ def is_stuck(change: Change) -> bool:
     if not run.undo.has_begun or run.compensation != "failed":
         return False
     stuck_children = links.having(change.db, run.id, LinkStatus.STUCK, most=1)
-    return bool(stuck_children) or snapshots.has_failed_undo(change.db, run.id)
+    return bool(stuck_children) or snapshots.has_unsettled_undo(change.db, run.id)

@@ -3,11 +3,13 @@
 import secrets
 
 from ..model import WorkflowStatus
+from ..store.db.database import read_clock
+from ..store.db.prepared import Packet
 from ..store.queries import jobs
-from ..store.tables.job import PAUSED_JOBS, FollowUpJob, Job, JobStatus, StartJob, WakeJob
+from ..store.tables.job import PAUSED_JOBS, FollowUpJob, Job, JobStatus, JobTypes, StartJob, StepJob, WakeJob
 from ..values.clock import micros
 from . import limits
-from .transaction import Change
+from .transaction import Change, Transaction
 
 
 def add(change: Change, job: Job, due_at: int = 0) -> None:
@@ -37,6 +39,9 @@ def enqueue(change: Change, job: Job, due_at: int = 0) -> None:
     waits_for_start = run.live and change.waits_to_start and not isinstance(job, StartJob)
     if isinstance(job, PAUSED_JOBS) and (run.status is WorkflowStatus.PAUSED or waits_for_start):
         _hold(change, job, JobStatus.PARKED, 0)
+    elif run.signals_waiting and run.takes_signal_first and isinstance(job, StepJob):
+        _hold(change, job, JobStatus.PARKED, 0)
+        change.proceed_soon()
     elif due_at > now:
         _hold(change, job, JobStatus.PENDING, due_at)
         is_near = due_at - now <= micros(change.context.settings.countdown_horizon_seconds)
@@ -67,6 +72,27 @@ def drop(change: Change, *kinds: type[Job]) -> None:
         limits.release_dropped(change.tx, change.run.id)
 
 
+def queue_again(change: Change, kinds: JobTypes) -> bool:
+    """Decide anew where the jobs of these kinds wait. False if a worker has one of them."""
+    found = jobs.lock_of_kinds(change.db, change.run.id, kinds)
+    queued = [job for job in found if job.status is not JobStatus.RUNNING]
+    if queued:
+        drop(change, *kinds)
+    for job in queued:
+        enqueue(change, job, job.due_at)
+    return len(queued) == len(found)
+
+
+def add_without_lock(tx: Transaction, job: Job) -> None:
+    """Queue a job that has no handler, for a run that this transaction must not wait for."""
+    tx.clock = tx.clock or read_clock(tx.db)
+    job.id, job.task_number = random_id(type(job)), secrets.randbits(62)
+    job.status, job.check_at = tx.status_when_due(tx.clock)
+    jobs.insert(packet := Packet(tx.db), [job])
+    packet.send()
+    tx.publish(job)
+
+
 def release_parked(change: Change) -> None:
     for job in jobs.take_parked(change.db, change.run.id):
         enqueue(change, job, job.due_at)
@@ -81,7 +107,12 @@ def wake(change: Change) -> None:
     add(change, WakeJob(id=random_id(WakeJob), label="wake"))
 
 
-def follow_up(change: Change, *, retries_compensation: bool = False) -> None:
+def follow_up(change: Change, *, retries_compensation: bool = False, runs_held: bool = False) -> None:
     """Have a worker bring the run's other rows into line with what a caller's transaction did to it."""
-    job = FollowUpJob(id=random_id(FollowUpJob), label="follow_up", retries_compensation=retries_compensation)
+    job = FollowUpJob(
+        id=random_id(FollowUpJob),
+        label="follow_up",
+        retries_compensation=retries_compensation,
+        runs_held=runs_held,
+    )
     add(change, job)

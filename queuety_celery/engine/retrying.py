@@ -1,6 +1,7 @@
 """Letting a run that has failed go on."""
 
 from ..errors import InvalidTransition
+from ..failure import Doubt
 from ..model import WorkflowStatus
 from ..store.queries import links, snapshots
 from ..store.queries.links import Link, LinkStatus
@@ -17,9 +18,11 @@ def restart(change: Change) -> None:
     else:
         has_legs = visit.fan and run.undo.has_children
         legs = links.being_undone(change.db, run.id, visit.number) if has_legs else []
-        for child_id in filter(None, [run.child_id, *legs]):
+        for child_id in filter(None, [run.visit.child, *legs]):
             require_undo_ended(change, change.tx.lock(child_id))
         visit.phase, visit.is_retried = Phase.READY, True
+        if visit.doubt is Doubt.CUT_SHORT:
+            visit.late = None
     revive(change)
     change.record("retried")
     change.proceed_soon()
@@ -31,7 +34,7 @@ def revive(change: Change) -> None:
         snapshots.forget_failed_notices(change.db, run.id)  # they are about an ending that no longer holds
     run.status = WorkflowStatus.RUNNING
     run.error = run.failure = run.finished_at = run.compensation = run.undo.error = None
-    run.slots.is_replaced = False
+    run.slots.is_replaced = run.is_exported = run.undo.is_dismissed = False
     deadline.start(change)
 
 

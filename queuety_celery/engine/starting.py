@@ -4,11 +4,14 @@ The run takes over that job's slots, and keeps them to its end. A run that has g
 them again before it goes on, or is undone.
 """
 
+from ..failure import Failure, FailureKind
 from ..store.queries import jobs
-from ..store.tables.job import FORWARD_JOBS, ReminderJob, StartJob
+from ..store.tables.job import FORWARD_JOBS, PAUSED_JOBS, CompensationJob, HookJob, ReminderJob, StartJob
 from ..store.tables.run import Run
+from ..values.state import State
 from . import children, ending, failing, limits, owed, queueing, wakeups
 from .transaction import Change
+from .view import View
 
 
 def request(change: Change, *, replaces: bool = False) -> None:
@@ -46,6 +49,44 @@ def finish(change: Change, job: StartJob) -> bool:
     if run.live:
         change.record("started")
     return run.live
+
+
+def record_skip(change: Change, key: str | None) -> None:
+    """A dispatch has given way to this run under ``when_full="skip"``."""
+    change.record("dispatch_skipped", step_index=None, step_name=None, note=key and f"with the key {key}")
+
+
+def problem_with_new_keys(view: View, state: State) -> Failure | None:
+    """Why a signal or an operator may not give the run this state, if its slots would have to move for it."""
+    if (name := limits.changed_by(view, state)) is None:
+        return None
+    visit = view.run.visit
+    if visit.child or (visit.fan and view.fan_step.legs()) or owed.anything(view):
+        message = (
+            f"the change would give the run another key of the limit {name!r}, and it has children or steps "
+            "to undo under its present one. Cancel the run, and dispatch a new one."
+        )
+        return Failure(FailureKind.INVALID_STATE, message, undo=False)
+    return None
+
+
+def change_state(change: Change, state: State) -> None:
+    """Give the run a state that no step made. With another key of a limit, it waits for that key's slot."""
+    slots, must_move = change.run.slots, limits.changed_by(change, state)
+    change.run.entries = state.entries
+    if must_move:
+        if slots.ticket:
+            limits.release(change.tx, change.run.id, slots.ticket)
+        slots.ticket, slots.allowances = None, {}
+        queueing.queue_again(change, PAUSED_JOBS)
+        change.proceed_soon()
+
+
+def ask_for_lost_slots(change: Change) -> None:
+    """The run can be read again, and its slots have been given to others meanwhile."""
+    change.run.has_lost_slots = False
+    queueing.queue_again(change, (*PAUSED_JOBS, CompensationJob, HookJob))
+    change.proceed_soon()
 
 
 def free_slots_if_over(change: Change) -> None:

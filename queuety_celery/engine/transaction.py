@@ -260,6 +260,9 @@ class Change(View):
 
         With ``report``, an error tracker is told too.
         """
+        if self.tx.borrowed:  # nothing of ours runs after a caller's commit but the run's follow-up job
+            self.run.unreported.append((step_name, message % arguments, report))
+            return
         fields = log_context.current.get() or {}
         is_own = fields.get("workflow_id") == self.run.id
         attempt, error = (fields["attempt"], self.tx.raised) if is_own else (None, None)

@@ -13,7 +13,7 @@ from ..settings import Settings
 from ..steps.base import Branch, Step
 from ..steps.fan_out import FanOutStep
 from ..store.db.database import Database, Query
-from ..store.queries import blobs, branches, definitions
+from ..store.queries import blobs, branches, definitions, runs, stray_branches
 from ..store.tables.run import Run
 from ..values import codec
 from ..values.clock import Clock
@@ -129,6 +129,24 @@ class View:
             text_of = State({}, texts.__getitem__).text
             self._branches = [Branch(at, item, out and text_of(out), error) for at, item, out, error in rows]
         return self._branches
+
+    def strays(self, visit: int | None = None) -> list[Branch]:
+        """Those of the current visit, or of that one."""
+        run = self.run
+        return (
+            self.query(lambda db: stray_branches.read(db, run.id, visit or run.visit.number))
+            if run.undo.has_strays
+            else []
+        )
+
+    @property
+    def replaceable(self) -> list[str]:
+        return self.run.replaceable
+
+    def other(self, run_id: int) -> "View | None":
+        """Another run as it is stored, without its lock. None if it is gone."""
+        found = self.query(lambda db: runs.read(db, run_id))
+        return found and View(self.context, *found, self.query)
 
     def group(self, key: str) -> list[int] | None:
         group = self.run.groups.get(key)

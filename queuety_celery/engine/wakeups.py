@@ -5,7 +5,6 @@ link's run has a wake job, which ``linked_runs`` answers. No wake-up is lost: a 
 reads the target under a lock, while a target that ends holds its own lock and then reads its links.
 """
 
-import secrets
 from collections.abc import Sequence
 
 from .. import log_context
@@ -17,7 +16,7 @@ from ..store.tables.run import Run
 from ..values import headers
 from ..values.formats import Damaged
 from . import queueing
-from .transaction import Change
+from .transaction import Change, Transaction
 
 log = log_context.get_logger(__name__)
 
@@ -46,12 +45,16 @@ def notify(change: Change) -> None:
     """Tell every run that is linked to this one to look at it."""
     run, tx = change.run, change.tx
     for one, address in links.to(change.unsent_rows(), run.id):
-        if _has_no_use_for_news(one, run) or not links.mark_news(tx.db, one) or one.run_id in tx.woken:
-            continue
+        if not _has_no_use_for_news(one, run):
+            wake(tx, one, address)
+
+
+def wake(tx: Transaction, one: Link, address: Address) -> None:
+    if links.mark_news(tx.db, one) and one.run_id not in tx.woken:
         tx.woken.add(one.run_id)
         # A wake job that is still queued will read this news too, so many targets share one.
         if not jobs.hold_wake_job(tx.db, one.run_id):
-            queueing.enqueue(change, _wake_job(one, address))
+            queueing.add_without_lock(tx, _wake_job(one, address))
 
 
 def _has_no_use_for_news(one: Link, target: Run) -> bool:
@@ -72,6 +75,4 @@ def _wake_job(one: Link, address: Address) -> WakeJob:
         message = "A link of workflow %s is damaged (%s)."
         log.error(message, one.run_id, error, extra=log_context.about(one.run_id))
         queue, priority, run_headers = "", Priority.NORMAL.value, None
-    job = WakeJob(run_id=one.run_id, id=queueing.random_id(WakeJob), label=label, headers=run_headers)
-    job.queue, job.priority, job.task_number = queue, priority, secrets.randbits(62)
-    return job
+    return WakeJob(run_id=one.run_id, label=label, headers=run_headers, queue=queue, priority=priority)

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing, nullcontext
+from contextlib import aclosing, closing
+from functools import partial
 from typing import Any
 
 from ..errors import PermanentError
@@ -21,15 +22,18 @@ def call(
     chain: Sequence[Middleware],
 ) -> Any:
     """Run ``handler``. ``method`` is what a class must have for this role."""
+    work = partial(_call, handler, method, state, extra, step)
+    if handler.timeout:
+        work = partial(timeouts.call_within, handler.timeout, work)
     with context.entered(step):
         if not chain:
-            return _call(handler, method, state, extra, step)
+            return work()
         failed: AttemptFailed | None = None
 
         def call_showing_the_real_error() -> Any:
             nonlocal failed
             try:
-                return _call(handler, method, state, extra, step)
+                return work()
             except AttemptFailed as error:
                 failed = error
             raise failed.error
@@ -43,21 +47,19 @@ def call(
 
 
 def _call(handler: Handler, method: str, state: Any, extra: tuple[Any, ...], step: RunningStep) -> Any:
-    with timeouts.limited_to(handler.timeout) if handler.timeout else nullcontext():
-        target = handler.target
-        if inspect.isclass(target):
-            if method == "stream":
-                return _stream_class(handler, target(), state, step)
-            if not hasattr(target, method):
-                raise PermanentError(f"The class {handler.name} needs a method {method}() to be used here.")
-            target = getattr(target(), method)
-        value = target(state, *extra)
-        if not (inspect.isgenerator(value) or inspect.isasyncgen(value)):
-            return _awaited(handler, value, step)
-        if not step.may_stream:
-            message = f"{handler.name} is a generator, and only a step added with then() can stream."
-            raise PermanentError(message)
-        return _or_chunks(_stream(handler, value, step), step)
+    target = handler.target
+    if inspect.isclass(target):
+        if method == "stream":
+            return _stream_class(handler, target(), state, step)
+        if not hasattr(target, method):
+            raise PermanentError(f"The class {handler.name} needs a method {method}() to be used here.")
+        target = getattr(target(), method)
+    value = target(state, *extra)
+    if not (inspect.isgenerator(value) or inspect.isasyncgen(value)):
+        return _awaited(handler, value, step)
+    if not step.may_stream:
+        raise PermanentError(f"{handler.name} is a generator, and only a step added with then() can stream.")
+    return _or_chunks(_stream(handler, value, step), step)
 
 
 def _awaited(handler: Handler, value: Any, step: RunningStep) -> Any:
@@ -65,9 +67,12 @@ def _awaited(handler: Handler, value: Any, step: RunningStep) -> Any:
 
 
 def _stream_class(handler: Handler, instance: Any, state: Mapping[str, Any], step: RunningStep) -> Any:
-    output = _stream(handler, instance.stream(state, step.chunks), step)
+    resumes = len(inspect.signature(instance.stream).parameters) > 1
+    output = _stream(
+        handler, instance.stream(state, step.chunks) if resumes else instance.stream(state), step
+    )
     if hasattr(instance, "on_complete"):
-        output = _awaited(handler, instance.on_complete(step.chunks, state), step)
+        output = _awaited(handler, instance.on_complete(list(step.streamed()), state), step)
     return _or_chunks(output, step)
 
 
@@ -95,7 +100,8 @@ async def _stream_async(chunks: AsyncGenerator[Any, Any], step: RunningStep) -> 
 
 
 def _or_chunks(output: Any, step: RunningStep) -> Any:
-    return {f"{step.step_name}_chunks": step.chunks} if output is None else output
+    streamed = step.streamed()
+    return {f"{step.step_name}_chunks": streamed} if output is None else output
 
 
 class AttemptFailed(Exception):

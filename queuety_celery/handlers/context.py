@@ -56,14 +56,14 @@ class StepContext(Protocol):
 
     @property
     def cancelled(self) -> bool:
-        """True once the run no longer wants this work, so that a long handler can stop early."""
+        """True once the work is unwanted or past its timeout, so that a long handler can stop early."""
 
     def heartbeat(self, progress: Any = None) -> None:
         """Renew the lease now, and show ``progress`` in the run's status."""
 
     @property
     def chunks(self) -> list[str]:
-        """What this streaming step has stored so far, earlier attempts included."""
+        """What this streaming step has stored so far. An attempt that reads this first goes on from there."""
 
     @property
     def connection(self) -> Connection:
@@ -80,6 +80,8 @@ class RunningStep(StepContext, Protocol):
     def may_stream(self) -> bool: ...
 
     def store_chunk(self, chunk: str) -> None: ...
+
+    def streamed(self) -> list[str]: ...
 
 
 _current: ContextVar[StepContext] = ContextVar("queuety_step")

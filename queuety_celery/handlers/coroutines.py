@@ -9,13 +9,12 @@ from functools import partial
 from typing import Any, cast
 
 from ..errors import QueuetyError
-from . import context, timeouts
+from . import child_processes, context, timeouts
 from .context import RunningStep
 
 
 def run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeout: float | None) -> Any:
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_module_patched("threading"):
+    if not timeouts.uses_gevent():
         if not _has_running_loop():
             timeouts.postpone_alarm()
             return _run(work, step, timeout)
@@ -24,6 +23,7 @@ def run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeou
     # Greenlets share a thread, and a thread can have only one running loop.
     gevent: Any = sys.modules["gevent"]
     hub = gevent.get_hub()
+    timeouts.stop_greenlet_timer()
     value, error = hub.threadpool.apply(
         _caught, (copy_context().run, _run, work, cast(RunningStep, _OnHub(step, gevent, hub)), timeout)
     )
@@ -34,6 +34,8 @@ def run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeou
 
 def _run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeout: float | None) -> Any:
     async def main() -> Any:
+        if timeout:
+            asyncio.get_running_loop().call_later(timeout, _kill_awaited_processes)
         if not _uses_django():
             return await asyncio.wait_for(work(step), timeout)
         bridge, connections = sys.modules["asgiref.sync"], sys.modules["django.db"].connections
@@ -50,6 +52,17 @@ def _run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeo
             return _run_on_new_loop(main())
     except asyncio.CancelledError as error:
         raise QueuetyError("the handler's coroutine was cancelled") from error
+
+
+def _kill_awaited_processes() -> None:
+    """Cancelling a coroutine leaves the process that it waits for running."""
+    frames = []
+    for task in asyncio.all_tasks():
+        awaited: Any = task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None):
+            frames.append(frame)
+            awaited = awaited.cr_await
+    child_processes.kill_those_in(frames)
 
 
 def _uses_django() -> bool:
@@ -82,6 +95,7 @@ async def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
         task.cancel()
     await asyncio.gather(*unfinished, return_exceptions=True)
     await loop.shutdown_asyncgens()
+    timeouts.stop_alarm()
     await loop.shutdown_default_executor()
 
 

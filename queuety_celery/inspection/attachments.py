@@ -103,8 +103,11 @@ def streams(view: View, most: int, before: dict[int, int]) -> list[Stream]:
 
 
 def _stream(view: View, stream: chunks.Stream, before: int | None) -> Stream:
-    rows = view.query(lambda db: attachments.last_chunks(db, stream, before, _CHUNKS))
-    end, texts, length = rows[0].number + 1 if rows else 0, list[str](), 0
+    rows = view.query(lambda db: attachments.last_chunks(db, stream, None, 1 if before else _CHUNKS))
+    if before and rows:
+        below = chunks.number_of(chunks.parts_of(rows[0].number)[0], before)
+        rows = view.query(lambda db: attachments.last_chunks(db, stream, below, _CHUNKS))
+    end, texts, length = chunks.parts_of(rows[0].number)[1] + 1 if rows else 0, list[str](), 0
     for number, content in rows:
         if texts and (content is None or length > _STREAM_CHARACTERS):
             break
@@ -140,6 +143,9 @@ def _outlook(view: View, name: str, number: int) -> tuple[bool, str]:
         return True, "It waits for its handler."
     if wait and number in wait.matched.values():
         return True, f"Step “{view.step.name}” has accepted it."
+    for answer in run.gates.answers:
+        if answer.number == number:
+            return True, f"It is kept for step “{answer.step}”."
     steps = [(index, definition.steps[index]) for index in definition.layout.order]
     takers = [index for index, step in steps if isinstance(step, WaitForSignal) and name in step.signals]
     is_refused = wait is not None and run.step in takers and wait.seen >= number

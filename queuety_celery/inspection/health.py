@@ -54,8 +54,11 @@ def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], repu
                 if view.run.is_over:
                     continue
                 cause = runs.examine(view, deployment).cause
-            except (WorkflowNotFound, Damaged, Unreadable):
+            except (WorkflowNotFound, Unreadable):
                 continue  # one such run must not hide the others
+            except Damaged:
+                causes["unreadable"] += 1
+                continue
             if cause in causes:
                 causes[cause] += 1
                 left[view.run.status.value if view.run.live else _COMPENSATING] -= 1

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from ..engine import unreadable
 from ..engine.core import Engine
 from ..errors import WorkflowNotFound
 from ..model import Explanation, WorkflowSummary
@@ -29,8 +31,17 @@ class Inspector:
     def explain(self, run_id: int) -> Explanation:
         try:
             return self.run(run_id).explain()
-        except MissingKey as error:
-            return Explanation("handler_missing", f"The run cannot be read here. {error}", ())
+        except (MissingKey, Damaged) as error:
+            return self._explain_unreadable(error)
+
+    def _explain_unreadable(self, error: Exception) -> Explanation:
+        engine = self._engine
+        is_lost = engine.database.run(partial(unreadable.is_lost, context=engine.context, error=error))
+        problem = f"is damaged ({error})." if isinstance(error, Damaged) else f"cannot be read here. {error}"
+        remedy = " It holds up no other run. If it cannot be mended, delete it." if is_lost else ""
+        return Explanation(
+            "unreadable", f"The run, or a child of it, {problem}{remedy}", ("delete_workflow",) * is_lost
+        )
 
     def explain_all(self, run_ids: Iterable[int]) -> dict[int, Explanation]:
         """It leaves out a run that is gone or cannot be read."""
@@ -49,7 +60,7 @@ class Inspector:
 
     def undone(self, run_ids: Sequence[int]) -> set[int]:
         """Those that have begun to undo their steps, and so cannot be retried."""
-        found = self._engine.database.run(lambda db: runs.without_state(db, run_ids))
+        found = self._engine.database.run(lambda db: runs.those_readable(db, run_ids))
         return {run.id for run in found.values() if run.undo.has_begun}
 
     def health(self) -> health.Report:

@@ -1,7 +1,7 @@
 """A run's jobs as plain values."""
 
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import Any, Literal
 
 from ..engine.view import View
@@ -43,14 +43,6 @@ class JobSummary:
     progress: Any
 
 
-def as_datetime(moment: int) -> datetime:
-    """A delay may end after the last moment that Python can hold."""
-    try:
-        return to_datetime(moment)
-    except OverflowError:
-        return datetime.max.replace(tzinfo=timezone.utc)
-
-
 def summarize(view: View, job: Job, default_queue: str, progress: str | None = None) -> JobSummary:
     return JobSummary(
         name=job.label,
@@ -63,7 +55,7 @@ def summarize(view: View, job: Job, default_queue: str, progress: str | None = N
         queue=job.queue or default_queue,
         task_id=job.task_id or job.next_task_id,
         worker=job.worker,
-        due_at=as_datetime(job.due_at) if job.due_at else None,
+        due_at=to_datetime(job.due_at) if job.due_at else None,
         error=str(job.failure) if job.failure else None,
         handler_missing=job.missing_since is not None and job.status is not JobStatus.RUNNING,
         progress=None if progress is None else view.context.settings.redactor.value(codec.decode(progress)),

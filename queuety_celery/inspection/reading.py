@@ -24,7 +24,7 @@ from ..store.queries import artifacts, jobs, runs, search, signals, tickets
 from ..store.tables.job import Job, JobStatus
 from ..store.tables.run import Run, Wait
 from ..values import codec
-from ..values.clock import to_datetime
+from ..values.clock import MOMENTS, to_datetime
 from ..values.formats import Damaged
 from ..worker.recording import missing_handler_failure
 
@@ -34,10 +34,9 @@ _CANDIDATES_AT_ONCE = 100
 
 
 def _moment(stored: int) -> datetime:
-    try:
-        return to_datetime(stored)
-    except OverflowError:
-        raise Damaged(f"{stored} is no time") from None
+    if stored not in MOMENTS:
+        raise Damaged(f"{stored} is no time")
+    return to_datetime(stored)
 
 
 def _summary_fields(row: Row) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def summaries(
 
 
 def _waiting_so(wait_type: WaitType, rows: Sequence[Row], db: Connection) -> list[Row]:
-    found, now = runs.without_state(db, [row.id for row in rows]), read_clock(db).reading
+    found, now = runs.those_readable(db, [row.id for row in rows]), read_clock(db).reading
 
     def fits(row: Row) -> bool:
         if row.id not in found:
@@ -130,7 +129,7 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
     fields: dict[str, Any] = dict.fromkeys(["wait_type", "wait_mode", "wait_details", "progress"])
     fields.update(_summary_fields(row), state=view.values(run.entries), budget=budgets.summary(view))
     fields.update(waiting_for=[], artifact_keys=artifacts.names(db, run_id) if run.has_artifacts else [])
-    errors = [run.error, None if (run.undo.error or "") in (run.error or "") else run.undo.error]
+    errors = [run.shown_error, None if (run.undo.error or "") in (run.shown_error or "") else run.undo.error]
     if run.live or run.compensation == "running":
         for job, progress in (sample := jobs.sample(db, run_id)):
             if progress is not None:

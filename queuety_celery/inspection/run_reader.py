@@ -26,7 +26,7 @@ class BranchCounts:
 
 @dataclass(frozen=True)
 class Compensation:
-    """What one step or hook is owed. ``status`` is stored, running, done or failed."""
+    """What one step or hook is owed. ``status`` is running, or that of its snapshot."""
 
     step_name: str
     handler: str
@@ -50,6 +50,8 @@ class RunReader:
         self.is_live = run.live
         self.is_over = run.is_over
         self.is_undone = run.undo.has_begun
+        self.is_in_doubt = run.undo.is_in_doubt
+        self.is_exported = run.live and run.is_exported
         self.is_in_delay = (run.visit.due_at or 0) > view.now
         self.finished_at = to_datetime(run.finished_at) if run.finished_at else None
         self.revision = run.revision

@@ -1,11 +1,12 @@
 """Following a streaming step from any process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
 from ..engine.core import Engine
 from ..engine.view import View
+from ..store.db.columns import Row
 from ..store.queries import chunks
 from ..values import codec
 from ..worker.backlog import through_outage
@@ -39,19 +40,29 @@ def pages(engine: Engine, view: View, step: int, start: int) -> Iterator[list[st
         view = patiently(partial(engine.view, run_id))
     visit = view.run.visit.number if view.run.step == step else patiently(latest)
     stream = chunks.Stream(run_id, step, visit)
+    number, given = start, list[int]()
     while True:
         # The run is read before the chunks, so none can slip in between the last read and the end.
         # It may even have been read before the step began, when its visit was lower.
         ended = not view.run.live or view.run.visit.number > visit
-        read = partial(chunks.read, stream=stream, start=start, most=_CHUNKS_PER_READ)
+        read = partial(chunks.read, stream=stream, start=number, most=_CHUNKS_PER_READ)
         found = patiently(partial(engine.database.run, read))
-        yield [codec.decode(chunk.content) for chunk in found]
-        start += len(found)
+        yield list(_new_among(found, start, given))
+        number = found[-1].number + 1 if found else number
         if len(found) < _CHUNKS_PER_READ:
             if ended:
                 return
             yield None
             view = patiently(partial(engine.view, run_id))
+
+
+def _new_among(found: Sequence[Row], start: int, given: list[int]) -> Iterator[str]:
+    """A stream that begins again is skipped while it repeats the chunks whose hashes are ``given``."""
+    for chunk in found:
+        place, mark = chunks.parts_of(chunk.number)[1] - start, hash(chunk.content)
+        if place >= 0 and given[place : place + 1] != [mark]:
+            given[place:] = [mark]
+            yield codec.decode(chunk.content)
 
 
 def patiently(read: Callable[[], T]) -> T:

@@ -8,7 +8,7 @@ from ..engine import limits
 from ..engine.core import Engine
 from ..engine.transaction import Change, Transaction
 from ..errors import DatabaseBusy, DatabaseUnavailable
-from ..failure import Failure, FailureKind
+from ..failure import Doubt, Failure, FailureKind
 from ..handlers import backoff
 from ..handlers.timeouts import timed_out
 from ..store.queries import branches, jobs, outbox
@@ -85,12 +85,25 @@ def _take_back(run_id: int, job_id: str, claim: int, tx: Transaction) -> None:
 
 def _result_of(change: Change, job: Job) -> Failed:
     """Whoever claims the job next knows the handler's ``max_attempts``, and fails it if none is left."""
-    if job.overran:
+    may_have_acted = job.handler is not None and not change.option(job.handler, "transactional")
+    if job.overran and job.is_still_running:
+        message = (
+            f"the handler is still running on {job.worker}, ten minutes after its timeout of "
+            f"{job.overran:g} s, so nothing was undone. Make sure that it has stopped, and then retry or "
+            "cancel the run."
+        )
+        is_being_left = change.run.undo.has_begun or change.run.visit.exit
+        doubt = Doubt.STILL_RUNNING if is_being_left else Doubt.TIMED_OUT
+        result = Failed(Failure(FailureKind.STEP_TIMEOUT, message, undo=False), None, doubt=doubt)
+    elif job.overran:
         pause = backoff.seconds_after(change.option(job.handler, "backoff") or (0,), job.attempt)
-        return Failed(Failure.of(timed_out(job.overran)), pause)
-    message = f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired"
-    pause = 0 if job.handler else min(max(job.attempt - 1, 0), 30)
-    return Failed(Failure(FailureKind.WORKER_LOST, message), pause)
+        result = Failed(Failure.of(timed_out(job.overran)), pause, doubt=Doubt.TIMED_OUT)
+    else:
+        message = f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired"
+        pause = 0 if job.handler else min(max(job.attempt - 1, 0), 30)
+        result = Failed(Failure(FailureKind.WORKER_LOST, message), pause, doubt=Doubt.WORKER_LOST)
+    result.doubt = result.doubt if may_have_acted else None
+    return result
 
 
 def _of_batch(change: Change, job: BatchJob, result: Failed) -> Result:
@@ -99,4 +112,4 @@ def _of_batch(change: Change, job: BatchJob, result: Failed) -> Result:
         item = branches.items(change.db, job.run_id, job.positions[:1])[job.position]
         return ItemsEnded([(batch.item_of(job, job.position, item), result)])
     # Nobody knows which item is to blame, so none uses an attempt, and each gets a task of its own.
-    return Failed(result.failure, retry_in=None, uses_attempt=False)
+    return Failed(result.failure, retry_in=None, uses_attempt=False, doubt=result.doubt)

@@ -6,6 +6,7 @@ from ..engine import limits
 from ..engine.core import Engine
 from ..errors import DatabaseBusy, DatabaseUnavailable
 from ..store.queries import allowances, tickets
+from ..values.formats import MissingKey
 from ..worker.faults import report_error
 
 _ALLOWANCES_AT_ONCE = 50
@@ -37,7 +38,7 @@ def audit(engine: Engine, after: int) -> int:
 def _drop_left_behind(engine: Engine, run_id: int) -> None:
     try:
         engine.write_at_once(lambda tx: limits.release_dropped(tx, run_id))
-    except DatabaseBusy:
+    except (DatabaseBusy, MissingKey):  # a relay needs no keys
         return
     except DatabaseUnavailable:
         raise

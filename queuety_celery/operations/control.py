@@ -16,7 +16,7 @@ def pause(change: Change) -> None:
 
 def resume(change: Change) -> None:
     require_status("resume", change.run.id, change.run.status)
-    change.run.status = WorkflowStatus.RUNNING
+    change.run.status, change.run.is_exported = WorkflowStatus.RUNNING, False
     change.record("resumed")
     if change.tx.borrowed:
         queueing.follow_up(change)
@@ -46,7 +46,7 @@ def require_retriable(change: Change, verb: str) -> None:
         )
     # The parent needs no lock: it leaves a child under the child's.
     for parent in runs.without_state(change.db, run.family.ancestors[-1:], lock=change.tx.borrowed).values():
-        if parent.child_id != run.id:
+        if parent.visit.child != run.id:
             raise InvalidTransition(
                 f"Cannot {verb} workflow {run.id}: it is failed, and its parent {parent.id} has been rewound "
                 "and no longer waits for it, so its work could happen twice. Cancel it instead."
@@ -58,12 +58,12 @@ def cancel(change: Change) -> None:
     ending.cancel(change)
 
 
-def retry_compensation(change: Change) -> None:
+def retry_compensation(change: Change, *, held: bool = False) -> None:
     run = change.run
     if run.compensation != "failed":
         raise InvalidTransition(
             f"Cannot retry the compensation of workflow {run.id}: it is {run.status}, "
             f"and its compensation is {run.compensation or 'not started'}, not failed."
         )
-    change.record("compensation_retried")
-    compensation.reopen(change)
+    change.record("compensation_retried", note="held ones too" if held else None)
+    compensation.reopen(change, held=held)

@@ -1,19 +1,21 @@
 """A dispatch: it makes a run, unless its key, its debounce or a full limit names one that exists."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from ..definition import Debounce
-from ..engine import advance, limits, queueing, starting
+from ..engine import advance, deadline, limits, queueing, starting
 from ..engine.launch import Launch
 from ..engine.transaction import Change, Transaction
 from ..store.db.database import read_clock
 from ..store.queries import debounces, runs
-from ..store.tables.job import StartJob
+from ..store.tables.job import DeadlineJob, SkipJob, StartJob
 from ..values import codec
 from ..values.clock import micros
+from ..values.formats import Damaged, Unreadable
 from ..values.state import State
-from . import held_signals
+from . import held_signals, keys, upgrading
 
 _RUNS_AT_ONCE = 500
 
@@ -29,11 +31,11 @@ def dispatch(tx: Transaction, new: Launch, debounce: Debounce | None = None) -> 
     ):
         if debounce:
             debounces.set_latest(tx.db, digest, holder)  # so that the row is purged with a run
-        return _already_stored(tx, new) or holder
+        return _give_way(tx, new, holder)
     if new.idempotency_key is None:
         run_id, change = new.create(tx, read_clock(tx.db))
     else:
-        run_id, change = held_signals.create_run(tx, new, new.idempotency_key)
+        run_id, change = keys.create_run(tx, new)
     if change is None:
         return run_id
     start = change.run.start
@@ -50,7 +52,7 @@ def dispatch(tx: Transaction, new: Launch, debounce: Debounce | None = None) -> 
 
 
 def dispatch_all(tx: Transaction, launches: Sequence[Launch]) -> list[int]:
-    """Of one definition. A key that comes twice names the run of its first payload."""
+    """Of one definition. A key that comes twice names one run."""
     digests = [new.key_digest for new in launches]
     firsts: dict[bytes, Launch] = {}
     for digest, new in zip(digests, launches, strict=True):
@@ -61,8 +63,16 @@ def dispatch_all(tx: Transaction, launches: Sequence[Launch]) -> list[int]:
         rows = [firsts[one].row(clock) for one in some]
         stored = dict(zip(some, runs.insert_those_not_taken(tx.db, rows), strict=True))
         ids.update({digest: run_id for digest, (run_id, _) in stored.items()})
-        new_ids = {digest: run_id for digest, (run_id, is_new) in stored.items() if is_new}
-        changes = {digest: firsts[digest].begin(tx, run_id, clock) for digest, run_id in new_ids.items()}
+        keys.require_same_payloads(
+            tx, {run_id: firsts[one] for one, (run_id, is_new) in stored.items() if not is_new}
+        )
+        fresh = {run_id: firsts[digest] for digest, (run_id, is_new) in stored.items() if is_new}
+        ids.update(purged := keys.take_back_if_purged(tx, fresh))
+        changes = {
+            new.key_digest: new.begin(tx, run_id, clock)
+            for run_id, new in fresh.items()
+            if new.key_digest not in purged
+        }
         if keyed := {digest: changes[digest] for digest in changes if firsts[digest].idempotency_key}:
             held_signals.deliver_to_new_runs(tx, launches[0].definition.plan.name, keyed)
         for change in changes.values():
@@ -71,6 +81,8 @@ def dispatch_all(tx: Transaction, launches: Sequence[Launch]) -> list[int]:
             advance.proceed(change)
         tx.save(changes.values())  # now, or the server may find the transaction idle for too long
         _forget_saved(tx, changes.values())
+    for new in launches:
+        keys.require_same_payload(new, ids[new.key_digest], firsts[new.key_digest].payload_digest)
     return [ids[digest] for digest in digests]
 
 
@@ -100,20 +112,37 @@ def _start_time(change: Change, debounce: Debounce) -> int:
 
 
 def _postpone(change: Change, new: Launch, debounce: Debounce) -> None:
-    """Give a debounced run the new payload, and move its start."""
+    """Give a debounced run the new payload and definition, and move its start and its deadline."""
     run, start = change.run, change.run.start
     run.entries, run.headers, start.last_dispatch_at = dict(new.entries), new.headers, change.now
     change.unsaved_texts.update(new.long_texts)
-    if change.definition.plan.prune_after:
-        run.usage.payload_keys = list(run.entries)
-    change.record("debounced", step_index=None, step_name=None, state=run.entries)
+    if is_changed := new.definition.hash != change.definition.hash:
+        upgrading.adopt(change, new.definition, 0)
+    run.routes, run.replaceable = new.routes, list(new.replaceable)
+    run.usage.payload_keys = list(run.entries) if change.definition.plan.prune_after else []
+    change.record(
+        "debounced", step_index=None, step_name=None, state=run.entries, replaceable=run.replaceable or None
+    )
+    if run.deadline_at:
+        run.deadline_at = None
+        queueing.drop(change, DeadlineJob)
+    deadline.start(change)
     before, start.at = start.at or 0, _start_time(change, debounce)
-    if start.at < before:  # a timer that comes too early finds the new time by itself
+    if is_changed or start.at < before:  # a timer that comes too early finds the new time by itself
         queueing.drop(change, StartJob)
         _request_start(change)
 
 
-def _already_stored(tx: Transaction, new: Launch) -> int | None:
-    find = partial(runs.by_key, name=new.definition.plan.name, digest=new.key_digest)
-    row = find(tx.db) or (tx.outside and tx.outside(find))
-    return int(row.id) if row else None
+def _give_way(tx: Transaction, new: Launch, holder: int) -> int:
+    """Under ``when_full="skip"``. The holder's timeline tells of the dispatch."""
+    if first := new.idempotency_key and keys.first_run(tx, new):
+        return first
+    # Its worker locks the run before the allowance that this holds, so this must not wait for it.
+    if not tx.borrowed and (holder in tx.changes or runs.lock_unread(tx.db, holder, wait=False)):
+        with suppress(Damaged, Unreadable):
+            starting.record_skip(tx.lock(holder), new.idempotency_key)
+        return holder
+    plan = new.definition.plan
+    job = SkipJob(run_id=holder, label=f"{plan.name}.skip", key=new.idempotency_key, headers=new.headers)
+    queueing.add_without_lock(tx, job.changed(queue=plan.queue or "", priority=plan.priority))
+    return holder

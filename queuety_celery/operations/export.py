@@ -23,7 +23,7 @@ COLUMNS = (
     *("name", "status", "compensation", "step", "step_name", "total_steps", "definition_hash"),
     *("definition_version", "idempotency_key", "error"),
 )
-TABLES = ("blobs", "events", "snapshots", "branches", "signals", "chunks", "artifacts")
+TABLES = ("blobs", "events", "snapshots", "branches", "stray_branches", "signals", "chunks", "artifacts")
 LINK_FIELDS = ("visit", "target_id", "status", "position", "undo_window", "is_part")
 _JOB_FIELDS = ("id", "kind", "status", "queue", "priority", "details", "due_at", "attempt")
 _COLLECTIONS = {**dict.fromkeys([*TABLES, "jobs", "links"], list), "needs": dict}
@@ -41,11 +41,14 @@ def export(engine: Engine, run_id: int) -> dict[str, Any]:
 def _dump(change: Change) -> dict[str, Any]:
     db, run = change.db, change.run
     row = runs.summary(db, run.id)
+    run.is_exported = run.status is WorkflowStatus.PAUSED
     may_go_on = run.status is not WorkflowStatus.COMPLETED and not run.undo.has_begun
     return {
         "workflow_id": run.id,
         **{column: getattr(row, column) for column in COLUMNS},
+        "error": run.shown_error,
         "headers": run.headers,
+        "payload_digest": runs.payload_digests(db, [run.id])[run.id],
         "state": dict(run.entries),
         "details": runs.dump_details(run),
         "definition": change.definition.text,
@@ -61,7 +64,7 @@ def _dump_link(parent: Change, link: Link) -> dict[str, Any] | None:
     fields = {**{name: getattr(link, name) for name in LINK_FIELDS}, "status": link.status.value}
     if link.status is LinkStatus.AWAITED:
         return {**fields, "run": None}
-    if link.target_id != parent.run.child_id and not link.stays_with_run:
+    if link.target_id != parent.run.visit.child and not link.stays_with_run:
         return None
     child = parent.tx.try_lock(link.target_id)  # the child of a run that has been undone may have been purged
     return {**fields, "run": _dump(child)} if child else None

@@ -5,19 +5,18 @@ for the run, so whichever comes second sees the other. A caller's transaction ca
 that case the relay looks again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from ..engine import advance
 from ..engine.core import Engine
-from ..engine.launch import Launch
 from ..engine.transaction import Change, Transaction
-from ..errors import DatabaseUnavailable, WorkflowNotFound
+from ..errors import DatabaseUnavailable, InvalidTransition, WorkflowNotFound
 from ..store.db.columns import Row
 from ..store.db.database import read_clock
-from ..store.queries import held_signals, runs
+from ..store.queries import held_signals, purged_keys, runs
 from ..values.clock import SECOND, micros
 from . import signalling
 from .signalling import NewSignal
@@ -34,17 +33,11 @@ class RunKey(NamedTuple):
         return cls(workflow, runs.key_digest(key))
 
 
-def create_run(tx: Transaction, new: Launch, key: str) -> tuple[int, Change | None]:
-    """As ``Launch.create``, and the run gets the signals that were held for it."""
-    run_id, is_new = runs.insert_unless_key_taken(tx.db, new.row(None))
-    if not is_new:
-        return run_id, None
-    run_key = RunKey.of(new.definition.plan.name, key)
-    clock, any_held = held_signals.clock_and_any(tx.db, *run_key, lock=not tx.borrowed)
-    change = new.begin(tx, run_id, clock)
-    if any_held:
-        deliver(change, run_key, clock.reading)
-    return run_id, change
+def purged(tx: Transaction, workflow: str, digests: Sequence[bytes]) -> dict[bytes, Row]:
+    """What is kept of the purged runs that had these keys."""
+    retention = micros(tx.context.settings.key_retention)
+    find = partial(purged_keys.find, workflow=workflow, digests=digests, retention=retention)
+    return tx.outside(find) if tx.outside else find(tx.db)
 
 
 def deliver_to_new_runs(tx: Transaction, workflow: str, by_digest: Mapping[bytes, Change]) -> None:
@@ -60,6 +53,11 @@ def send(tx: Transaction, key: RunKey, new: NewSignal, hold_for: float | None) -
         raise WorkflowNotFound(
             f"No run of {key.workflow!r} has this idempotency key. "
             "If the signal can come before the dispatch, pass hold_for=."
+        )
+    for row in purged(tx, key.workflow, [key.digest]).values():
+        raise InvalidTransition(
+            f"Cannot signal workflow {row.workflow_id}, which had this key: it has ended and was purged. "
+            "Undo whatever this signal reports, or dispatch a new run with another key."
         )
     now = read_clock(tx.db).reading
     signal = {"name": new.name, "data": new.data, "signal_id": new.signal_id, "token": new.token}

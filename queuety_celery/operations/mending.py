@@ -1,17 +1,31 @@
 """What an operator may do to a run whose handlers are at rest: change its state, or skip its step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from ..engine import actors, advance, budgets, compensation, failing, limits, on_signal, queueing, retrying
+import msgspec
+
+from ..engine import (
+    actors,
+    advance,
+    budgets,
+    compensation,
+    failing,
+    limits,
+    on_signal,
+    queueing,
+    retrying,
+    starting,
+)
 from ..engine.transaction import Change
 from ..errors import InvalidPayload, InvalidTransition
 from ..failure import Failure
 from ..model import WorkflowStatus
 from ..steps.outcomes import Advance
-from ..store.queries import jobs
+from ..store.queries import jobs, signals
 from ..store.tables.job import PAUSED_JOBS, VISIT_JOBS, JobStatus, SignalJob
 from ..store.tables.run import Exit, Phase
-from ..values.state import Entries
+from ..values.state import NEXT_STEP, Entries
 from . import control
 
 
@@ -19,7 +33,7 @@ def refusal(change: Change, verb: str, reason: str) -> InvalidTransition:
     return InvalidTransition(f"Cannot {verb} workflow {change.run.id}: it is {change.run.status}{reason}.")
 
 
-def begin(change: Change, verb: str, reason: str | None) -> dict[str, str]:
+def begin(change: Change, verb: str, reason: str | None) -> dict[str, Any]:
     """Refuses a run that is over or at work. Returns the facts for the event."""
     run = change.run
     if not (run.live or run.status is WorkflowStatus.FAILED):
@@ -40,6 +54,8 @@ def update_state(change: Change, values: Entries, remove: Collection[str], reaso
         raise refusal(change, verb, ", and its step may start at any moment. Pause it first")
     removed, output = [key for key in remove if key in run.entries], change.pack(values)
     before = {key: run.entries[key] for key in [*output, *removed] if key in run.entries}
+    if problem := starting.problem_with_new_keys(change, change.state.without(removed).merged(output)):
+        raise refusal(change, verb, f", and {problem.message.removesuffix('.')}")
     on_signal.change_state(change, {}, removed)
     if problem := budgets.check_state_size(change, output, by="the change"):
         raise InvalidPayload(problem.message)
@@ -55,11 +71,8 @@ def update_state(change: Change, values: Entries, remove: Collection[str], reaso
 def _ask_for_slots_again(change: Change) -> None:
     """Queue the jobs again if their tickets name allowances that only the old state led to."""
     found = jobs.lock_of_kinds(change.db, change.run.id, PAUSED_JOBS)
-    queued = [job for job in found if job.status is not JobStatus.RUNNING]
-    if any(limits.has_stale_ticket(change, job) for job in queued):
-        queueing.drop(change, *PAUSED_JOBS)
-        for job in queued:
-            queueing.enqueue(change, job, job.due_at)
+    if any(job.status is not JobStatus.RUNNING and limits.has_stale_ticket(change, job) for job in found):
+        queueing.queue_again(change, PAUSED_JOBS)
 
 
 def _misfit_for_delay(change: Change) -> Failure | None:
@@ -67,9 +80,12 @@ def _misfit_for_delay(change: Change) -> Failure | None:
     return outcome if isinstance(outcome, Failure) else None
 
 
-def skip_step(change: Change, outcome: Advance, reason: str | None) -> None:
-    run, verb = change.run, "skip the step of"
+def skip_step(change: Change, output: Any, reason: str | None) -> None:
+    run, verb, outcome = change.run, "skip the step of", Advance.returning(output, change.state)
     facts = begin(change, verb, reason)
+    if not run.live and run.failure and run.failure.in_signal and run.signals_waiting:
+        _discard_signal(change, outcome, facts)
+        return
     if change.past_last_step or (run.live and change.waits_to_start):
         raise refusal(change, verb, ", and is at no step")
     if run.visit.exit:
@@ -85,5 +101,24 @@ def skip_step(change: Change, outcome: Advance, reason: str | None) -> None:
         retrying.revive(change)
     queueing.drop(change, SignalJob)  # it has not started, and is queued again at the next step
     run.visit.has_started = True
-    failing.leave(change, Exit("step_skipped", outcome, {"before": before, "error": error, **facts}))
+    only_jumps = isinstance(output, Mapping) and set(output) == {NEXT_STEP}
+    facts = {"before": before, "error": error, **facts}
+    failing.leave(
+        change, Exit("step_skipped", outcome, facts, completes=output is not None and not only_jumps)
+    )
     advance.leave_if_ready(change)
+
+
+def _discard_signal(change: Change, outcome: Advance, facts: dict[str, Any]) -> None:
+    """Go on as if the handler that failed on it had returned this. A leg waits for its parent's retry."""
+    run, vetted = change.run, on_signal.vet(change, outcome)
+    if isinstance(vetted, Failure):
+        raise InvalidPayload(vetted.message)
+    signal = signals.oldest_waiting(change.db, run.id, change.definition.signal_handlers)
+    facts = {**facts, "note": ": ".join(filter(None, [signal.name, facts.get("note")])), "error": run.error}
+    if run.family.is_leg:
+        run.failure = run.failure and msgspec.structs.replace(run.failure, in_signal=False)
+    else:
+        control.require_retriable(change, "skip the signal of")
+        retrying.restart(change)
+    on_signal.finish(change, signal.name, signal.number, vetted, facts, "signal_discarded")

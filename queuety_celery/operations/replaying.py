@@ -6,24 +6,63 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from ..engine import queueing, wakeups
+from ..engine import queueing, strays, wakeups
 from ..engine.transaction import Change, Transaction
-from ..errors import InvalidPayload
+from ..errors import InvalidPayload, InvalidTransition
+from ..failure import Doubt
 from ..model import LIVE, WorkflowStatus
 from ..store.db.columns import member
 from ..store.db.database import read_clock
-from ..store.queries import jobs, run_rows, runs
+from ..store.queries import jobs, links, run_rows, runs
 from ..store.queries.links import Link, LinkStatus
 from ..store.tables.job import VISIT_JOBS, JobStatus, StartJob
 from ..values.formats import FORMAT, Damaged, Unreadable
-from . import export
+from . import dismissing, export
 
 
 def replay(tx: Transaction, run: Mapping[str, Any]) -> int:
     try:
-        return _load(tx, run, [], read_clock(tx.db).reading)
+        source = _source_to_retire(tx, run)
+        if source:
+            runs.free_key(tx.db, source.run)
+        run_id = _load(tx, run, [], read_clock(tx.db).reading)
+        if source:
+            dismissing.waive_all(source, "moved", {"note": f"to workflow {run_id}"})
+        return run_id
     except Damaged as error:
         raise export.damaged(error) from None
+
+
+def _source_to_retire(tx: Transaction, exported: Mapping[str, Any]) -> Change | None:
+    """A run that was paused and exported, and still is in that pause, is being moved within its database."""
+    run_id = exported["workflow_id"]
+    is_here = exported["status"] == WorkflowStatus.PAUSED and _has_source(
+        tx.db, run_id, runs.load_details(exported["details"]).uid
+    )
+    source = tx.try_lock(run_id) if is_here else None
+    if source is None or not (source.run.live and source.run.is_exported) or source.run.family.ancestors:
+        return None
+    if links.leading_to(source.db, [run_id]):
+        raise InvalidTransition(
+            f"Cannot move workflow {run_id}: another run waits for it, and would not follow its copy. "
+            "Resume it instead."
+        )
+    _require_as_exported(tx, exported)
+    return source
+
+
+def _require_as_exported(tx: Transaction, exported: Mapping[str, Any]) -> None:
+    change = tx.lock(exported["workflow_id"])
+    if change.run.events != runs.load_details(exported["details"]).events or jobs.has_lease(
+        change.db, change.run.id
+    ):
+        raise InvalidTransition(
+            f"Cannot move workflow {change.run.id}: it is at work, or has changed since the export, and its "
+            "copy would miss that. Pause it and its children, let their work end, and export it again."
+        )
+    for link in exported["links"]:
+        if link["run"]:
+            _require_as_exported(tx, link["run"])
 
 
 def _load(tx: Transaction, exported: Mapping[str, Any], ancestors: list[int], now: int) -> int:
@@ -48,10 +87,7 @@ def _link_again(change: Change, rows: Sequence[Mapping[str, Any]], now: int) -> 
     run, visit = change.run, change.run.visit
     line = [*run.family.ancestors, run.id]
     copies = {row["target_id"]: _load(change.tx, row["run"], line, now) for row in rows if row["run"]}
-    if visit.child and visit.child.id in copies:
-        visit.child.id = copies[visit.child.id]
-    else:
-        visit.child = None
+    visit.child = copies.get(visit.child)
     new = []
     for row in rows:
         target_id = copies[row["target_id"]] if row["run"] else row["target_id"]
@@ -91,6 +127,7 @@ def _insert(db: Connection, exported: Mapping[str, Any], ancestors: list[int], n
     run.origins.append((run.uid, run.visit.number, run.events))
     run.uid, run.family.ancestors = secrets.token_hex(16), ancestors
     run.slots.ticket, run.slots.is_replaced = None, False  # the slots are the source's
+    run.is_exported = False
     if not ancestors:
         run.family.is_leg, run.slots.held_above = False, []
     values = {
@@ -98,6 +135,7 @@ def _insert(db: Connection, exported: Mapping[str, Any], ancestors: list[int], n
         "format": FORMAT,
         "details": runs.dump_details(run),
         "headers": exported.get("headers"),
+        "payload_digest": exported.get("payload_digest"),
         "revision": run.events,
         "parent_id": ancestors[-1] if ancestors else None,
         "created_at": now,
@@ -107,7 +145,7 @@ def _insert(db: Connection, exported: Mapping[str, Any], ancestors: list[int], n
     if key is not None:
         run_id, is_new = runs.insert_unless_key_taken(db, {**values, "key_digest": runs.key_digest(key)})
     if not is_new:
-        values.update(idempotency_key=None, key_digest=bytes.fromhex(run.uid))
+        values.update(idempotency_key=None, payload_digest=None, key_digest=bytes.fromhex(run.uid))
         run_id, _ = runs.insert_unless_key_taken(db, values)
     for table in export.TABLES:
         run_rows.insert(db, run_id, table, exported[table])
@@ -123,5 +161,9 @@ def _queue_again(change: Change, row: Mapping[str, Any]) -> None:
     if isinstance(job, StartJob):
         job.replaces = False
     if in_flight and isinstance(job, VISIT_JOBS) and job.visit == change.run.visit.number:
-        change.run.visit.has_started = True  # it may have had its effect, so partial=True must undo it
+        change.run.visit.has_started = True
+        if job.handler and not change.option(job.handler, "transactional"):
+            strays.note_doubt_of_job(
+                change, job, Doubt.CUT_SHORT
+            )  # the source's worker may have had its effect
     queueing.enqueue(change, job, row["due_at"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from ..engine import advance, children, compensation, owed, queueing, retrying
+from ..engine import advance, children, compensation, limits, owed, queueing, retrying, starting
 from ..engine.launch import Launch
 from ..engine.transaction import Change
 from ..engine.visits import wait
@@ -15,6 +15,7 @@ from ..store.queries import jobs, links, run_rows, runs, timeline
 from ..store.queries.links import LinkStatus
 from ..store.tables.job import FORWARD_JOBS, VISIT_JOBS, SignalJob
 from ..store.tables.run import Phase, Run
+from ..values.state import State
 from . import history
 
 
@@ -30,12 +31,22 @@ def rewind(change: Change, to_step: int | str) -> None:
         gone = then.goto.strip()
         raise _refusal(change, f"that step went on to {gone!r}, which an upgrade has removed. Choose another")
     _leave_step(change)
+    state = State(then.state, change.fetch)
+    # A step may change the key of a limit, and its run keeps the slot. So does a rewind to before that step.
+    moves = not limits.has_keys_of(change, state)
+    if moves and (problem := starting.problem_with_new_keys(change, state)):
+        raise _refusal(change, problem.message.removesuffix("."))
     if not run.live:
         retrying.revive(change)
-    run.entries, run.groups, usage.repeats = then.state, then.groups, {}
+    wait.discard_answers(change, run.gates.answers, "the run was rewound")
+    if moves:
+        starting.change_state(change, state)
+    run.entries = state.entries
+    run.groups, run.replaceable, usage.repeats = then.groups, then.replaceable, {}
     usage.transitions, usage.written = then.transitions, then.written
     _record_start(change, "rewound", step_index=index, step_name=change.definition.step_name(index))
     advance.move_to(change, change.definition.step_after(index, then.goto))
+    run.gates.passed = []
     if then.visit < run.imported_at:
         _require_no_foreign_wait(change, "rewind", "Rewind to a step before it learnt that id")
     advance.proceed(change)
@@ -59,14 +70,14 @@ def _require_waiting_parent(change: Change) -> None:
         raise _refusal(change, f"is a leg. Rewind its parent {change.run.family.ancestors[-1]}")
     parents = runs.without_state(change.db, change.run.family.ancestors[-1:], lock=change.tx.borrowed)
     for parent in parents.values():
-        if parent.undo.has_begun or parent.child_id != change.run.id:
+        if parent.undo.has_begun or parent.visit.child != change.run.id:
             raise _refusal(change, f"its parent {parent.id} no longer waits for it. Rewind the parent")
 
 
 def _leave_step(change: Change) -> None:
     """Work that is left behind must not finish unseen if it would ever need undoing."""
     run = change.run
-    child = change.tx.lock(run.visit.child.id) if run.visit.child else None
+    child = change.tx.lock(run.visit.child) if run.visit.child else None
     if child:
         _require_child_at_rest(change, child)
     queueing.drop(change, *FORWARD_JOBS)
@@ -91,7 +102,9 @@ def _busy_below(run: Run, db: Connection) -> list[int]:
     """The runs at any depth that a rewind must wait for. A caller's snapshot may not show how they are."""
     undoing = (LinkStatus.TO_UNDO, LinkStatus.UNDOING, LinkStatus.STUCK)
     busy = [link.target_id for status in undoing for link in links.having(db, run.id, status, most=1)]
-    below = (one for one in links.descendants(db, [run.id], visit=run.visit.number) if one.id != run.child_id)
+    below = (
+        one for one in links.descendants(db, [run.id], visit=run.visit.number) if one.id != run.visit.child
+    )
     return busy + [one.id for one in below if one.is_live or one.compensation in ("running", "failed")]
 
 
@@ -120,7 +133,7 @@ def fork(source: Change, uid: str) -> int:
     if change is None:
         return run_id
     run = change.run
-    run.step, run.usage = old.step, deepcopy(old.usage)
+    run.step, run.usage, run.replaceable = old.step, deepcopy(old.usage), list(old.replaceable)
     run.visit.due_at, run.visit.is_paid = old.visit.due_at, old.visit.is_paid
     for key, group in old.groups.items():
         run.groups[key] = {**group, **change.pack({"ids": source.state.text(group["ids"])})}
@@ -136,4 +149,11 @@ def fork(source: Change, uid: str) -> int:
 def _record_start(change: Change, kind: str, **details: Any) -> None:
     """Record an event with all that ``history`` needs to follow the run from here."""
     run, usage = change.run, change.run.usage
-    change.record(kind, state=run.entries, transitions=usage.transitions, written=usage.written, **details)
+    change.record(
+        kind,
+        state=run.entries,
+        transitions=usage.transitions,
+        written=usage.written,
+        replaceable=run.replaceable or None,
+        **details,
+    )

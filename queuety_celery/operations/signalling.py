@@ -10,13 +10,12 @@ from ..engine.transaction import Change
 from ..errors import InvalidPayload, InvalidTransition
 from ..model import WorkflowStatus, require_status
 from ..steps.outcomes import Signal
-from ..steps.signals import WaitForSignal, match_key_of
+from ..steps.signals import match_key_of
 from ..store.queries import runs, signals
-from ..values import checks, codec
-from ..values.state import public_items
+from ..store.tables.run import Answer
+from ..values import checks, codec, records
+from ..values.state import NEXT_STEP, misplaced_jump
 from . import gates
-
-_CONVENTIONAL = {"approve": ("approval", "approved"), "reject": ("rejected",), "input": ("input",)}
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,8 @@ class NewSignal:
 
 
 def _encode_data(data: Any) -> str | None:
-    if isinstance(data, Mapping):
-        data = dict(public_items(data, "signal"))
+    if isinstance(fields := records.as_dict(data), Mapping) and NEXT_STEP in fields:
+        raise misplaced_jump("signal")
     return None if data is None else codec.encode(data, "signal")
 
 
@@ -61,58 +60,31 @@ def send(change: Change, new: NewSignal) -> None:
 
 def store(change: Change, new: NewSignal) -> bool:
     """False if the run has had it before."""
-    run = change.run
-    name, expected = _gate_expects(change, new) if new.answer else (new.name, {})
-    data = new.data or codec.encode(expected)
-    signal = Signal(run.events + 1, str(name), data, new.answer == "reject")
-    ids = {
-        "run_id": run.id,
-        "signal_id": new.signal_id,
-        "id_digest": runs.key_digest(new.signal_id or new.token),
-    }
-    match_key = match_key_of(signal.name, data, change.definition.steps)
-    stored = signals.insert_unless_seen(change.db, **signal._asdict(), **ids, match_key=match_key)
-    if not stored:
+    run, id_digest = change.run, runs.key_digest(new.signal_id or new.token)
+    gate, name, data = None, str(new.name), new.data or "{}"
+    if new.answer:
+        try:
+            gate, name = gates.find(change, new.answer, new.name, new.gate)
+            data = gates.data_for(change, gate, new.data, new.gate)
+        except InvalidTransition:
+            names = set(gates.taking(change, new.answer, new.name).values())
+            if signals.has_id(change.db, run.id, id_digest, names):
+                return False  # its first copy has closed the gate
+            raise
+    signal = Signal(run.events + 1, name, data, new.answer == "reject")
+    ids = {"run_id": run.id, "signal_id": new.signal_id, "id_digest": id_digest}
+    match_key = match_key_of(name, data, change.definition.steps)
+    if not signals.insert_unless_seen(change.db, **signal._asdict(), **ids, match_key=match_key):
         return False
-    if new.gate is not None:
-        gates.answer(change, new.gate, signal)
     require_status("signal", run.id, run.status)
     if run.undo.has_begun:
         raise InvalidTransition(
             f"Cannot signal workflow {run.id}: it is failed and {compensation.why_final(change)}, so it will "
             "never wait again. Undo whatever this signal reports, or dispatch a new run."
         )
+    if gate:
+        run.gates.answers.append(Answer(signal.number, gate.name, name))
     note = f"{name} ({new.answer})" if new.answer else name
     change.record("signal_received", note=f"{note}: {new.comment}" if new.comment else note)
     run.signals_waiting += name in change.definition.signal_handlers
     return True
-
-
-def _gate_expects(change: Change, new: NewSignal) -> tuple[str, dict[str, Any]]:
-    """The name and the least data that the current or next gate takes."""
-    steps = change.definition.layout.nearest_first(change.run.step)
-    waits = [step for step in steps if isinstance(step, WaitForSignal)]
-    answer = str(new.answer)
-    for step in waits:
-        names = [new.name] if new.name else [step.signal_for(answer), *_CONVENTIONAL[answer]]
-        if name := next((name for name in names if name in step.signals), None):
-            if new.data is None and new.gate is None:
-                _require_correlation_value(change, step)
-            return name, step.expected_data(change)
-    if new.name:
-        return new.name, {}
-    require_status("signal", change.run.id, change.run.status)
-    raise InvalidTransition(
-        f"Workflow {change.run.id} is {change.run.status} and has no gate that takes the answer {answer!r}. "
-        "Name the signal with signal_name=, or use signal()."
-    )
-
-
-def _require_correlation_value(change: Change, step: WaitForSignal) -> None:
-    """Without it the answer would be stored, and never match."""
-    if (key := step.correlation_key) and key not in change.state:
-        require_status("signal", change.run.id, change.run.status)
-        raise InvalidTransition(
-            f"Workflow {change.run.id} is {change.run.status}, and step {step.name!r} correlates on {key!r}, "
-            "which is not in the state yet. Put it in data=, or answer once the run has reached that step."
-        )

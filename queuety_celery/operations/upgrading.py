@@ -1,24 +1,25 @@
 """Moving a run to another definition, at the step with the same name."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..definition import Definition
-from ..engine import advance, deadline, queueing
+from ..engine import advance, children, deadline, on_signal, owed, queueing
 from ..engine.transaction import Change
-from ..engine.visits import wait
-from ..errors import DefinitionError
+from ..engine.visits import fan_out, wait
 from ..model import ACTIVE
 from ..steps.base import Step
 from ..steps.fan_out import FanOutStep
 from ..steps.outcomes import FanOut
 from ..steps.parallel import Parallel
-from ..store.queries import chunks, events, jobs, runs, search, signals, timeline
+from ..steps.run_workflow import RunWorkflow
+from ..steps.signals import WaitForSignal
+from ..store.queries import chunks, events, jobs, links, runs, search, signals, timeline
 from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, DeadlineJob, DelayJob, Job, SignalJob, StepJob
 from ..store.tables.run import Phase
 from ..values import codec
 from ..values.clock import micros
-from . import mending
+from . import mending, past_steps
+from .past_steps import misfit
 
 _VERB = "upgrade"
 
@@ -30,36 +31,45 @@ def upgrade(change: Change, new: Definition, routes: dict[str, dict[str, Any]], 
     if run.visit.exit:
         raise mending.refusal(change, _VERB, f", and is leaving step {change.step.name!r}. Let that end")
     if (old.plan.limits or None) != (new.plan.limits or None):
-        raise _misfit(change, "its with_limit differs, and the run's slots are those of the old one")
+        raise misfit(change, "its with_limit differs, and the run's slots are those of the old one")
     places = {at: place for at, step in enumerate(old.steps) if (place := _place_of(step, new)) is not None}
     places[len(old.steps)] = len(new.steps)
     if run.step not in places:
-        raise _misfit(change, _why_no_match(change.step, new))
+        raise misfit(change, _why_no_match(change.step, new))
     if not change.past_last_step:
         _require_same_debts(change, new.steps[places[run.step]])
         _fit_visit(change, new.steps[places[run.step]])
     before = {"definition_hash": old.hash, "definition_version": old.plan.version, "step_index": run.step}
+    past_steps.carry_over(change, new, places)
     _renumber_history(change, new, places)
-    change.definition, run.definition_hash, run.step = new, new.hash, places[run.step]
-    change.tx.new_definitions[new.hash] = new.text
-    runs.save_definition(change.db, run.id, new.hash, new.plan.version, len(new.steps))
-    search.forget(change.db, run.id)
-    change.lacks_search_rows = True
+    adopt(change, new, places[run.step])
     run.routes = {**run.routes, **routes}
     usage.repeats = {str(places[int(index)]): n for index, n in usage.repeats.items() if int(index) in places}
     if new.plan.prune_after and not old.plan.prune_after:
         usage.payload_keys = list(run.entries)
     if run.visit.fan:
         _queue_with_new_handlers(change)
+        if run.visit.phase is Phase.ACTIVE:
+            fan_out.fill_window(change)
     queueing.drop(change, SignalJob)
-    run.signals_waiting = signals.match_afresh(change.db, run.id, new.signal_handlers)
+    on_signal.release_step(change)
     _move_deadline(change, old.plan.deadline_seconds)
     change.record("upgraded", before={key: codec.encode(value) for key, value in before.items()}, **facts)
     advance.proceed(change)
 
 
-def _misfit(change: Change, problem: str) -> DefinitionError:
-    return DefinitionError(f"Cannot upgrade workflow {change.run.id} to that definition: {problem}.")
+def adopt(change: Change, new: Definition, step: int) -> None:
+    """Put the run at this step of another definition."""
+    run = change.run
+    change.definition, run.definition_hash, run.step = new, new.hash, step
+    change.tx.new_definitions[new.hash] = new.text
+    runs.save_definition(change.db, run.id, new.hash, new.plan.version, new.step_names[step], len(new.steps))
+    search.forget(change.db, run.id)
+    change.lacks_search_rows = True
+    gates = {(one.name, name) for one in new.steps if isinstance(one, WaitForSignal) for name in one.signals}
+    homeless = [answer for answer in run.gates.answers if (answer.step, answer.name) not in gates]
+    wait.discard_answers(change, homeless, "the new definition has no such gate")
+    run.signals_waiting = signals.match_afresh(change.db, run.id, new.signal_handlers)
 
 
 def _is_named_by_position(step: Step) -> bool:
@@ -86,16 +96,22 @@ def _why_no_match(step: Step, new: Definition) -> str:
 def _require_same_debts(change: Change, step: Step) -> None:
     """What the current step has done gets its snapshot only later, by the new definition."""
     visit, old = change.run.visit, change.step
-    if visit.child and step.kind == old.kind and step.enter(change) != old.enter(change):
-        raise _misfit(change, f"step {old.name!r} has begun its child, and would have another compensate=")
+    if visit.child and isinstance(old, RunWorkflow) and isinstance(step, RunWorkflow):
+        if old.undoes_child and not (step.undoes_child or step.compensation):
+            raise misfit(
+                change,
+                f"step {old.name!r} has begun its child, and with that compensate= nothing would undo it",
+            )
+        links.set_part(change.db, children.link_of_step(change), is_part=step.undoes_child)
     if not old.compensation:
         return
     if old.partial and visit.has_started and not step.partial:
         problem = f"step {old.name!r} has begun, so it must keep a compensation with partial=True"
-        raise _misfit(change, problem)
-    may_be_done = visit.late or visit.child or (visit.fan and visit.fan.has_settled())
+        raise misfit(change, problem)
+    is_in_doubt = old.partial is None and owed.doubt_of(change)
+    may_be_done = is_in_doubt or visit.late or visit.child or (visit.fan and visit.fan.has_settled())
     if may_be_done and not step.compensation:
-        raise _misfit(change, f"step {old.name!r} may have done its work, so it must keep a compensation")
+        raise misfit(change, f"step {old.name!r} may have done its work, so it must keep a compensation")
 
 
 def _fit_visit(change: Change, step: Step) -> None:
@@ -104,18 +120,16 @@ def _fit_visit(change: Change, step: Step) -> None:
     if visit.fan or visit.child or visit.started_ids is not None or visit.late:
         if step.kind != old.kind:
             problem = f"step {old.name!r} has begun its work as {old.kind}, and would be {step.kind}"
-            raise _misfit(change, problem)
+            raise misfit(change, problem)
         if visit.fan:
             _fit_fan(change, step)
         return
-    is_alike = replace(step, compensation=None, partial=False, error_routes=()) == replace(
-        old, compensation=None, partial=False, error_routes=()
-    )
-    if is_alike:
+    if _work_of(step) == _work_of(old):
         return
     is_waiting = change.run.live and visit.phase is Phase.ACTIVE
     answers = visit.wait.matched.values() if is_waiting and visit.wait else ()
-    if answers and signals.any_consumed(change.db, change.run.id, answers):
+    is_answered = any(answer.step == old.name for answer in change.run.gates.answers)
+    if is_answered or (answers and signals.any_consumed(change.db, change.run.id, answers)):
         raise mending.refusal(change, _VERB, f", and step {old.name!r} has an answer. Let it take that first")
     if visit.wait is not None:
         wait.stop(change, visit.wait)
@@ -126,15 +140,28 @@ def _fit_visit(change: Change, step: Step) -> None:
         change.run.status = visit.status
 
 
+def _work_of(step: Step) -> dict[str, Any]:
+    """Without the options that count only once the step's work has ended."""
+    later = ("compensation", "partial", "error_routes", "overwrite")
+    return {option: value for option, value in step.to_document().items() if option not in later}
+
+
 def _fit_fan(change: Change, step: Step) -> None:
     old = change.fan_step
     assert isinstance(step, FanOutStep)
     is_alike = (len(step.work()), step.legs().keys()) == (len(old.work()), old.legs().keys())
-    if not is_alike or not isinstance(step.enter(change), FanOut):
-        raise _misfit(change, f"step {step.name!r} has begun its branches, and would have others")
+    outcome, fan = step.enter(change), change.run.visit.fan
+    if not is_alike or not isinstance(outcome, FanOut) or fan is None:
+        raise misfit(change, f"step {step.name!r} has begun its branches, and would have others")
+    for option in ("mode", "quorum", "items_key", "item_key", "batch_size"):
+        if getattr(step, option, None) != getattr(old, option, None):
+            raise misfit(
+                change, f"step {step.name!r} has begun its branches, and would have another {option}"
+            )
+    fan.window = fan_out.window_of(outcome)
     was, now = ([one if isinstance(one, str) else one["name"] for one in s.work()] for s in (old, step))
     if any(name != was[place] and name in was for place, name in enumerate(now)):
-        raise _misfit(change, f"step {step.name!r} has begun its branches, and would change their order")
+        raise misfit(change, f"step {step.name!r} has begun its branches, and would change their order")
 
 
 def _queue_with_new_handlers(change: Change) -> None:
@@ -190,4 +217,4 @@ def _move_deadline(change: Change, old_seconds: float | None) -> None:
     if change.run.live:
         deadline.start(change, since)
     if deadline.has_passed(change.run, change.now):
-        raise _misfit(change, "the run is past its new deadline already, and would fail")
+        raise misfit(change, "the run is past its new deadline already, and would fail")

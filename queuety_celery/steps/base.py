@@ -41,6 +41,13 @@ class RunView(Protocol):
 
     def branches(self) -> Sequence[Branch]: ...
 
+    def strays(self) -> Sequence[Branch]:
+        """The branches that succeeded late, and those in doubt."""
+
+    @property
+    def replaceable(self) -> Collection[str]:
+        """The keys of the state that a wait may replace."""
+
     def group(self, key: str) -> list[int] | None: ...
 
 
@@ -71,7 +78,8 @@ class Step:
 
     name: str
     compensation: str | None = None
-    partial: bool = False
+    partial: bool | None = None
+    """Whether the compensation runs for a step that did not complete. None holds it if that is in doubt."""
     error_routes: Sequence[ErrorRoute] = ()
 
     def __init_subclass__(cls) -> None:
@@ -126,6 +134,15 @@ class Step:
     def output_so_far(self, run: RunView) -> Entries:
         """What a step that did not complete adds to the state that its compensation gets."""
         return {}
+
+    def output_to_undo(self, run: RunView, outcome: Advance) -> Entries:
+        """What a step that completed adds to that state."""
+        return outcome.output
+
+    @property
+    def aggregate_key(self) -> str | None:
+        """The key of the output to which its stray branches are added for its compensation."""
+        return None
 
     def items(self, run: RunView, key: str) -> list[Any] | Failure:
         if key not in run.state:

@@ -1,9 +1,10 @@
 """What ``parallel`` and ``for_each`` share: branches that are handlers or legs, and a join."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..failure import Failure
 from ..values import codec
 from ..values.state import State
 from .base import RunView, Step
@@ -39,9 +40,13 @@ class FanOutStep(Step):
     def leg_state(self, state: State, item: str | None) -> State:
         return state
 
-    def branch_output(self, value: Any) -> str:
-        """Encode what a branch returned."""
+    def branch_output(self, value: Any, state: Container[str]) -> str:
+        """Encode what a branch returned. ``state`` has the keys that are never control values."""
         return codec.encode(value, "output")
+
+    def clash(self, run: RunView) -> Failure | None:
+        """Why the outputs of the branches so far cannot be merged, if that is so."""
+        return None
 
     def shown_branch_output(self, output: str) -> Any:
         return codec.decode(output)

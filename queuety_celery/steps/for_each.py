@@ -7,8 +7,8 @@ from typing import Any
 from ..errors import DefinitionError, InvalidPayload
 from ..failure import Failure, FailureKind
 from ..values import checks, codec
-from ..values.state import Entries, State, public_entries
-from .base import RunView, check_quorum
+from ..values.state import Entries, State, entries_of
+from .base import Branch, RunView, check_quorum
 from .fan_out import FanOutStep
 from .outcomes import Advance, FanOut
 
@@ -32,8 +32,8 @@ class ForEach(FanOutStep):
 
     def __post_init__(self) -> None:
         checks.state_key("items_key", self.items_key)
-        checks.state_key("result_key", self.aggregate_key)
-        checks.state_key("item_key", self.item_key)
+        checks.result_key("result_key", self.aggregate_key)
+        checks.result_key("item_key", self.item_key)
         if self.item_key != "item" and not self.legs():
             raise DefinitionError(
                 f"Step {self.name!r} has an item_key, which only a leg uses. "
@@ -76,12 +76,12 @@ class ForEach(FanOutStep):
         return FanOut([codec.encode(item) for item in items], needed, self.max_concurrency, self.batch_size)
 
     def finish(self, run: RunView, value: Any) -> Advance:
-        reduced = Advance.returning(value)
+        reduced = Advance.returning(value, run.state)
         if self.aggregate_key in reduced.output:
-            return reduced
+            return Advance(reduced.output, reduced.goto, replaces_aggregate=True)
         try:
             aggregate = self.aggregate(run, with_results=self.keep_results)
-            stored = public_entries({self.aggregate_key: aggregate}, "state")
+            stored = entries_of({self.aggregate_key: aggregate}, "state")
         except InvalidPayload as error:
             message = f"{error} With keep_results=False, only a reducer sees the results."
             raise InvalidPayload(message) from None
@@ -91,13 +91,15 @@ class ForEach(FanOutStep):
         # An undo needs every result, whatever the state would have had room for.
         return {self.aggregate_key: codec.encode_trusted(self.aggregate(run))}
 
+    def output_to_undo(self, run: RunView, outcome: Advance) -> Entries:
+        is_whole = self.keep_results or outcome.replaces_aggregate
+        return outcome.output if is_whole else {**outcome.output, **self.output_so_far(run)}
+
     def aggregate(self, run: RunView, *, with_results: bool = True) -> dict[str, Any]:
         succeeded = [branch for branch in run.branches() if branch.output is not None]
         failed = [branch for branch in run.branches() if branch.error is not None]
-        results = [
-            {"index": b.position, "item": codec.decode(b.item), "output": codec.decode(b.output)}
-            for b in (succeeded if with_results else succeeded[:1])
-        ]
+        results = [_result(branch) for branch in (succeeded if with_results else succeeded[:1])]
+        in_doubt = [_failure(branch) for branch in run.strays() if branch.output is None]
         return {
             "mode": self.mode,
             "quorum": self.quorum,
@@ -106,7 +108,26 @@ class ForEach(FanOutStep):
             "failed": len(failed),
             "winner": dict(results[0]) if results else None,
             **({"results": results} if with_results else {}),
-            "failures": [
-                {"index": b.position, "item": codec.decode(b.item), "error_message": b.error} for b in failed
-            ],
+            "failures": [_failure(branch) for branch in failed],
+            **({"in_doubt": in_doubt} if in_doubt else {}),
         }
+
+
+def with_strays(aggregate: Mapping[str, Any], strays: Sequence[Branch]) -> dict[str, Any]:
+    """The aggregate as a compensation gets it, with all that has become known since the step ended."""
+    late = [_result(branch) for branch in strays if branch.output is not None]
+    results = sorted([*aggregate["results"], *late], key=lambda result: result["index"])
+    in_doubt = [_failure(branch) for branch in strays if branch.output is None]
+    return {**aggregate, "succeeded": len(results), "results": results, "in_doubt": in_doubt}
+
+
+def _result(branch: Branch) -> dict[str, Any]:
+    return {**_place(branch), "output": codec.decode(branch.output)}
+
+
+def _failure(branch: Branch) -> dict[str, Any]:
+    return {**_place(branch), "error_message": branch.error}
+
+
+def _place(branch: Branch) -> dict[str, Any]:
+    return {"index": branch.position, "item": branch.item and codec.decode(branch.item)}

@@ -120,10 +120,14 @@ class Layout:
             found.setdefault(place, []).append(why)
         return {place: ", ".join(whys) for place, whys in found.items()}
 
-    def nearest_first(self, index: int) -> list[Step]:
-        """This step and those that it falls through to, then all others. Loops make earlier ones next."""
-        ahead = []
-        while index < len(self.steps):
-            ahead.append(index)
-            index = self.step_after(index, None)
-        return [self.steps[index] for index in dict.fromkeys([*ahead, *self.order])]
+    def reachable(self, index: int) -> set[int]:
+        """The steps that may follow this one by what the steps declare. One in a loop is among its own."""
+        found, reached = set[int](), [index]
+        while reached:
+            if (here := reached.pop()) < len(self.steps):
+                following = [self.step_after(here, None)] if self.steps[here].falls_through else []
+                reached += (
+                    new := {one for one in [*following, *self.jumps(here)] if one is not None} - found
+                )
+                found |= new
+        return found

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ..errors import InvalidPayload
 from ..failure import Failure
-from ..values.state import Entries, public_entries
+from ..values.state import NEXT_STEP, Entries, State, output_entries
 
 
 class Advance(Struct, frozen=True, omit_defaults=True):
@@ -19,11 +19,14 @@ class Advance(Struct, frozen=True, omit_defaults=True):
     repeating: bool = False
     timed_out: bool = False
     """The step gave up, so there is nothing of it to undo."""
+    replaces_aggregate: bool = False
+    replaceable: Sequence[str] = ()
+    """The keys of the output that a wait wrote."""
 
     @classmethod
-    def returning(cls, value: Any) -> "Advance":
-        output = public_entries(value, "output")
-        goto = value.get("_next_step") if isinstance(value, Mapping) else None
+    def returning(cls, value: Any, state: State) -> "Advance":
+        output = output_entries(value, state)
+        goto = value.get(NEXT_STEP) if isinstance(value, Mapping) else None
         if not isinstance(goto, str | None):
             raise InvalidPayload(f"_next_step must be a step's name, NEXT, END or CANCEL, got {goto!r:.80}.")
         return cls(output, None if goto is None else str.__str__(goto))

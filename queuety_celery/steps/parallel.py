@@ -1,12 +1,14 @@
 """``parallel``: run several handlers on the same state, and merge their outputs in declared order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import DefinitionError
+from ..failure import Failure
 from ..values import codec
-from ..values.state import Entries, public_entries
+from ..values.state import Entries, output_entries
+from . import merges
 from .base import RunView
 from .fan_out import FanOutStep
 from .outcomes import Advance, FanOut
@@ -18,6 +20,7 @@ class Parallel(FanOutStep):
 
     branches: Sequence[str | Mapping[str, Any]]
     """Each is the name of a handler, or the definition of a leg."""
+    overwrite: bool = True
 
     def __post_init__(self) -> None:
         if not self.branches:
@@ -32,14 +35,22 @@ class Parallel(FanOutStep):
     def enter(self, run: RunView) -> FanOut:
         return FanOut([None] * len(self.branches), needed=len(self.branches))
 
-    def branch_output(self, value: Any) -> str:
-        return codec.dump_json(public_entries(value, "output"))
+    def branch_output(self, value: Any, state: Container[str]) -> str:
+        return codec.dump_json(output_entries(value, state))
 
     def shown_branch_output(self, output: str) -> Any:
         return {key: codec.decode(text) for key, text in codec.load_json(output).items()}
 
-    def finish(self, run: RunView, value: Any) -> Advance:
-        return Advance(self.output_so_far(run))
+    def finish(self, run: RunView, value: Any) -> Advance | Failure:
+        return self.clash(run) or Advance(self.output_so_far(run))
+
+    def clash(self, run: RunView) -> Failure | None:
+        if self.overwrite:
+            return None
+        outputs = {
+            f"branch {one.position}": codec.load_json(one.output) for one in run.branches() if one.output
+        }
+        return merges.clash_between(self.name, outputs, "Have each branch return keys of its own")
 
     def output_so_far(self, run: RunView) -> Entries:
         merged: dict[str, str] = {}

@@ -14,13 +14,18 @@ class RunWorkflow(Step):
     kind = "run_workflow"
 
     workflow: Mapping[str, Any]
-    compensate: bool = False
+    compensate: bool | None = False
+    """With None, the child is undone unless the step has a compensation of its own."""
 
     def nested(self) -> Mapping[str, Any]:
         return self.workflow
 
+    @property
+    def undoes_child(self) -> bool:
+        return self.compensation is None if self.compensate is None else self.compensate
+
     def enter(self, run: RunView) -> RunChild:
-        return RunChild(is_part=self.compensate)
+        return RunChild(is_part=self.undoes_child)
 
     def finish(self, run: RunView, value: State) -> Advance:
         before = run.state.entries

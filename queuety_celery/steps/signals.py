@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import DefinitionError
 from ..failure import Failure, FailureKind
 from ..values import checks, codec
-from ..values.state import public_entries
+from ..values.state import entries_of
 from .base import RunView, Step
 from .outcomes import Advance, AwaitSignals, Signal
 from .waiting import Waiting
@@ -125,8 +125,8 @@ class WaitForSignal(Waiting):
 
     def finish(self, run: RunView, value: Sequence[Signal]) -> Advance | Failure:
         if self.result_key:
-            return Advance(public_entries({self.result_key: self._result(value)}, "state"))
-        merged: dict[str, Any] = {}
+            return self.stored(self._result(value))
+        sources = {}
         for signal in value:
             data = self._mergeable(signal)
             if not isinstance(data, Mapping):
@@ -135,8 +135,8 @@ class WaitForSignal(Waiting):
                     f"step {self.name!r} merges signal {signal.name!r} into the state, so "
                     f"its data must be a dict, not {type(data).__name__}. Retry the run, and send it again.",
                 )
-            merged.update(data)
-        return Advance(public_entries(merged, "signal"))
+            sources[f"the signal {signal.name!r}"] = entries_of(data, "signal")
+        return self.merged(run, sources)
 
     def _result(self, signals: Sequence[Signal]) -> Any:
         return codec.decode(signals[0].data)

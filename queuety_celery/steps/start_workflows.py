@@ -6,7 +6,7 @@ from typing import Any
 
 from ..failure import Failure
 from ..values import checks
-from ..values.state import public_entries
+from ..values.state import entries_of
 from .base import RunView, Step
 from .outcomes import Advance, StartRuns
 
@@ -23,8 +23,9 @@ class StartWorkflows(Step):
     group_key: str | None = None
 
     def __post_init__(self) -> None:
-        for option in ("items_key", "result_key", "payload_key"):
-            checks.state_key(option, getattr(self, option))
+        checks.state_key("items_key", self.items_key)
+        for option in ("result_key", "payload_key"):
+            checks.result_key(option, getattr(self, option))
         if self.group_key is not None:
             checks.name("group_key", self.group_key)
 
@@ -36,8 +37,8 @@ class StartWorkflows(Step):
         if isinstance(items, Failure):
             return items
         shared = run.state.without([self.items_key, self.result_key]).entries if self.inherit_state else {}
-        own = [public_entries(i if isinstance(i, dict) else {self.payload_key: i}, "payload") for i in items]
+        own = [entries_of(i if isinstance(i, dict) else {self.payload_key: i}, "payload") for i in items]
         return StartRuns(shared, own, self.group_key)
 
     def finish(self, run: RunView, value: Any) -> Advance:
-        return Advance(public_entries({self.result_key: value}, "state"))
+        return Advance(entries_of({self.result_key: value}, "state"))

@@ -21,4 +21,4 @@ class Then(Step):
         return Call(self.handler)
 
     def finish(self, run: RunView, value: Any) -> Advance:
-        return Advance.returning(value)
+        return Advance.returning(value, run.state)

@@ -8,7 +8,7 @@ from ..errors import DefinitionError
 from ..failure import Failure, FailureKind
 from ..model import WaitMode
 from ..values import checks, codec
-from ..values.state import State, public_entries, size_of
+from ..values.state import Entry, State, size_of
 from .base import RunView, Step, check_quorum
 from .outcomes import Advance, AwaitRuns
 from .start_workflows import StartWorkflows
@@ -82,10 +82,19 @@ class WaitForWorkflows(Waiting):
 
     def finish(self, run: RunView, value: Mapping[int, State]) -> Advance | Failure:
         if not self.result_key:
-            merged = {key: (state, entry) for state in value.values() for key, entry in state.entries.items()}
-            return Advance({key: state.text(entry) for key, (state, entry) in merged.items()})
+            texts: dict[str, str] = {}  # runs that were started together share their long values
+
+            def text_of(state: State, entry: Entry) -> str:
+                if not isinstance(entry, str) and entry[0] not in texts:
+                    texts[entry[0]] = state.text(entry)
+                return entry if isinstance(entry, str) else texts[entry[0]]
+
+            sources = {
+                f"workflow {run_id}": {key: text_of(state, entry) for key, entry in state.entries.items()}
+                for run_id, state in value.items()
+            }
+            return self.merged(run, sources)
         if (size := sum(size_of(state.entries) for state in value.values())) > codec.MAX_BYTES:
             raise codec.too_large(f"state[{self.result_key!r}]", size, at_least=True)
         by_id = {str(run_id): state.to_dict() for run_id, state in value.items()}
-        result = next(iter(by_id.values())) if self.single else by_id
-        return Advance(public_entries({self.result_key: result}, "state"))
+        return self.stored(next(iter(by_id.values())) if self.single else by_id)

@@ -1,6 +1,6 @@
 """What all waits share: reminders, an optional time-out, and where to go when that comes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,9 @@ from typing_extensions import Self
 from ..errors import DefinitionError
 from ..failure import Failure, FailureKind
 from ..values import checks
-from .base import Step
+from ..values.state import entries_of
+from . import merges
+from .base import RunView, Step
 from .outcomes import Advance
 from .targets import Target
 
@@ -20,10 +22,11 @@ class Waiting(Step):
     timeout: float | None = None
     on_timeout: Target | None = None
     reminders: Sequence[Sequence[Any]] = ()
+    overwrite: bool = True
 
     def __post_init__(self) -> None:
         if self.result_key is not None:
-            checks.state_key("result_key", self.result_key)
+            checks.result_key("result_key", self.result_key)
         if self.on_timeout is not None and self.timeout is None:
             raise DefinitionError(f"Step {self.name!r} has on_timeout but no timeout. Add timeout=...")
 
@@ -35,6 +38,22 @@ class Waiting(Step):
 
     def other_handlers(self) -> list[str]:
         return [*super().other_handlers(), *(handler for _, handler in self.reminders)]
+
+    def stored(self, result: Any) -> Advance:
+        """The outcome of a wait that has a ``result_key``."""
+        return Advance(entries_of({self.result_key: result}, "state"), replaceable=[str(self.result_key)])
+
+    def merged(self, run: RunView, sources: Mapping[str, Mapping[str, str]]) -> Advance | Failure:
+        """The outcome of one that has none. ``sources`` are as for ``merges.clash_between``."""
+        if not self.overwrite:
+            if clash := merges.clash_between(self.name, sources, "Give the step a result_key"):
+                return clash
+            remedy = "Correct or remove that key with update_state and retry, give the step a result_key"
+            for source, texts in sources.items():
+                if clash := merges.clash_with_state(self.name, run, source, texts, remedy):
+                    return clash
+        output = {key: text for texts in sources.values() for key, text in texts.items()}
+        return Advance(output, replaceable=list(output))
 
     def timing(self) -> dict[str, Any]:
         """The fields of ``Await`` that are about time."""

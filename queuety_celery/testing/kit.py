@@ -24,7 +24,7 @@ from ..engine.view import Context
 from ..errors import DefinitionError, PermanentError, QueuetyError, describe
 from ..handlers.calling import AttemptFailed
 from ..handlers.registry import Handler, HandlerRef
-from ..maintenance import limits
+from ..maintenance import limits, stalled_slots
 from ..model import WorkflowState
 from ..settings import Settings
 from ..store.db.database import Database
@@ -89,7 +89,8 @@ class WorkflowKit:
         with self._database.pools.transactions.begin() as db:
             schema.create_all(db)
         theirs = Settings.read(self.queuety.app.conf.get)
-        settings = Settings(failure_handler=theirs.failure_handler, redactor=theirs.redactor)
+        kept = ("failure_handler", "redactor", "key_retention")
+        settings = Settings(**{name: getattr(theirs, name) for name in kept})
         engine = _KitEngine(Context(settings, self._stand_ins, self._database), _NoBroker())
         engine.drain = self.drain
         self._executor = Executor(engine)
@@ -198,7 +199,11 @@ class WorkflowKit:
         while True:
             rows = self._database.run(lambda db: db.execute(_FIRST_PENDING).all())
             job = next(map(jobs.to_job, rows), None)
-            due_at = self._database.run(allowances.next_release) if self.queuety._registry.limits else None
+            if not self.queuety._registry.limits:
+                return job
+            if (job is None or job.check_at > self._now()) and stalled_slots.look(self.queuety._engine)[0]:
+                continue
+            due_at = self._database.run(allowances.next_release)
             if due_at is None or due_at > limit() or (job and job.check_at < due_at):
                 return job
             self._skipped += max(due_at - self._now(), 0)

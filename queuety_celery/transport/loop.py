@@ -9,7 +9,7 @@ import time
 from .. import log_context
 from ..engine.core import Engine
 from ..errors import QueuetyError
-from ..maintenance import held_signals, limits
+from ..maintenance import held_signals, limits, stalled_slots
 from ..maintenance.expired_leases import LeaseRecovery
 from ..store.queries import outbox
 from ..values.clock import SECOND
@@ -30,6 +30,7 @@ class RelayLoop:
         self._stopping = threading.Event()
         self._probed_at = 0.0
         self._audit_at, self._audited_run = 0.0, 0
+        self._stalls_at, self._last_allowance = 0.0, ""
         self._reminders = Reminders()
         name = f"{socket.gethostname()}:{os.getpid()}"
         self._rota = Rota(engine.database, name, self._settings.poll_seconds)
@@ -79,6 +80,10 @@ class RelayLoop:
         if checks.run_with_ticket is not None and time.monotonic() >= self._audit_at:
             self._audit_at = time.monotonic() + self._settings.republish_seconds
             self._audited_run = limits.audit(self._engine, self._audited_run)
+        if checks.run_with_ticket is not None and time.monotonic() >= self._stalls_at:
+            has_freed, self._last_allowance = stalled_slots.look(self._engine, self._last_allowance)
+            seconds = min(self._settings.republish_seconds, stalled_slots.SECONDS_BETWEEN_LOOKS)
+            self._stalls_at = 0 if has_freed else time.monotonic() + seconds
         if checks.allowance is not None:
             if checks.allowance > now:
                 pause = min(pause, max((checks.allowance - checks.clock.now()) / SECOND, 0.005))

@@ -26,7 +26,7 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 def _name_for(task: Any, result_key: str | None) -> str:
     if not isinstance(task, Task):
         raise checks.wrong("task_step's argument", "a Celery task, as @app.task makes it", task)
-    suffix = "" if result_key is None else f":{checks.state_key('result_key', result_key)}"
+    suffix = "" if result_key is None else f":{checks.result_key('result_key', result_key)}"
     return f"task:{task.name}{suffix}"
 
 

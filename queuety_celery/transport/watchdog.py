@@ -5,7 +5,6 @@ Such a call may hold the GIL, which stops the thread that renews leases, and no 
 
 import os
 import shutil
-import signal
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from sqlalchemy import Connection
 
 from .. import log_context
 from ..errors import DatabaseUnavailable, SetupError
+from ..handlers import child_processes
 from ..store.db.database import Database
 from ..store.queries import jobs
 from ..store.queries.jobs import Claim
@@ -83,7 +83,7 @@ class Watchdog:
             if lease.timeout and time.monotonic() > lease.started_at + lease.timeout:
                 self._looks_overdue[lease.claim] += 1
                 if self._looks_overdue[lease.claim] * self._interval > grace:
-                    os.kill(pid, signal.SIGKILL)
+                    child_processes.kill_tree(pid)
                     self._ended.append(lease)
                     run_id, job_id, _ = lease.claim
                     log.error(

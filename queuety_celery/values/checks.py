@@ -34,9 +34,16 @@ def key(option: str, value: object, error: type[QueuetyError] = DefinitionError)
 
 
 def state_key(option: str, value: object) -> str:
-    if not isinstance(value, str) or not value or value.startswith("_"):
-        raise wrong(option, "a state key, which is text that does not start with '_'", value)
+    if not isinstance(value, str) or not value or value == "_next_step":
+        raise wrong(option, "a state key, which is any text but '_next_step'", value)
     return str.__str__(value)
+
+
+def result_key(option: str, value: object) -> str:
+    """A state key that a step writes."""
+    if state_key(option, value).startswith("_"):
+        raise wrong(option, "a state key that does not start with '_'", value)
+    return state_key(option, value)
 
 
 def path(option: str, value: object) -> list[str]:

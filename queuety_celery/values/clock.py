@@ -18,11 +18,18 @@ def micros(seconds: float) -> int:
 
 
 def to_datetime(moment: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=moment)
+    """A moment in another time zone may lie just outside the years that Python can hold in UTC."""
+    return _EPOCH + timedelta(microseconds=min(max(moment, MOMENTS.start), MOMENTS[-1]))
 
 
 def from_datetime(moment: datetime) -> int:
     return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+MOMENTS = range(
+    from_datetime(datetime.min.replace(tzinfo=timezone.utc)),
+    from_datetime(datetime.max.replace(tzinfo=timezone.utc)) + 1,
+)
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,13 @@ def encode_trusted(value: Any) -> str:
     return Encoder("value", max_bytes=sys.maxsize, max_depth=2 * MAX_DEPTH).text(value)
 
 
+def digest_as_given(value: Any) -> str:
+    """The same for equal payloads, whatever the order of their keys and whatever their models filled in."""
+    encoder = Encoder("payload", max_bytes=sys.maxsize, max_depth=2 * MAX_DEPTH)
+    encoder.without_unset = True
+    return digest(json.dumps(json.loads(encoder.text(value)), sort_keys=True))
+
+
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """For JSON that a person typed, as its ``object_pairs_hook``."""
     if len(found := dict(pairs)) < len(pairs):
@@ -101,7 +108,7 @@ class Encoder:
         self._root = root
         self._path: list[str | int] = []
         self._least_bytes = 0
-        self.is_in_model = False
+        self.is_in_model = self.without_unset = False
 
     def text(self, value: Any, *under: str) -> str:
         self._path = list(under)
@@ -154,7 +161,7 @@ class Encoder:
             return [self._member(index, item, depth + 1) for index, item in enumerate(value)]
         if isinstance(value, Enum):
             return self._plain(value.value, depth)
-        if (fields := records.as_dict(value)) is not value:
+        if (fields := records.as_dict(value, without_unset=self.without_unset)) is not value:
             outside = self.is_in_model
             self.is_in_model |= hasattr(value, "model_dump")
             plain = self._plain(fields, depth)

@@ -21,6 +21,8 @@ class NewerFormat(Unreadable):
 class MissingKey(Unreadable):
     """It is encrypted under a key that this process lacks."""
 
+    key_name = ""
+
 
 def wrong_format(number: int) -> QueuetyError:
     if number < FORMAT:

@@ -36,17 +36,34 @@ def name_of(annotation: Any) -> str:
     return " or ".join(one.__name__ for one in classes_in(annotation))
 
 
-def as_dict(value: Any, *, only_set: bool = False) -> Any:
-    """Anything else is returned as it is. ``only_set`` leaves out a model's own fields that were not set."""
+def as_dict(value: Any, *, only_set: bool = False, without_unset: bool = False) -> Any:
+    """Anything else is returned as it is.
+
+    ``only_set`` leaves out a model's own fields that were not set, and ``without_unset`` those at any depth.
+    """
     if value is None or type(value) is dict or not is_class(type(value)):
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     only_set = only_set and not value.__pydantic_root_model__
     included = value.model_fields_set if only_set else None
-    dumped = value.model_dump(include=included, by_alias=False, round_trip=True)
+    dumped = value.model_dump(include=included, exclude_unset=without_unset, by_alias=False, round_trip=True)
     dumped = _under_keys_it_reads(value, dumped)
     return FromModel(dumped) if isinstance(dumped, dict) else dumped
+
+
+def defaulted_keys(value: Any) -> list[str]:
+    """The keys under which a model or a dataclass stores the defaults of its own fields."""
+    if not is_class(type(value)):
+        return []
+    if dataclasses.is_dataclass(value):
+        defaults = {
+            one.name: one.default_factory() if callable(one.default_factory) else one.default
+            for one in dataclasses.fields(value)
+        }
+        return [name for name, default in defaults.items() if getattr(value, name) == default]
+    keys = _key_by_field(value.__class__)
+    return [keys.get(name, name) for name in type(value).model_fields if name not in value.model_fields_set]
 
 
 def _under_keys_it_reads(value: Any, dumped: Any) -> Any:

@@ -4,7 +4,7 @@ A long entry is stored once, apart from the run, and appears here as a reference
 snapshotting or branching over a large value costs nothing until somebody reads it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
@@ -16,6 +16,7 @@ from . import codec, records
 
 log = log_context.get_logger(__name__)
 
+NEXT_STEP = "_next_step"
 _MOST_NAMED = 5
 _INLINE_CHARACTERS = 512
 
@@ -24,18 +25,20 @@ Entry = str | Sequence[Any]
 Entries = Mapping[str, Entry]
 
 
-def public_entries(values: object, what: str) -> dict[str, str]:
-    """Encode a payload, an output or a signal, leaving out its control keys."""
+def entries_of(values: object, what: str) -> dict[str, str]:
+    """Encode a payload, a signal's data or any other dict that becomes part of a state."""
     if values is None:
         return {}
     if type(values) is not dict:
         values = records.as_dict(values, only_set=what == "output")
     if not isinstance(values, Mapping):
         raise InvalidPayload(f"{what} must be a dict or None, got {type(values).__name__}.")
+    if NEXT_STEP in values:
+        raise misplaced_jump(what)
     encoder = codec.Encoder(what)
     encoder.is_in_model = isinstance(values, records.FromModel)
     entries = {}
-    for key, value in public_items(values, what):
+    for key, value in values.items():
         if not isinstance(key, str):
             raise InvalidPayload(f"{what} has the key {key!r:.80}, and keys must be strings.")
         entries[str.__str__(key)] = encoder.text(value, key)
@@ -44,25 +47,32 @@ def public_entries(values: object, what: str) -> dict[str, str]:
     return entries
 
 
-def public_items(values: Mapping[Any, Any], what: str) -> Iterator[tuple[Any, Any]]:
-    """All but the control keys. One that controls nothing is probably data, so losing it gets a warning."""
-    lost: list[str] = []
-    for key, value in values.items():
-        if not (isinstance(key, str) and key.startswith("_")):
-            yield key, value
-        elif len(lost) < _MOST_NAMED and (what, key) != ("output", "_next_step"):
-            lost.append(repr(key[:80]))
-    if lost:
-        step_name = (log_context.current.get() or log_context.NO_RUN)["step_name"]
-        _warn_once(what.partition("[")[0], ", ".join(lost), step_name)
+def misplaced_jump(what: str) -> InvalidPayload:
+    return InvalidPayload(
+        f"{what} has the key {NEXT_STEP!r}, which counts only in a plain dict that a handler returns. "
+        "Leave it out, or give it another name."
+    )
+
+
+def output_entries(value: object, state: Container[str]) -> dict[str, str]:
+    """Encode what a handler returned. In a dict, a new key that starts with ``_`` is a control value."""
+    if not isinstance(value, Mapping):
+        return entries_of(value, "output")
+    control = [key for key in value if isinstance(key, str) and key.startswith("_") and key not in state]
+    if lost := [repr(key[:80]) for key in control if key != NEXT_STEP][:_MOST_NAMED]:
+        _warn_once(", ".join(lost), (log_context.current.get() or log_context.NO_RUN)["step_name"])
+    left_out = set(control)
+    return entries_of(
+        {key: value[key] for key in value if key not in left_out} if control else value, "output"
+    )
 
 
 @lru_cache(maxsize=1024)
-def _warn_once(what: str, keys: str, step_name: str | None) -> None:
+def _warn_once(keys: str, step_name: str | None) -> None:
     log.warning(
-        "Left %s out of the %s%s: top-level keys that start with '_' are not stored. "
-        "To keep such a value, rename its key or put it inside another dict.",
-        *(keys, what, f" in step {step_name!r}" if step_name else ""),
+        "Left %s out of the output%s: a new key that starts with '_' is a control value, and is not stored. "
+        "To keep such a value, rename its key or give it a first value in the payload.",
+        *(keys, f" in step {step_name!r}" if step_name else ""),
     )
 
 
@@ -100,7 +110,7 @@ class State:
     def get(self, key: str) -> Any:
         return codec.decode(self.text(self.entries[key])) if key in self.entries else None
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self.entries
 
     def at(self, path: Sequence[str]) -> Any:

@@ -125,7 +125,7 @@ class Attempt:
             try:
                 if isinstance(result := self._result, Returned):
                     accepted = self._kind.accept(self._view, self._job, result.value)
-                    self._result = Succeeded(accepted, result.duration)
+                    self._result = Succeeded(accepted, result.duration, result.is_cut_short)
                 task_result = self._commit(self._result, shared)
             except (LeaseLost, WorkflowNotFound):
                 task_result = TaskResult("discarded: this worker no longer holds the job")
@@ -161,11 +161,12 @@ class Attempt:
     def _result_of(self, job: Job, error: Exception) -> Result:
         if isinstance(error, _Unwanted):
             return results.Dropped(self._caller.duration)
-        return results.of_engine_error(job, error, self._clock.now(), self._caller.duration)
+        now, caller = self._clock.now(), self._caller
+        return results.of_engine_error(job, error, now, caller.duration, has_returned=caller.has_returned)
 
     def _commit(self, result: Result, shared: SharedTransaction | None) -> TaskResult:
         engine, job = self._engine, self._job
-        if isinstance(result, results.Interrupted):
+        if isinstance(result, results.Interrupted) and not result.must_be_noted:
             # It needs no lock on the run. If an unanswered COMMIT worked after all, this does nothing.
             engine.database.run_autocommit(lambda db: jobs.give_back_if_mine(db, result.job, result.pause))
             return TaskResult("interrupted", result.error, retry=True)

@@ -73,16 +73,19 @@ def run(caller: HandlerCaller, view: View, job: BatchJob, handler: Handler) -> I
 
 def _attempt(caller: HandlerCaller, view: View, item: BranchJob, handler: Handler) -> Result:
     kind = KINDS[BranchJob]
+    caller.has_returned = False
     try:
         result = caller.call(view, item, handler, kind.arguments(view, item))
         if isinstance(result, Returned):
-            return Succeeded(kind.accept(view, item, result.value), result.duration)
+            return Succeeded(kind.accept(view, item, result.value), result.duration, result.is_cut_short)
         return result
     except Unreadable:
         raise
     except Exception as error:  # never the handler's own
         caller.close()
-        return results.of_engine_error(item, error, view.now, caller.duration)
+        return results.of_engine_error(
+            item, error, view.now, caller.duration, has_returned=caller.has_returned
+        )
 
 
 def _is_still_wanted(view: View, job: BatchJob) -> bool:

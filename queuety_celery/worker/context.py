@@ -38,9 +38,11 @@ class JobContext:
         self._only_writer = shared if engine.database.has_one_writer else None
         self._chunks: list[str] | None = None
         self._stream = chunks.Stream(job.run_id, view.run.step, job.visit)
+        self._restarts, self._last_event = view.run.visit.stream_restarts, view.run.events
         self._lease = lease
         self._job = job
         self._unwanted = False
+        self.has_seen_cancelled = self.has_seen_timeout = False
         self._asked_at = 0.0
         self.workflow_id = job.run_id
         self.step_name = str(job.step)
@@ -104,7 +106,9 @@ class JobContext:
             with suppress(DatabaseUnavailable):
                 found = self._engine.database.run(lambda db: runs.read(db, self.workflow_id))
                 self._unwanted = found is None or not KINDS[type(self._job)].is_wanted(found[0], self._job)
-        return self._unwanted or self._lease.lost
+        self.has_seen_cancelled |= self._unwanted or self._lease.lost
+        self.has_seen_timeout |= self._lease.is_overdue and not self.has_seen_cancelled
+        return self.has_seen_cancelled or self.has_seen_timeout
 
     def heartbeat(self, progress: Any = None) -> None:
         shown = {} if progress is None else {"progress": codec.encode(progress, "progress")}
@@ -119,20 +123,36 @@ class JobContext:
 
     @property
     def chunks(self) -> list[str]:
-        return list(self._stored_chunks())
-
-    def _stored_chunks(self) -> list[str]:
         if self._chunks is None:
             read = partial(chunks.read, stream=self._stream, start=0, most=None, lock=True)
             stored = self._view.query(read) if self.may_stream else []
             self._chunks = [codec.decode(chunk.content) for chunk in stored]
+        return list(self._chunks)
+
+    def streamed(self) -> list[str]:
+        """The step's chunks. An attempt that has not taken the earlier ones starts the stream again."""
+        if self._chunks is None:
+            if self._view.query(partial(chunks.read, stream=self._stream, start=0, most=1, lock=True)):
+                self._write(self._restart_stream)
+                self._restarts += 1
+            self._chunks = []
         return self._chunks
+
+    def _restart_stream(self, tx: Transaction) -> None:
+        change = tx.lock(self.workflow_id)
+        self._require_claim(change.db)
+        visit = change.run.visit
+        if visit.number == self._job.visit and visit.stream_restarts == self._restarts:
+            visit.stream_restarts += 1
+            chunks.delete(change.db, self._stream)
+            change.record("stream_restarted")
+        self._last_event = change.run.events
 
     def store_chunk(self, chunk: str) -> None:
         if not isinstance(chunk, str):
             message = f"A streaming step yields strings, and this one yielded {type(chunk).__name__}."
             raise PermanentError(message)
-        stored = self._stored_chunks()
+        stored = self.streamed()
         try:
             content = codec.encode(chunk, f"chunk {len(stored)}")
         except InvalidPayload as error:
@@ -140,7 +160,9 @@ class JobContext:
 
         def append(tx: Transaction) -> None:
             self._require_claim(tx.db)
-            chunks.append(tx.db, self._stream, len(stored), content, self._view.run.events)
+            chunks.append(
+                tx.db, self._stream, chunks.number_of(self._restarts, len(stored)), content, self._last_event
+            )
 
         self._write(append)
         stored.append(chunk)

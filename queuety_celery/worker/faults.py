@@ -6,6 +6,7 @@ with its own traceback, and undoes nothing.
 
 import asyncio
 from collections.abc import Iterator
+from concurrent import futures
 from enum import Enum
 
 from sqlalchemy.exc import DBAPIError
@@ -20,6 +21,7 @@ from ..errors import (
     StepTimeout,
     WorkflowNotFound,
 )
+from ..failure import Doubt
 from ..store.db import causes
 from ..store.db.causes import Cause
 from ..store.tables.job import Job
@@ -31,6 +33,8 @@ log = log_context.get_logger(__name__)
 # Past these, what interrupts a handler every time is taken to be its own doing.
 _MOST_CONFLICTS = 8
 _LONGEST_INTERRUPTION = 3600 * SECOND
+# The first three are one class only from Python 3.11.
+_UNANSWERED = (TimeoutError, asyncio.TimeoutError, futures.TimeoutError, ConnectionResetError)
 
 
 class Fault(Enum):
@@ -63,6 +67,28 @@ def of_handler_error(error: BaseException, job: Job, now: int, *, transactional:
         return Fault.HANDLER
     always_conflicts = is_conflict(error) and job.conflicts >= _MOST_CONFLICTS
     return Fault.HANDLER if always_conflicts else Fault.ENVIRONMENT
+
+
+def doubt_after(error: BaseException) -> Doubt | None:
+    """Whether a handler that raised this may have had its effect, as with a call that got no answer."""
+    if isinstance(error, StepTimeout):
+        return Doubt.TIMED_OUT
+    found = [error]
+    for link in found:
+        # By name, since this layer does not import Celery.
+        if isinstance(link, _UNANSWERED) or type(link).__name__ == "SoftTimeLimitExceeded":
+            return Doubt.NO_ANSWER
+        members = getattr(link, "exceptions", ())  # of an exception group
+        behind = (
+            link.__cause__,
+            link.__context__,
+            *link.args,
+            *(members if isinstance(members, tuple) else ()),
+        )
+        found += [
+            one for one in behind if isinstance(one, BaseException) and all(one is not seen for seen in found)
+        ]
+    return None
 
 
 def database_error_behind(error: BaseException) -> DBAPIError | None:

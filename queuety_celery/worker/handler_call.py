@@ -15,10 +15,10 @@ from .. import tracing
 from ..engine.core import Engine
 from ..engine.view import View
 from ..errors import PermanentError, RetryAfter, StepTimeout
-from ..failure import Failure, FailureKind
-from ..handlers import annotations, backoff, calling
+from ..failure import Doubt, Failure, FailureKind
+from ..handlers import annotations, backoff, calling, timeouts
 from ..handlers.registry import Handler, class_names
-from ..store.tables.job import Job, StepJob
+from ..store.tables.job import VISIT_JOBS, Job, SignalJob, StepJob
 from ..values.checks import MAX_SECONDS
 from ..values.records import Mismatch
 from . import faults, results
@@ -28,7 +28,7 @@ from .delivery import Delivery
 from .faults import Fault
 from .job_kinds import Arguments
 from .leases import Lease
-from .results import Failed, Interrupted, Refused, Returned
+from .results import Failed, Interrupted, NotStarted, Refused, Returned
 from .shared_transaction import SharedTransaction
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class HandlerCaller:
         self.delivery = delivery
         self.duration: float | None = None
         """Of the last call."""
+        self.has_returned = False
         self.shared: SharedTransaction | None = None
         """Open from the return of a transactional handler until ``close``, for the commit of its result."""
 
@@ -60,7 +61,7 @@ class HandlerCaller:
 
     def call(
         self, view: View, job: Job, handler: Handler, arguments: Arguments
-    ) -> Returned | Failed | Interrupted:
+    ) -> Returned | Failed | Interrupted | NotStarted:
         state, extra, method = arguments
         if isinstance(job, StepJob) and view.step.may_stream and handler.is_streaming_class:
             method = "stream"
@@ -74,7 +75,7 @@ class HandlerCaller:
         context = JobContext(self._engine, view, job, self.lease, self.shared.db if self.shared else None)
         chain = tracing.middleware() + view.context.registry.middleware
         untimed = partial(calling.call, handler, method, state, extra, context, chain)
-        call = partial(self._timed, handler, untimed)
+        call = partial(self._timed, handler, context, untimed)
         started, self._is_in_handler = time.monotonic(), True
         try:
             with self.shared.guarded() if self.shared else nullcontext():
@@ -85,11 +86,19 @@ class HandlerCaller:
                 finally:
                     self.duration, self._is_in_handler = round(time.monotonic() - started, 6), False
         except BaseException as error:
+            has_committed = self.shared is not None and self.shared.has_ended_early
             self.close()
-            return self._raised(view, job, handler, error)
-        return Returned(value, self.duration)
+            result = self._raised(view, job, handler, error)
+            if has_committed and isinstance(result, Failed):
+                result.doubt = Doubt.COMMITTED
+            return result
+        if context.has_seen_cancelled and (self.shared or isinstance(job, SignalJob)):
+            self.close()  # what it did may be incomplete, and can still be taken back whole
+            return NotStarted()
+        self.has_returned = True
+        return Returned(value, self.duration, context.has_seen_cancelled)
 
-    def _timed(self, handler: Handler, call: Callable[[], Any]) -> Any:
+    def _timed(self, handler: Handler, context: JobContext, call: Callable[[], Any]) -> Any:
         pid = os.getpid()
         if handler.timeout:
             self.lease.start_timeout(handler.timeout)
@@ -97,6 +106,8 @@ class HandlerCaller:
             value = call()
             if os.getpid() != pid:
                 raise SystemExit
+            if handler.timeout and context.has_seen_timeout:
+                raise timeouts.timed_out(handler.timeout)  # it gave up, so its result does not count
             return value
         except BaseException as error:
             if os.getpid() != pid:
@@ -118,6 +129,8 @@ class HandlerCaller:
                 self._engine.database.reconnect_after(behind)
             result = results.interrupted(job, cause, view.now)
             result.job.conflicts += faults.is_conflict(cause)
+            is_undoable = isinstance(job, VISIT_JOBS) and view.step.compensation is not None
+            result.must_be_noted = is_undoable and not handler.transactional
             return result
         has_attempts = job.attempt < (handler.max_attempts or view.definition.plan.max_attempts)
         is_free = isinstance(cause, RetryAfter) and not cause.use_attempt
@@ -125,7 +138,9 @@ class HandlerCaller:
         # No error route catches a time-out by its class, because the step's effect may have happened.
         failure = Failure.of(cause, raised=() if isinstance(cause, StepTimeout) else class_names(type(cause)))
         pause = _pause_after(error, handler, job.attempt) if goes_on else None
-        return results.failed(job, cause, failure, pause, self.duration)
+        failed = results.failed(job, cause, failure, pause, self.duration)
+        failed.doubt = None if handler.transactional else faults.doubt_after(cause)
+        return failed
 
 
 def _end_forked_child(error: BaseException) -> NoReturn:

@@ -1,20 +1,24 @@
 """What differs between the kinds of job. Claims, leases and attempts are the same for all."""
 
+from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..engine import advance, deadline, failing, on_signal, queueing, starting
+import msgspec
+
+from ..engine import advance, compensation, deadline, failing, on_signal, queueing, starting, strays
 from ..engine.transaction import Change
 from ..engine.view import View
 from ..engine.visits import fan_out
-from ..failure import Failure
+from ..failure import Failure, FailureKind
 from ..model import WorkflowStatus
 from ..steps.outcomes import Advance, Signal
 from ..store.queries import signals, snapshots
+from ..store.queries.snapshots import SnapshotStatus
 from ..store.tables import job as jobs
 from ..store.tables.job import BatchJob, BranchJob, CompensationJob, Job, ReminderJob, SignalJob, StartJob
 from ..store.tables.run import Run
 from ..values import codec
-from ..values.state import LazyState
+from ..values.state import NEXT_STEP, LazyState
 from .results import Refused
 
 J = TypeVar("J", bound=Job)
@@ -42,6 +46,10 @@ class Kind(Generic[J]):
 
     def may_start(self, run: Run, job: J, now: int) -> bool:
         is_held = run.status is WorkflowStatus.PAUSED or (run.deadline_at and deadline.has_passed(run, now))
+        if run.has_lost_slots or (
+            run.signals_waiting and run.takes_signal_first and isinstance(job, jobs.StepJob)
+        ):
+            return False
         return self.is_wanted(run, job) and not (is_held and isinstance(job, jobs.PAUSED_JOBS))
 
     def about(self, view: View, job: J) -> dict[str, Any]:
@@ -100,7 +108,13 @@ class BranchKind(_FanKind[BranchJob]):
         return Arguments(LazyState(view.state), item, view.fan_step.branch_method)
 
     def accept(self, view: View, job: BranchJob, value: Any) -> str:
-        return view.fan_step.branch_output(value)
+        if isinstance(value, Mapping) and value.get(NEXT_STEP) is not None:
+            message = (
+                f"a branch of step {job.step!r} returned {NEXT_STEP}, and a branch cannot choose where its "
+                "run goes. Return a plain value, and act on it in a reducer or in a later step."
+            )
+            raise Refused(Failure(FailureKind.DEFINITION_ERROR, message, undo=False))
+        return view.fan_step.branch_output(value, view.state)
 
     def succeed(self, change: Change, job: BranchJob, accepted: str, facts: dict[str, Any]) -> None:
         fan_out.branch_ended(change, job.position, accepted, facts)
@@ -134,7 +148,7 @@ class SignalKind(Kind[SignalJob]):
         return Arguments(view.values(view.run.entries), (codec.decode(self._signal(view, job).data),))
 
     def accept(self, view: View, job: SignalJob, value: Any) -> Advance:
-        returned = Advance.returning(value)
+        returned = Advance.returning(value, view.state)
         has_key = view.definition.signal_handlers[str(job.step)]["result_key"]
         data = on_signal.merged_data(view, self._signal(view, job)) if has_key else {}
         return _unless_refused(on_signal.vet(view, Advance({**data, **returned.output}, returned.goto)))
@@ -144,6 +158,7 @@ class SignalKind(Kind[SignalJob]):
         advance.proceed(change)
 
     def give_up(self, change: Change, job: SignalJob, failure: Failure) -> None:
+        failure = msgspec.structs.replace(failure, in_signal=True)
         failing.fail_run(change, failure, f" (in the signal {job.step!r})")
 
 
@@ -185,6 +200,8 @@ class WakeKind(Kind[Job]):
     def succeed(self, change: Change, job: Job, accepted: None, facts: dict[str, Any]) -> None:
         if isinstance(job, jobs.FollowUpJob):
             advance.follow_up(change, job)
+        elif isinstance(job, jobs.SkipJob):
+            starting.record_skip(change, job.key)
         else:
             advance.proceed(change)
 
@@ -197,15 +214,15 @@ class CompensationKind(Kind[CompensationJob]):
 
     def arguments(self, view: View, job: CompensationJob) -> Arguments:
         snapshot = view.query(lambda db: snapshots.read(db, job.run_id, job.snapshot))
-        return Arguments(view.values(snapshot.state))
+        return Arguments(strays.state_to_undo(view, snapshot))
 
     def succeed(self, change: Change, job: CompensationJob, accepted: None, facts: dict[str, Any]) -> None:
-        snapshots.settle(change.db, job.run_id, job.snapshot, None)
         change.record(f"{job.kind}_completed", **self.about(change, job), **facts)
+        compensation.succeeded(change, job)
 
     def give_up(self, change: Change, job: CompensationJob, failure: Failure) -> None:
         shown = f"The {job.kind} for {job.step!r} ({job.handler}) failed: {failure}"
-        snapshots.settle(change.db, job.run_id, job.snapshot, shown)
+        snapshots.settle(change.db, job.run_id, job.snapshot, SnapshotStatus.FAILED, shown)
         change.record(f"{job.kind}_failed", **self.about(change, job), error=str(failure))
         change.log_error(job.step, "Workflow %s (%s): %s", job.run_id, change.definition.plan.name, shown)
 
@@ -217,6 +234,8 @@ KINDS: dict[type[Job], Kind[Any]] = {
     SignalJob: SignalKind(),
     ReminderJob: ReminderKind(),
     StartJob: StartKind(),
-    **dict.fromkeys([jobs.WakeJob, jobs.DeadlineJob, jobs.TimeoutJob, jobs.FollowUpJob], WakeKind()),
+    **dict.fromkeys(
+        [jobs.WakeJob, jobs.DeadlineJob, jobs.TimeoutJob, jobs.FollowUpJob, jobs.SkipJob], WakeKind()
+    ),
     **dict.fromkeys([CompensationJob, jobs.HookJob], CompensationKind()),
 }

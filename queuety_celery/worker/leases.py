@@ -17,8 +17,8 @@ from ..values.clock import micros
 
 log = log_context.get_logger(__name__)
 
-# Lets a handler that was interrupted at its timeout report that by itself.
-_OVERRUN_GRACE_SECONDS = 0.5
+OVERRUN_SECONDS = 600
+"""For this long after its timeout, a handler that cannot be stopped keeps its lease and its slots."""
 _LEASES_PER_WRITE = 100
 _IDLE_SECONDS = 2
 
@@ -35,9 +35,13 @@ class Lease:
     lost: bool = False
 
     def start_timeout(self, timeout: float | None) -> None:
-        """Give the lease up if the handler is still running after ``timeout``. None stops the count."""
+        """Count the handler's ``timeout`` from now. None stops the count."""
         self.started_at, self.timeout = time.monotonic(), timeout
         self.keeper.tell_of_change()
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.timeout is not None and time.monotonic() > self.started_at + self.timeout
 
     def renew(self, **also: Any) -> None:
         """An outage is no loss: the claim stands until recovery takes it."""
@@ -115,8 +119,8 @@ class LeaseKeeper:
         now = time.monotonic()
         for lease in leases:
             timeout = lease.timeout
-            if timeout and not lease.lost and now > lease.started_at + timeout + _OVERRUN_GRACE_SECONDS:
-                lease.surrender(**overran(lease.job, timeout))
+            if timeout and not lease.lost and now > lease.started_at + timeout + OVERRUN_SECONDS:
+                lease.surrender(**overran(lease.job.changed(is_still_running=True), timeout))
         due = [lease for lease in leases if not lease.lost and now - lease.renewed_at >= self.seconds / 3]
         for start in range(0, len(due), _LEASES_PER_WRITE):
             self._renew_together(due[start : start + _LEASES_PER_WRITE])

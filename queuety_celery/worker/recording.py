@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 
 from .. import log_context
-from ..engine import deadline, limits, queueing
+from ..engine import deadline, limits, queueing, strays
 from ..engine.transaction import Change
 from ..engine.visits import fan_out
 from ..errors import QueuetyError
-from ..failure import CUT_OFF, Failure, FailureKind
-from ..store.tables.job import VISIT_JOBS, BatchJob, Job
+from ..failure import Doubt, Failure, FailureKind
+from ..steps.base import Branch
+from ..store.tables.job import VISIT_JOBS, BatchJob, BranchJob, Job, JoinJob, StepJob
 from ..values.clock import SECOND, micros
 from . import results
 from .delivery import TaskResult
@@ -36,16 +37,31 @@ def record(change: Change, job: Job, result: Result) -> TaskResult:
 def _apply(change: Change, job: Job, result: Result) -> TaskResult:
     kind = KINDS[type(job)]
     match result:
+        case results.Succeeded(is_cut_short=True) if kind.is_wanted(change.run, job):
+            # The run was retried between the handler's look at it and its return.
+            stopped = Failure(
+                FailureKind.EXCEPTION, "it returned after it had seen cancelled", exception="CutShort"
+            )
+            again = Failed(stopped, 0, uses_attempt=False, duration=result.duration, doubt=Doubt.CUT_SHORT)
+            return _failed(change, job, again)
         case results.Succeeded() if kind.is_current(change.run, job):
-            change.run.visit.has_started |= isinstance(job, VISIT_JOBS)
+            _note_attempt(change, job)
+            if result.is_cut_short or change.run.visit.doubt is Doubt.CUT_SHORT:
+                _note_cut_short(change, job, result.is_cut_short)
             kind.succeed(change, job, result.value, _facts(job, result.duration))
             return TaskResult("done", is_final=True)
         case results.Succeeded() | results.Dropped():
             change.record("result_dropped", **kind.about(change, job), **_facts(job, result.duration))
+            if isinstance(job, BranchJob) and isinstance(result, results.Succeeded):
+                strays.note_late(
+                    change, job.visit, job.step, Branch(job.position, job.item, result.value, None)
+                )
             return TaskResult("done")
         case Failed():
             return _failed(change, job, result)
         case results.Interrupted():
+            if result.must_be_noted:
+                _note_attempt(change, job)
             _put_back(change, result.job, change.now + result.pause)
             return TaskResult("interrupted", result.error, retry=True)
         case results.HandlerMissing():
@@ -70,6 +86,23 @@ def _apply(change: Change, job: Job, result: Result) -> TaskResult:
             return TaskResult("not started")
 
 
+def _note_attempt(change: Change, job: Job) -> None:
+    visit = change.run.visit
+    if isinstance(job, VISIT_JOBS) and job.visit == visit.number:
+        visit.has_started = True
+        if not isinstance(job, JoinJob):
+            visit.began_with = None  # nothing changes the state while an attempt runs
+
+
+def _note_cut_short(change: Change, job: Job, is_cut_short: bool) -> None:
+    """Such a result is undone like any other, but a retry does not build on it."""
+    visit = change.run.visit
+    if isinstance(job, StepJob | JoinJob):
+        visit.doubt = Doubt.CUT_SHORT if is_cut_short else None
+    elif isinstance(job, BranchJob) and visit.fan and is_cut_short:
+        visit.fan.cut_short.append(job.position)
+
+
 def _facts(job: Job, duration: float | None) -> dict[str, Any]:
     """For the events of an attempt. Attempts count anew after a retry, but a claim never repeats."""
     attempt = {"attempt": job.attempt, "claim": job.claim, "duration": duration}
@@ -77,21 +110,21 @@ def _facts(job: Job, duration: float | None) -> dict[str, Any]:
 
 
 def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
-    kind, failure, visit = KINDS[type(job)], result.failure, change.run.visit
+    kind, failure = KINDS[type(job)], result.failure
     about, facts = kind.about(change, job), _facts(job, result.duration)
     change.tx.raised = result.error
     if result.uses_attempt:
         change.record("attempt_failed", **about, **facts, error=str(failure), traceback=result.traceback)
     else:
         change.record("attempt_postponed", **{"note": str(failure), **about}, **facts)
-    if isinstance(job, VISIT_JOBS) and kind.is_current(change.run, job):
-        visit.has_started = True
-        if failure.kind in CUT_OFF and job.handler:
-            visit.cut_off = failure.kind
+    _note_attempt(change, job)
+    if result.doubt:
+        strays.note_doubt_of_job(change, job, result.doubt)
     if result.retry_in is None:
         return TaskResult("failed", result.error, is_final=_give_up(change, job, failure))
     again = job.changed(attempt=job.attempt - (not result.uses_attempt), failure=failure, interruptions=0)
     again.missing_since = again.lacks_key = again.overran = again.unrecorded = again.interruption = None
+    again.is_still_running = False
     _queue_again(change, again, change.now + micros(result.retry_in) if result.retry_in else 0)
     return TaskResult("failed", result.error, retry=True)
 

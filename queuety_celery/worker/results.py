@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from .. import log_context
 from ..errors import PermanentError, RetryAfter, describe
-from ..failure import Failure
+from ..failure import Doubt, Failure
 from ..store.tables.job import BranchJob, Job
 from ..values.clock import micros
 from . import faults
@@ -26,12 +26,15 @@ class Returned(Struct):
 
     value: Any
     duration: float | None = None
+    is_cut_short: bool = False
+    """It had seen ``cancelled``, so its work may be incomplete."""
 
 
 class Succeeded(Struct):
     value: Any
     """As the job's kind has accepted it."""
     duration: float | None = None
+    is_cut_short: bool = False
 
 
 class Failed(Struct):
@@ -42,6 +45,7 @@ class Failed(Struct):
     traceback: str | None = None
     uses_attempt: bool = True
     duration: float | None = None
+    doubt: Doubt | None = None
 
 
 class Interrupted(Struct):
@@ -51,6 +55,8 @@ class Interrupted(Struct):
     """With a note of the interruption."""
     pause: int
     error: BaseException
+    must_be_noted: bool = False
+    """The handler of a step with a compensation had begun."""
 
 
 class Dropped(Struct):
@@ -117,7 +123,7 @@ def interrupted(job: Job, error: BaseException, now: int) -> Interrupted:
 
 
 def of_engine_error(
-    job: Job, error: Exception, now: int, duration: float | None = None
+    job: Job, error: Exception, now: int, duration: float | None = None, *, has_returned: bool = False
 ) -> Failed | Interrupted:
     """For an error outside the handler. Another attempt would meet it too, unless it is the environment's."""
     fault = faults.of_engine_error(error)
@@ -126,4 +132,6 @@ def of_engine_error(
     if fault is Fault.OURS:
         faults.report_error(f"finish job {job.id!r}", job.run_id, error)
     failure = error.failure if isinstance(error, Refused) else Failure.of(error, undo=fault is Fault.HANDLER)
-    return failed(job, error, failure, None, duration)
+    result = failed(job, error, failure, None, duration)
+    result.doubt = Doubt.OUTPUT_REFUSED if has_returned and job.handler else None
+    return result

@@ -32,20 +32,25 @@ class SharedTransaction:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.db = database.connect(database.pools.long_work)
+        self.has_ended_early = False
+        """A commit may have got past the guards."""
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Makes sure that the handler leaves the transaction that it found, with nothing committed."""
+        from . import orm_sessions  # only a program with such handlers pays for importing the ORM
+
         db = self.db
         transaction = db.begin()
         db.exec_driver_sql("SAVEPOINT queuety_handler")
         event.listen(db, "commit", _refuse_commit)
         event.listen(db, "before_cursor_execute", _refuse_ending)
         try:
-            yield
+            with orm_sessions.flushed(db):
+                yield
         except Exception as error:
             if transaction.is_active and not db.invalidated and faults.database_error_behind(error) is None:
-                _require_savepoint(db)
+                self._require_savepoint()
             raise
         finally:
             event.remove(db, "commit", _refuse_commit)
@@ -54,7 +59,20 @@ class SharedTransaction:
             raise PermanentError(_RULE)
         if db.invalidated:
             raise DatabaseUnavailable("The handler's connection broke, and the handler went on without it.")
-        _require_savepoint(db)
+        self._require_savepoint()
+
+    def _require_savepoint(self) -> None:
+        """Without it, another attempt could write twice."""
+        try:
+            self.db.exec_driver_sql("RELEASE SAVEPOINT queuety_handler")
+        except DBAPIError as error:
+            if causes.of_any_statement(error) is Cause.OUTAGE:
+                raise
+            self.has_ended_early = True
+            raise PermanentError(
+                "The handler's transaction ended while it ran, so check what it wrote before you retry. "
+                f"{_RULE} It must also let a deadlock's error propagate."
+            ) from None
 
     def commit_after(self, work: Callable[[Connection], T], *, repeatable: bool) -> T:
         """As ``Database.transact``, but there is no second try: that would lack the handler's writes."""
@@ -85,16 +103,3 @@ def _refuse_ending(db: Connection, cursor: Any, statement: str, *rest: Any) -> N
     comments = _COMMENTS.match(statement)
     if found := _ENDS_TRANSACTION.match(statement, comments.end() if comments else 0):
         raise PermanentError(f"{found[0].upper()} is refused. {_RULE}")
-
-
-def _require_savepoint(db: Connection) -> None:
-    """Without it, a commit may have got past the guards, and another attempt would write twice."""
-    try:
-        db.exec_driver_sql("RELEASE SAVEPOINT queuety_handler")
-    except DBAPIError as error:
-        if causes.of_any_statement(error) is Cause.OUTAGE:
-            raise
-        raise PermanentError(
-            f"The handler's transaction ended while it ran, so check what it wrote before you retry. {_RULE} "
-            "It must also let a deadlock's error propagate."
-        ) from None

@@ -42,7 +42,7 @@ def audit(cluster, driver):
     evidence = Evidence(cluster.queuety, effects, calls, driver.expected_states(), cluster.halts, read_all)
     runs = list(evidence.runs.values())
     found = [*evidence.violations(), *cluster.unknown_exits, *driver.excesses]
-    found += outcomes(runs, driver.dispatched, driver.recipes, driver.cancelled)
+    found += outcomes(runs, driver.orders, driver.recipes, driver.cancelled)
     # The relay mends a leaked slot, and says so.
     logs = (path.read_text(errors="replace") for path in cluster.site.directory.glob("*.log"))
     found += [f"leak: {line}" for log in logs for line in re.findall(r".*for a job that is gone.*", log)]
@@ -63,6 +63,12 @@ def audit(cluster, driver):
         "operations": driver.operations,
         "exits": cluster.known_exits or 0,
     }
+    if cashier := driver.cashier:
+        account = cluster.outside.account()
+        found += cashier.violations(account)
+        figures["runs with money"] = len(cashier.runs)
+        figures["entries"] = Counter(entry.kind for entry in {entry.key: entry for entry in account}.values())
+        figures["operations on money"] = +cashier.done
     return figures, found
 
 

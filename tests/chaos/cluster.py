@@ -19,7 +19,7 @@ import sqlalchemy
 from tests.chaos.administrator import Administrator
 from tests.chaos.outside import OutsideInFiles
 from tests.chaos.proxy import Proxy
-from tests.proof import internals, workload
+from tests.proof import internals, money, workload
 from tests.proof.invariants import Halt
 from tests.support.lab import Lab
 from tests.support.server import HOST
@@ -75,6 +75,7 @@ class Cluster:
         self.queuety = self.site.queuety
         self.outside = OutsideInFiles(self.site.directory)
         workload.register(self.queuety, self.outside)
+        money.register(self.queuety, self.outside)
         workload.payments.create(self.site.engine)
         administrator.grant_table_by_table()
         administrator.close_connections()

@@ -16,11 +16,16 @@ SLEEP_SECONDS = 0.5
 SHORT_QUEUE = 40
 _RUNS_PER_TURN = 5
 _MOST_RETRIES = 3
+_MONEY_SHARE = 0.25
 
 
 class Driver:
-    def __init__(self, cluster, chance, recipes, meddling):
-        """``meddling`` is the share of runs that is cancelled, and also the share that is paused."""
+    def __init__(self, cluster, chance, recipes, meddling, cashier=None):
+        """``meddling`` is the share of runs that is cancelled, and also the share that is paused.
+
+        With a ``cashier``, a share of the runs moves money.
+        """
+        self.cashier = cashier
         self._cluster, self._queuety, self._chance = cluster, cluster.queuety, chance
         self._states = {recipe: fault_free_state(recipe.parts) for recipe in recipes}
         self._flows = {
@@ -30,8 +35,12 @@ class Driver:
         self._next_order = next(self._orders)
         self._agenda, self._attended, self._retries = [], set(), Counter()
         self.excesses = []
-        self.dispatched, self.most_jobs_queued = 0, SHORT_QUEUE
+        self.orders, self.most_jobs_queued = 0, SHORT_QUEUE
         self.recipes, self.cancelled, self.operations = {}, set(), Counter()
+
+    @property
+    def dispatched(self):
+        return self.orders + (len(self.cashier.runs) if self.cashier else 0)
 
     def expected_states(self):
         return {run: self._states[recipe] for run, recipe in self.recipes.items()}
@@ -52,6 +61,8 @@ class Driver:
                 if (run, revision) not in self._attended:
                     self._attend(run, status, step)
                     self._attended.add((run, revision))
+            if self.cashier:
+                self._attend_to_money()
         except DatabaseUnavailable:
             self.operations["repeated after an outage"] += 1
             time.sleep(0.2)
@@ -78,9 +89,20 @@ class Driver:
         weights = [meddling, meddling, 1 - 2 * meddling]
         return recipe, self._chance.choices(["cancel", "pause", None], weights)[0], self._chance.random() ** 3
 
+    def _attend_to_money(self):
+        for run, revision in internals.connected(self._queuety, internals.runs_that_need_attention):
+            if (run, revision) not in self._attended:
+                self.cashier.attend(run)
+                self._attended.add((run, revision))
+
     def _dispatch(self):
+        if self.cashier and len(self.cashier.runs) < self.dispatched * _MONEY_SHARE:
+            self.cashier.dispatch()
+            if self._chance.random() < 0.5:
+                self.cashier.meddle()
+            return
         recipe, operation, pause = self._next_order
-        key = f"order {self.dispatched}"
+        key = f"order {self.orders}"
         if recipe.listens:
             early = {"number": -1, "cancels": False}
             with suppress(InvalidTransition):  # the dispatch is being repeated, and its run has ended
@@ -89,7 +111,7 @@ class Driver:
                 )
         run = self._flows[recipe].idempotency_key(key).dispatch(workload.PAYLOAD)
         self.recipes[run] = recipe
-        self.dispatched += 1
+        self.orders += 1
         self._next_order = next(self._orders)
         if recipe.listens:
             for share in (0, 0, pause):

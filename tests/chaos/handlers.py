@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tests.chaos import census
 from tests.chaos.outside import OutsideInFiles
-from tests.proof import workload
+from tests.proof import money, workload
 from tests.support.site_app import app, config, queuety
 
-workload.register(
-    queuety, OutsideInFiles(Path(config.directory)), without=config.settings["lacking_handlers"]
-)
+outside = OutsideInFiles(Path(config.directory))
+workload.register(queuety, outside, without=config.settings["lacking_handlers"])
+money.register(queuety, outside)
 census.answer_in(app, Path(config.directory))

@@ -1,11 +1,13 @@
 """The world beyond the database, as files that outlive any process."""
 
 import json
+import shlex
+import subprocess
 import time
 
 from celery import current_task
 
-from tests.proof import internals, workload
+from tests.proof import internals, money, workload
 
 # Long enough for a fault that is aimed at a running handler to find it there.
 _HANDLER_SECONDS = 0.015
@@ -17,6 +19,8 @@ class OutsideInFiles(workload.Outside):
         self._effects, self._calls = directory / "effects.jsonl", directory / "calls.jsonl"
         self._effects.touch()
         self._calls.touch()
+        self._account = directory / "account.jsonl"
+        self._account.touch()
 
     def task(self):
         return current_task.request.id, current_task.request.hostname
@@ -30,6 +34,23 @@ class OutsideInFiles(workload.Outside):
 
     def note(self, call):
         _append(self._calls, call)
+
+    def post(self, entry):
+        self.post_by_hand(entry)
+        time.sleep(_HANDLER_SECONDS)
+
+    def post_by_hand(self, entry):
+        _append(self._account, entry)
+
+    def post_from_a_shell(self, entry, seconds):
+        line, path = shlex.quote(json.dumps(entry)), shlex.quote(str(self._account))
+        subprocess.run(f"(sleep {seconds}; echo {line}) | cat >> {path}", shell=True, check=True)
+
+    def has_charged(self, run_id, step):
+        return json.dumps(["charge", run_id, step]).encode()[:-1] in self._account.read_bytes()
+
+    def account(self):
+        return [money.Entry(*row) for row in _read(self._account)]
 
     def is_broken(self, run_id):
         return run_id % 4 != 0 and not (self._directory / f"{run_id}.mended").exists()

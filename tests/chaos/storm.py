@@ -11,6 +11,7 @@ from tests.chaos.audit import audit
 from tests.chaos.cluster import LEASE_SECONDS, REPUBLISH_SECONDS
 from tests.chaos.driver import SHORT_QUEUE, Driver
 from tests.chaos.faults import MUST_BITE, Faults, schedule
+from tests.proof.cashier import Cashier
 
 RECOVERY_BOUND = LEASE_SECONDS + REPUBLISH_SECONDS
 RECOVERY = "seconds to recover"
@@ -25,7 +26,12 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
     """Figures by name, and a line for each violation. The load and the faults stop after ``seconds``."""
     started = time.monotonic()
     chance = random.Random(seed)
-    driver = Driver(cluster, random.Random(f"{seed} load"), recipes.pool(chance), meddling=0.1)
+    cashier = Cashier(
+        cluster.queuety, cluster.outside, random.Random(f"{seed} money"), recipes=120, overruns=True
+    )
+    driver = Driver(
+        cluster, random.Random(f"{seed} load"), recipes.pool(chance), meddling=0.1, cashier=cashier
+    )
     driver.most_jobs_queued = _LONG_QUEUE
     kinds = schedule(chance, faults)
     injector = Faults(cluster, chance)

@@ -6,8 +6,9 @@ WRITTEN_BY_EVERY_CLAIM = "queuety_jobs"
 JOBS_QUEUED = "SELECT COUNT(*) FROM queuety_jobs WHERE status IN ('pending', 'sent')"
 STEPS_COMPLETED = "SELECT COUNT(*) FROM queuety_events WHERE kind = 'step_completed'"
 RUNS_THAT_NEED_ATTENTION = (
-    "SELECT id, revision, status, step_name FROM queuety_runs WHERE status IN ('waiting_for_signal', "
-    "'paused') OR status = 'failed' AND compensation IS NULL ORDER BY id DESC"
+    "SELECT id, revision, status, step_name FROM queuety_runs WHERE (status IN ('waiting_for_signal', "
+    "'paused') OR status = 'failed' AND compensation IS NULL) "
+    "AND SUBSTR(name, 1, 5) = 'proof' ORDER BY id DESC"
 )
 OPEN_RUNS = (
     "SELECT id FROM queuety_runs WHERE status NOT IN ('completed', 'failed', 'cancelled') "

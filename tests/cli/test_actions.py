@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 
 from queuety_celery import END
-from tests.app import basic, order
+from tests.app import basic, hosted, order, overrunning
 from tests.support.cli import cli, cli_json, rows, terminal
 
 pytestmark = pytest.mark.databases("mariadb")
@@ -228,3 +228,18 @@ def test_purge_asks_first_and_deletes_only_old_finished_runs(private_site):
         assert asking.exit_code() == 0
         assert json.dumps({"deleted": 1})[1:-1] in asking.text
     assert [run.workflow_id for run in site.queuety.list_workflows()] == [live]
+
+
+@pytest.mark.parametrize(
+    "command", [["retry-compensation", "--held"], ["dismiss-compensation", "--reason", "Paid"]]
+)
+def test_a_held_compensation_is_run_or_dismissed(site, name, command):
+    flow = site.queuety.workflow(name).then(hosted.sleep_past_timeout).compensate_with(overrunning.refund)
+    run = site.finish(flow.compensate_on_failure().dispatch({"seconds": 600})).workflow_id
+    assert f"{command[0]} {run} {command[1]}" in cli(site, "status", run).stdout
+    assert "one RUN" in cli(site, "retry-compensation", "--name", name, "--held", expect=2).stderr
+
+    cli(site, command[0], run, *command[1:])
+
+    assert site.finish(run).compensation == "completed"
+    assert len(site.effects.of(run, "refund")) == ("--held" in command)

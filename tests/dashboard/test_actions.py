@@ -5,6 +5,7 @@ import pytest
 from queuety_celery.admin import acting_as
 from queuety_celery.dashboard import create_app
 from tests.support.dashboards import form_of, text_of
+from tests.support.tills import charging, raising
 
 
 class Tab:
@@ -167,3 +168,14 @@ def test_a_mistake_in_a_form_is_named(desk, name, fields, message):
     assert message in refused_without_a_trace(
         desk, run, lambda: tab.press(name, **{"reason": "x", **fields}), 400
     )
+
+
+@pytest.mark.parametrize(("button", "refunds"), [("run-held", 1), ("dismiss-compensation", 0)])
+def test_a_held_compensation_is_run_or_dismissed(desk, button, refunds):
+    run = desk.run(charging(desk, raising(TimeoutError())).compensate_on_failure()).workflow_id
+    tab = Tab(desk, run)
+    assert "Step “charge” is in doubt" in text_of(tab.page)
+
+    assert tab.press(button, reason="Checked with the bank").status_code == 200
+
+    assert (desk.finish(run).compensation, len(desk.keys("refund"))) == ("completed", refunds)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from queuety_celery import WorkflowEvent
-from tests.proof import workload
+from tests.proof import money, workload
 from tests.proof.outline import Step
 
 ENDED = ("completed", "failed", "cancelled")
@@ -34,7 +34,7 @@ def read(queuety, effects, calls, numberings, read_all=None):
 
     ``read_all`` is a quicker way to get the ``reading`` of each of a list of ids.
     """
-    ids = [summary.workflow_id for summary in all_runs(queuety)]
+    ids = [summary.workflow_id for summary in all_runs(queuety) if not summary.name.startswith(money.PREFIX)]
     readings = read_all(ids) if read_all else (reading(queuety, run_id) for run_id in ids)
     runs = {
         run_id: Run(queuety, *found, numberings[run_id]) for run_id, found in zip(ids, readings, strict=True)
@@ -73,7 +73,7 @@ class Visit:
     def is_owed_an_undo(self):
         """Of a visit that the run has put behind it."""
         undo = self.ended_in not in (None, "step_interrupted") and self.step and self.step.undo
-        return undo == "partial" or (undo == "whole" and self.ended_in == "step_completed")
+        return undo == "partial" or (undo == "whole" and self.ended_in in ("step_completed", "step_skipped"))
 
 
 @dataclass(eq=False)

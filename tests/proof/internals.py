@@ -2,19 +2,31 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 import sqlalchemy
 from sqlalchemy import func, select
 
 from queuety_celery import step_context
+from queuety_celery.operations import purge as purging
 from queuety_celery.store.db.dialects import Now
 from queuety_celery.store.queries.events import VISIT
 from queuety_celery.store.queries.links import LinkStatus
 from queuety_celery.store.queries.runs import load_details
 from queuety_celery.store.tables import schema
+from tests.proof import money
 
 # A table with a run_id that is named nowhere here must have no rows for a run that has ended.
-KEPT_UNTIL_PURGED = {"events", "blobs", "snapshots", "signals", "chunks", "artifacts", "search"}
+KEPT_UNTIL_PURGED = {
+    "events",
+    "blobs",
+    "snapshots",
+    "signals",
+    "chunks",
+    "artifacts",
+    "search",
+    "stray_branches",
+}
 KEPT_UNLESS_COMPLETED = {"branches"}
 JUDGED_BY_STATUS = {"links"}
 JUDGED_AS_SLOTS = {"tickets"}
@@ -109,6 +121,34 @@ def undos_noted(db):
     return found
 
 
+def tree_of(queuety, run_id):
+    """The summaries of the run and of all below it, oldest first."""
+    found = queuety._inspector.runs(1, run_id + 1)
+    tree = [one for one in found if one.workflow_id == run_id]
+    for one in tree:
+        tree += queuety._inspector.runs(100, parent_id=one.workflow_id)
+    return sorted(tree, key=lambda one: one.workflow_id)
+
+
+def purge(queuety, run_ids):
+    """One batch of a purge, on these runs alone. The others' histories are still to be checked."""
+    engine = queuety._engine
+    engine.database.transact(partial(purging._purge, engine.context, run_ids, 2**62))
+
+
+def holds_slots(queuety, run_id):
+    return queuety._engine.view(run_id).run.slots.ticket is not None
+
+
+def runs_that_need_attention(db):
+    """The id and the revision of the top-level runs that move money, and wait for somebody."""
+    runs = schema.runs.c
+    is_idle = runs.status.in_(["paused", "waiting_for_signal"]) | (runs.compensation == "failed")
+    is_idle |= (runs.status == "failed") & runs.compensation.is_(None)
+    rows = db.execute(select(runs.id, runs.revision, runs.name).where(is_idle, runs.parent_id.is_(None)))
+    return [(row.id, row.revision) for row in rows if row.name.startswith(money.PREFIX)]
+
+
 def held_signals(db):
     return db.scalar(select(func.count()).select_from(schema.held_signals))
 
@@ -160,7 +200,11 @@ def leaked_slots(db):
         rows = Counter(ticket.status for ticket in tickets if ticket.allowance == allowance.id)
         counted = (allowance.running, allowance.waiting, allowance.queued, allowance.claims)
         found = (
-            *(rows["held"] + rows["unsent"], rows["waiting"] + rows["queued"], rows["queued"]),
+            *(
+                rows["held"] + rows["unsent"] + rows["kept"],
+                rows["waiting"] + rows["queued"] + rows["kept"],
+                rows["queued"],
+            ),
             sum(claim.allowance == allowance.id for claim in claims),
         )
         if counted != found:

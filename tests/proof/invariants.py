@@ -28,6 +28,7 @@ class Evidence:
         self.calls, self.expected_states, self.halts = calls, expected_states, halts
         numberings = internals.connected(queuety, internals.numberings)
         self.runs = history.read(queuety, effects, calls, numberings, read_all)
+        self.existing = {summary.workflow_id for summary in history.all_runs(queuety)}
         self.limits = queuety.list_limits()
         self.payments = internals.connected(queuety, _payments)
         self.tables = internals.connected(queuety, internals.tables_by_run)
@@ -41,7 +42,7 @@ class Evidence:
         """One line for each. With ``checks``, only those are made, and that for orphan rows."""
         found = [
             f"orphan rows: {name} has some for run {run_id}, which does not exist"
-            for run_id in self.tables.keys() - self.runs.keys()
+            for run_id in self.tables.keys() - self.existing
             for name in sorted(self.tables[run_id])
         ]
         for run in self.runs.values():

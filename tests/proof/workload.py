@@ -101,6 +101,9 @@ class Outside:
     def note(self, call):
         """Log the call."""
 
+    def post(self, entry):
+        """Add an entry to the account. Any fault may strike before this returns."""
+
     def is_broken(self, run_id):
         return False
 
@@ -277,7 +280,7 @@ def register(queuety, outside, without=()):
 class Part:
     kind: str
     undo: str | None = "whole"
-    """None, "whole" or "partial"."""
+    """None, "whole" or "partial". The default, which holds a step in doubt, is for ``money``."""
     inner: tuple = ()
     """The parts of a child or of a loop's body."""
 
@@ -369,7 +372,7 @@ def build(queuety, recipe, name=None, sleep=300, depth=0, ends_in_refusal=False)
         elif kind == "caught":
             flow = flow.then("refuse", step).on_error(_Declined, sorry, error_key="noise")
         elif kind == "parallel_legs":
-            flow = flow.parallel([child, "side"], step)
+            flow = flow.parallel([child, "side"], step, overwrite=True)
         elif kind in LEG_KINDS:
             mode = "first_success" if kind == "racing_legs" else "all"
             flow = flow.then("plan", f"{step}.plan").for_each(

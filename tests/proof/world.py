@@ -33,7 +33,7 @@ from queuety_celery.transport.relay import Relay
 from queuety_celery.values.clock import micros, system_clock
 from queuety_celery.worker.delivery import Delivery
 from queuety_celery.worker.executor import Executor
-from tests.proof import internals, limit_invariants, workload
+from tests.proof import internals, limit_invariants, money, workload
 from tests.proof.history import ENDED
 from tests.proof.invariants import Evidence
 
@@ -118,11 +118,12 @@ class World(workload.Outside):
         self._folder = tempfile.TemporaryDirectory(prefix="queuety-world-")
         self._skipped = self._set_back = 0
         self.messages, self.in_flight, self.effects, self.mended = [], [], [], set()
-        self.calls, self.excesses = [], []
+        self.calls, self.excesses, self.account = [], [], []
         app = Celery("world", broker="memory://", set_as_current=False)
         app.conf.task_default_queue = f"world{next(_queue_numbers)}"
         self.queuety = Queuety(app)
         workload.register(self.queuety, self)
+        money.register(self.queuety, self)
         self.database = MortalDatabase(url or f"sqlite:///{Path(self._folder.name) / 'world.db'}", self._now)
         with self.database.pools.transactions.begin() as db:
             schema.create_all(db)
@@ -191,6 +192,16 @@ class World(workload.Outside):
         self.effects.append(effect)
         if effect.action != "pay":  # it holds SQLite's only write lock
             greenlet.getcurrent().parent.switch()
+
+    def post(self, entry):
+        self.account.append(entry)
+        greenlet.getcurrent().parent.switch()
+
+    def post_by_hand(self, entry):
+        self.account.append(entry)
+
+    def has_charged(self, run_id, step):
+        return any((entry.run_id, entry.step) == (run_id, step) for entry in self.account)
 
     def note(self, call):
         self.calls.append(call)

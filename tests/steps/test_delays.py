@@ -233,3 +233,11 @@ def test_delays_survive_a_wiped_broker_inside_and_beyond_the_horizon(lab, databa
 
     for seconds, run in runs.items():
         assert_woke_once(site, run, started + seconds)
+
+
+@pytest.mark.parametrize("moment", ["9999-12-31T23:59:59-05:00", "0001-01-01T00:00:00+05:00"])
+def test_a_delay_at_the_edge_of_the_calendar_has_a_status(desk, moment):
+    run = desk.flow().delay(until_key="due").dispatch({"due": moment})
+
+    assert desk.status(run).wait_details["until"].year == int(moment[:4])
+    assert desk.queuety.explain_workflow(run).cause in ("sleeping", "queued")

@@ -1,10 +1,11 @@
 import os
 import signal
 
+import psutil
 import pytest
 import sqlalchemy
 
-from tests.app import basic, failing, fanning, hosted, order
+from tests.app import basic, failing, fanning, hosted, order, overrunning
 from tests.support import tours
 from tests.support.config import LEASE_SECONDS
 from tests.support.lab import Lab
@@ -124,3 +125,32 @@ def test_a_new_process_for_every_task(lab, database):
 @pytest.mark.slow
 def test_forks_dispatch_after_their_parent_has_used_its_connections(site):
     tours.check_dispatch_from_forks(site)
+
+
+def overrun(site, handler, payload=None):
+    flow = site.queuety.workflow("overrun").then(handler).compensate_with(overrunning.refund, partial=True)
+    return site.finish(flow.compensate_on_failure().dispatch(payload))
+
+
+def test_no_attempt_and_no_refund_starts_while_a_thread_of_the_last_is_alive(pool_site, worker):
+    run = overrun(pool_site, overrunning.in_a_thread)
+
+    story = [(one.name, one.phase) for one in pool_site.effects.all() if one.workflow_id == run.workflow_id]
+    assert story == [*[("charge", "started"), ("charge", "left")] * 2, ("refund", "started")]
+
+
+@pytest.mark.parametrize("handler", [overrunning.in_a_shell, overrunning.in_an_async_shell])
+def test_a_pipeline_does_not_outlive_its_attempt(pool_site, worker, pool, handler, tmp_path):
+    if (pool, handler) == ("gevent", overrunning.in_an_async_shell):
+        pytest.skip("gevent starts child processes only from its own thread")
+    file = tmp_path / "charges"
+
+    run = overrun(pool_site, handler, {"file": str(file)})
+
+    assert not [
+        one for one in psutil.process_iter(["cmdline"]) if str(file) in " ".join(one.info["cmdline"] or ())
+    ]
+    is_uninterrupted = (pool, handler) == ("threads", overrunning.in_a_shell)
+    assert (run.status, file.read_text()) == (
+        ("completed", "charge\n") if is_uninterrupted else ("failed", "")
+    )

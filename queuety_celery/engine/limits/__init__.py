@@ -5,20 +5,27 @@ its worker's or recovery's. A run with ``with_limit`` keeps those of its start j
 the end of the transaction, when the freed slots go to the jobs that are next.
 """
 
-from .needs import has_stale_ticket, held_by, problem_with, refuse_nesting
+from .needs import changed_by, has_keys_of, has_stale_ticket, held_by, problem_with, refuse_nesting
 from .slots import acquire, keep_for_run, release, release_dropped, release_due
+from .stalls import evict, give_back_if_stalled, lend, runs_in_the_way
 from .when_full import holder_if_full, run_to_replace
 
 __all__ = [
     "acquire",
+    "changed_by",
+    "evict",
+    "give_back_if_stalled",
+    "has_keys_of",
     "has_stale_ticket",
     "held_by",
     "holder_if_full",
     "keep_for_run",
+    "lend",
     "problem_with",
     "refuse_nesting",
     "release",
     "release_dropped",
     "release_due",
     "run_to_replace",
+    "runs_in_the_way",
 ]

@@ -27,8 +27,9 @@ log = log_context.get_logger(__name__)
 _RANKS = {priority.value: rank for rank, priority in enumerate(reversed(Priority))}
 
 
-def line_of(priority: str, needs: Sequence[Need], *, replaces: bool) -> str:
-    return digest(priority, replaces, sorted((need.allowance, need.fair_value) for need in needs))
+def line_of(priority: str, needs: Sequence[Need], *, owner: str | int | bool = False) -> str:
+    """With an ``owner``, the line is for one workflow whose runs replace each other, or for one run."""
+    return digest(priority, owner, sorted((need.allowance, need.fair_value) for need in needs))
 
 
 def _serve_together(names: Mapping[str, str], tx: Transaction) -> None:
@@ -49,11 +50,13 @@ class Admission:
         """The run's id and the ticket, by its number."""
         self.to_check: set[int] = set()
         """The runs that may have tickets whose jobs were deleted."""
+        self.evicted: dict[int, list[Rows]] = {}
+        """The tickets to take from runs that cannot be read."""
         self.unsent: list[TicketRow] = []
-        self.has_room_for_run = False
-        """A caller's transaction has locked the allowances of its new run, and nothing is in the way."""
+        self.has_locked_for_run = False
+        """A caller's transaction holds the locks on the allowances of its new run anyway."""
         self.is_second_try = False
-        self._lines = Lines(tx.db, self.locked)
+        self._lines = Lines(tx.db, self.locked, self._keep, self.give_back)
         self._new_jobs: dict[int, Job] = {}
         self._reserved: list[tuple[int, str]] = []
 
@@ -66,6 +69,7 @@ class Admission:
     def settle(self) -> None:
         tx = self._tx
         left_behind = {run_id: self._left_behind(run_id) for run_id in self.to_check}
+        left_behind |= self.evicted
         names = {one: name for _, ticket in self.freed.values() for name, one in ticket.allowances.items()}
         for found in left_behind.values():
             names.update((row.allowance, row.limit_name) for rows in found for row in rows)
@@ -114,7 +118,7 @@ class Admission:
         for rows in tickets.of_run(self._db, run_id) if numbers else ():
             if rows[0].number not in numbers:
                 continue
-            if run_id not in self._tx.changes:
+            if run_id not in self._tx.changes and run_id not in self.evicted:
                 message = "Workflow %s had a place in the limit %r for a job that is gone. It is free again."
                 about = log_context.about(run_id)
                 warn = partial(log.warning, message, run_id, rows[0].limit_name, extra=about)
@@ -125,6 +129,7 @@ class Admission:
             else:
                 lines.append(self._lines.leave(rows))
                 for row in rows:
+                    self.give_back(row)
                     tickets.delete(self._db, run_id, row.number, row.allowance)
         for line in filter(None, lines):
             self._lines.move_up(line)
@@ -150,7 +155,14 @@ class Admission:
                 continue
             change = self._tx.changes[job.run_id]
             replaces = change.run.live and "replace" in change.definition.when_full
-            line = line_of(job.priority, needs, replaces=replaces)
+            # A caller's snapshot may not show who is first in a line, and a caller serves none.
+            line = line_of(
+                job.priority,
+                needs,
+                owner=job.run_id if self._tx.borrowed else replaces and change.definition.plan.name,
+            )
+            for one in wanted if self._tx.borrowed else ():
+                locked.check_by(one, locked.now)
             for row, need in zip(rows, needs, strict=True):
                 row.status, row.line = TicketStatus.WAITING, line
                 row.share = need.fair_value and digest(need.allowance, rank, need.fair_value)
@@ -161,12 +173,34 @@ class Admission:
         """Returns for how many rates a claim was reserved."""
         before = len(self._reserved)
         for row in rows:
+            self.give_back(row)
             allowance = self.locked[row.allowance]
             allowance.running += 1
             if self.locked.numbers[row.limit_name].rate:
                 allowance.claims += 1
                 self._reserved.append((row.number, row.allowance))
         return len(self._reserved) - before
+
+    def _keep(self, row: TicketRow) -> None:
+        self._take([row])
+        row.status = TicketStatus.KEPT
+        allowances.reserve_claims(self._db, self._reserved)  # now, as giving it back deletes its row
+        self._reserved = []
+
+    def give_back(self, row: TicketRow) -> None:
+        """Free the row's slot, if its ticket has kept that while it waits."""
+        if row.status is TicketStatus.KEPT:
+            allowance, row.status = self.locked[row.allowance], TicketStatus.WAITING
+            allowance.running -= 1
+            if allowance.claims:
+                allowance.claims -= allowances.drop_unclaimed(self._db, row.number, row.allowance)
+
+    def release_over_limit(self, rows: Rows) -> None:
+        """Let a waiting ticket go, although its allowances are full."""
+        line = self._lines.leave(rows)
+        self._release(rows)
+        if line:
+            self._lines.move_up(line)
 
     def _release(self, rows: Rows) -> None:
         is_sent = self._send(rows[0], self._take(rows))

@@ -1,6 +1,7 @@
 """The order in which waiting tickets get their slots.
 
-A ticket takes all of its slots at once or none, so limits cannot deadlock, and a waiter is in nobody's way.
+A ticket takes all of its slots at once or none, so a waiter is in nobody's way. Only a job that has lost a
+turn that way keeps a slot while it waits for the next, and takes them in one order, so jobs never deadlock.
 Tickets that need the same allowances stand in one line, oldest first. Only the first of a line is queued, at
 one allowance that is full. So a release reads a few rows, however many tickets wait.
 """
@@ -22,8 +23,16 @@ LOOK_AGAIN = SECOND // 4
 
 
 class Lines:
-    def __init__(self, db: Connection, locked: LockedAllowances) -> None:
+    def __init__(
+        self,
+        db: Connection,
+        locked: LockedAllowances,
+        keep: Callable[[TicketRow], None],
+        give_back: Callable[[TicketRow], None],
+    ) -> None:
+        """``keep`` takes the slot of a row, and ``give_back`` frees one that was kept."""
         self._db = db
+        self._keep, self._give_back = keep, give_back
         self._locked = locked
         self._last_turns: dict[str, int] = {}
         self._begun: set[str] = set()
@@ -126,15 +135,18 @@ class Lines:
         in_the_way = [
             row
             for row in rows
-            if not locked.has_room(locked[row.allowance])
-            or (locked[row.allowance].queued and row.allowance not in passed)
+            if row.status is not TicketStatus.KEPT
+            and (
+                not locked.has_room(locked[row.allowance])
+                or (locked[row.allowance].queued and row.allowance not in passed)
+            )
         ]
         if in_the_way:
             here.queued -= 1
             queued.status, queued.turn = TicketStatus.WAITING, None
-            tickets.save(self._db, queued)
-            there = self._queue_at(self._where_to_wait(in_the_way))
-            tickets.save(self._db, there)
+            there = self._queue_at(self._yield_turn(rows, queued, in_the_way))
+            for row in rows:
+                tickets.save(self._db, row)
             return locked[there.allowance]
         if queued.turn:
             here.turns = {**here.turns, str(queued.priority): queued.turn}
@@ -143,3 +155,23 @@ class Lines:
         assert line is not None
         self.move_up(line)
         return here
+
+    def _yield_turn(self, rows: Rows, had_turn: TicketRow, in_the_way: Rows) -> TicketRow:
+        """Where a ticket waits next. From its second lost turn on, it keeps the slots that come earlier."""
+        full = [row for row in in_the_way if not self._locked.has_room(self._locked[row.allowance])]
+        if not full or had_turn.is_for_run:
+            return self._where_to_wait(in_the_way)
+        if not any(row.has_yielded for row in rows):
+            had_turn.has_yielded = True
+            return self._where_to_wait(in_the_way)
+        there = min(full, key=self._order)
+        for row in rows:
+            if row.status is TicketStatus.KEPT and self._order(row) > self._order(there):
+                self._give_back(row)
+        if self._order(had_turn) < self._order(there):
+            self._keep(had_turn)
+        return there
+
+    def _order(self, row: TicketRow) -> tuple[bool, str]:
+        """A key of its own comes first, so that no shared slot is kept for a job that waits for its key."""
+        return self._locked.numbers[row.limit_name].declared.per is None, row.allowance

@@ -91,6 +91,24 @@ def has_stale_ticket(view: View, job: Job) -> bool:
     }
 
 
+def changed_by(view: View, state: State) -> str | None:
+    """The name of a limit whose slot the run has had, and for which that state has another key."""
+    for limit in view.definition.limits if view.run.slots.allowances else ():
+        if _value(view.context, limit, limit.per, view.state) != _value(
+            view.context, limit, limit.per, state
+        ):
+            return limit.name
+    return None
+
+
+def has_keys_of(view: View, state: State) -> bool:
+    """Whether the slots that the run has had are those that this state would ask for."""
+    wanted, held = of_state(view.context, view.definition.limits, state), view.run.slots.allowances
+    return isinstance(wanted, list) and all(
+        need.allowance == held.get(need.limit.name, [None])[0] for need in wanted
+    )
+
+
 def held_by(run: Run) -> list[str]:
     """The allowances of which the run and its ancestors hold slots."""
     return [*run.slots.held_above, *(run.slots.ticket.allowances.values() if run.slots.ticket else ())]

@@ -18,7 +18,7 @@ def acquire(change: Change, job: Job) -> bool:
     A job that goes out without its slots is dealt with by the worker that claims it.
     """
     tx = change.tx
-    if tx.borrowed and not (isinstance(job, StartJob) and Admission.of(tx).has_room_for_run):
+    if tx.borrowed and not (isinstance(job, StartJob) and Admission.of(tx).has_locked_for_run):
         return False  # the caller would hold the allowance's lock for as long as it likes
     wanted = needs.of_job(change, job)
     if not wanted or isinstance(wanted, Failure):

@@ -4,7 +4,6 @@ from ...failure import Failure, FailureKind
 from ...model import LIVE, WorkflowStatus
 from ...steps.outcomes import Advance, RunChild
 from ...store.queries import runs
-from ...store.tables.run import Child
 from .. import budgets, children, retrying
 from ..transaction import Change
 from . import wait
@@ -14,7 +13,7 @@ def start(change: Change, outcome: RunChild) -> Advance | Failure | None:
     """After a retry, a failed child is retried too, and one that was undone gives way to a new one."""
     run, visit = change.run, change.run.visit
     if visit.child:
-        old = change.tx.lock(visit.child.id)
+        old = change.tx.lock(visit.child)
         retrying.require_undo_ended(change, old)
         if retrying.resume_child(children.link_of_step(change), old):
             return check(change) or _wait(change)
@@ -23,19 +22,20 @@ def start(change: Change, outcome: RunChild) -> Advance | Failure | None:
             return over_budget
     definition = change.definition.children[change.step.name]
     children.check_payload(change, definition, run.entries, 0)
-    visit.child = Child(children.start(change, definition, run.entries, is_part=outcome.is_part).run.id)
+    visit.child = children.start(change, definition, run.entries, is_part=outcome.is_part).run.id
+    visit.began_with = None
     return _wait(change)
 
 
 def _wait(change: Change) -> Advance | None:
     change.run.status = WorkflowStatus.WAITING_FOR_WORKFLOWS
-    change.record("waiting", note=f"for workflow {change.run.child_id}")
+    change.record("waiting", note=f"for workflow {change.run.visit.child}")
     return None
 
 
 def check(change: Change) -> Advance | Failure | None:
     """The step's outcome, if the child has ended."""
-    child_id, name = change.run.child_id or 0, change.step.name
+    child_id, name = change.run.visit.child or 0, change.step.name
     # A child that is live is not locked, since a caller's transaction may be holding it.
     if child_id not in change.tx.changes and runs.statuses(change.db, [child_id]).get(child_id) in LIVE:
         return None
@@ -43,5 +43,10 @@ def check(change: Change) -> Advance | Failure | None:
     if child.run.live:
         return None
     if child.run.status is WorkflowStatus.COMPLETED:
-        return change.step.finish(change, children.changes_of(change, child))
+        outcome = change.step.finish(change, children.changes_of(change, child))
+        assert isinstance(outcome, Advance)
+        return Advance(
+            outcome.output, replaceable=[key for key in child.run.replaceable if key in outcome.output]
+        )
+    children.inherit_doubt(change, children.link_of_step(change), child)
     return wait.failure_for_lost([child.run], FailureKind.CHILD_FAILED, f"step {name!r} ran a child")

@@ -6,7 +6,7 @@ A branch is a job, an item of a batch, or a leg. The branches' rows decide when 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...failure import Failure
+from ...failure import Doubt, Failure
 from ...model import WorkflowStatus
 from ...steps.outcomes import FanOut
 from ...store.db.columns import Row
@@ -15,7 +15,7 @@ from ...store.queries.links import LinkStatus
 from ...store.tables.job import BRANCH_JOBS, VISIT_JOBS, BatchJob, BranchJob, JoinJob, branch_id, join_id
 from ...store.tables.run import Fan, Phase
 from ...values.state import pack_entry
-from .. import children, failing, queueing, retrying
+from .. import children, failing, queueing, retrying, strays
 from ..transaction import Change
 
 # Without a window, one huge fan-out would sit in the queue ahead of every other workflow.
@@ -28,13 +28,16 @@ def start(change: Change, outcome: FanOut) -> None:
     if visit.fan is not None:
         _reopen(change, visit.fan)
         return
-    window = outcome.window or max(_DEFAULT_WINDOW // outcome.batch_size, _LEAST_WINDOW_OF_BATCHES)
-    fan = visit.fan = Fan(len(items), outcome.needed, window, outcome.batch_size)
+    fan = visit.fan = Fan(len(items), outcome.needed, window_of(outcome), outcome.batch_size)
     branches.insert(change.db, change.run.id, items)
     if fan.has_settled():
         _queue_join(change, fan)
     else:
         _release_in_order(change, fan, list(enumerate(items[: fan.window * fan.batch_size])))
+
+
+def window_of(outcome: FanOut) -> int:
+    return outcome.window or max(_DEFAULT_WINDOW // outcome.batch_size, _LEAST_WINDOW_OF_BATCHES)
 
 
 def stop(change: Change) -> None:
@@ -45,6 +48,10 @@ def _reopen(change: Change, fan: Fan) -> None:
     """After ``retry_workflow``: what succeeded stays, and what is still running is not started again."""
     run = change.run
     running = jobs.of_visit(change.db, run.id, run.visit.number, VISIT_JOBS)
+    branches.reopen(change.db, run.id, fan.cut_short)
+    for position in fan.cut_short:
+        strays.note_doubt(change, run.visit.number, range(position, position + 1), Doubt.CUT_SHORT)
+    fan.succeeded, fan.cut_short = fan.succeeded - len(fan.cut_short), []
     if fan.has_settled():
         if not any(isinstance(job, JoinJob) for job in running):
             _queue_join(change, fan)
@@ -171,6 +178,7 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
         output = change.branch_outputs[position] = pack_entry(result, change.unsaved_texts)
         change.record("branch_completed", branch=position, branch_output=output, **facts)
         fan.succeeded += 1
+        strays.note_success(change, position)
     elif result.undo:
         change.branch_errors[position] = str(result)
         fan.failed += 1

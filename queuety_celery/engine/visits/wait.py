@@ -6,15 +6,16 @@ from functools import partial
 
 from sqlalchemy import Connection
 
+from ...errors import InvalidPayload
 from ...failure import Failure, FailureKind
 from ...model import WorkflowStatus
 from ...steps.outcomes import Advance, AwaitRuns, AwaitSignals, Signal
-from ...store.queries import blobs, runs, signals
+from ...store.queries import blobs, links, runs, signals
 from ...store.tables.job import ReminderJob, TimeoutJob
-from ...store.tables.run import Run, Wait
+from ...store.tables.run import Answer, Run, Wait
 from ...values.clock import micros
 from ...values.state import State
-from .. import queueing, wakeups
+from .. import deadlocks, queueing, wakeups
 from ..transaction import Change
 from ..view import View
 
@@ -27,12 +28,13 @@ def start(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Failur
     """The step's outcome, if what it waits for is already there."""
     visit, name = change.run.visit, change.step.name
     wait = visit.wait = Wait(for_signals=isinstance(awaited, AwaitSignals))
-    visit.has_started = True
+    visit.has_started, visit.began_with = True, None
     outcome: Advance | Failure | None
     if isinstance(awaited, AwaitSignals):
         outcome = _check_signals(change, wait, awaited)
     else:
         outcome = _link(change, awaited) or _check_runs(change, wait, awaited, lock=True)
+        outcome = outcome or _closes_circle(change, awaited)
     if outcome is not None:
         return outcome
     change.run.status = visit.status
@@ -75,7 +77,8 @@ def refresh(change: Change, wait: Wait) -> Failure | None:
         if problem := _link(change, awaited):
             return problem
         change.tx.lock_statuses(awaited.ids)  # as a waiter must, to lose no wake-up
-    elif isinstance(awaited, AwaitSignals):
+        return _closes_circle(change, awaited)
+    if isinstance(awaited, AwaitSignals):
         read = partial(signals.read, change.db, change.run.id)
         wait.seen = 0
         wait.matched = {name: n for name, n in wait.matched.items() if awaited.accepts(Signal(*read(n)))}
@@ -91,7 +94,7 @@ def stop(change: Change, wait: Wait) -> None:
 
 def awaited_by(view: View) -> AwaitSignals | AwaitRuns:
     """What a waiting run waits for. ``refresh`` keeps the step's answer and the wait in agreement."""
-    if child_id := view.run.child_id:
+    if child_id := view.run.visit.child:
         return AwaitRuns(ids=[child_id], needed=1)
     awaited = view.step.enter(view)
     assert isinstance(awaited, AwaitSignals | AwaitRuns)
@@ -121,17 +124,52 @@ def _check_signals(change: Change, wait: Wait, awaited: AwaitSignals) -> Advance
     """Once the wait has all the signals that it needs, consume them and finish the step."""
     run_id, needed = change.run.id, len(awaited.names) if awaited.mode == "all" else 1
     fresh: dict[int, Signal] = {}
+    _take_answers(change, wait, awaited)
+    bound = {answer.number for answer in change.run.gates.answers}
     for signal in _candidates(change, wait, awaited) if len(wait.matched) < needed else ():
-        if signal.name not in wait.matched and awaited.accepts(signal):
+        if signal.name not in wait.matched and signal.number not in bound and awaited.accepts(signal):
             wait.matched[signal.name], fresh[signal.number] = signal.number, signal
             if len(wait.matched) == needed:
                 break
     if len(wait.matched) < needed:
         return None
     numbers = [wait.matched[name] for name in awaited.names if name in wait.matched]
-    signals.consume(change.db, run_id, numbers)
     matched = [fresh.get(number) or Signal(*signals.read(change.db, run_id, number)) for number in numbers]
-    return change.step.finish(change, matched)
+    try:
+        outcome = change.step.finish(change, matched)
+    except InvalidPayload as error:
+        outcome = Failure.of(error)
+    if isinstance(outcome, Advance) or outcome.undo:  # after a mistake in the code, a retry takes them again
+        signals.consume(change.db, run_id, numbers)
+        change.run.gates.answers = [one for one in change.run.gates.answers if one.number not in numbers]
+    return outcome
+
+
+def _take_answers(change: Change, wait: Wait, awaited: AwaitSignals) -> None:
+    """Those that were given to this very gate come before any other signal."""
+    for answer in change.run.gates.answers:
+        if answer.step == change.step.name and answer.number not in wait.matched.values():
+            if awaited.accepts(Signal(*signals.read(change.db, change.run.id, answer.number))):
+                wait.matched[answer.name] = answer.number
+            else:
+                discard_answers(change, [answer], "its data does not match")
+
+
+def close_gate(change: Change) -> None:
+    """The run leaves a wait for signals. An answer that it has not taken must not meet a later visit."""
+    gates, name = change.run.gates, change.step.name
+    discard_answers(
+        change, [answer for answer in gates.answers if answer.step == name], "the run has left it"
+    )
+    if name not in gates.passed:
+        gates.passed.append(name)
+
+
+def discard_answers(change: Change, answers: Sequence[Answer], reason: str) -> None:
+    for answer in answers:
+        signals.consume(change.db, change.run.id, [answer.number])
+        change.record("signal_discarded", output={}, note=f"{answer.name}, for step {answer.step}: {reason}")
+    change.run.gates.answers = [one for one in change.run.gates.answers if one not in answers]
 
 
 def _candidates(change: Change, wait: Wait, awaited: AwaitSignals) -> Iterator[Signal]:
@@ -175,6 +213,14 @@ def _link(change: Change, awaited: AwaitRuns) -> Failure | None:
         return Failure(FailureKind.INVALID_STATE, message)
     wakeups.await_runs(change, awaited.ids)
     return None
+
+
+def _closes_circle(change: Change, awaited: AwaitRuns) -> Failure | None:
+    """Of two runs that begin to wait for each other, the second sees the first, since it has locked it."""
+    if awaited.timeout is not None or not links.leading_to(change.db, [change.run.id]):
+        return None
+    circle = deadlocks.circle_through(change.tx, change.run.id)
+    return deadlocks.failure_for(circle) if circle else None
 
 
 def count_endings(wait: Wait, statuses: Iterable[WorkflowStatus]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from ...engine import owed
 from ...engine.view import View
 from ...model import ACTIVE, WorkflowStatus
 from ...steps.signals import WaitForSignal
@@ -29,9 +30,13 @@ def undone_by_cancel(view: View) -> str:
     if not view.past_last_step and view.step.compensation is not None:
         if view.step.partial:
             sentences.append(f"Step “{view.step.name}” will be undone if it has begun.")
+        elif view.step.partial is None and owed.doubt_of(view):
+            sentences.append(
+                f"Step “{view.step.name}” is in doubt, so its compensation may be held for you to decide."
+            )
         elif run.visit.phase in (Phase.READY, Phase.ACTIVE):
             sentences.append(f"Step “{view.step.name}” will be undone if it is under way and succeeds.")
-    if run.undo.has_children or run.child_id is not None:
+    if run.undo.has_children or run.visit.child is not None:
         sentences.append("Its child runs will be stopped, and their compensations will run.")
     if view.definition.plan.on_cancel:
         sentences.append("Its on_cancel hook will run.")
@@ -45,7 +50,7 @@ def _can_retry(view: View) -> bool:
     if not run.failed_not_undone or run.family.is_leg:
         return False
     parents = view.query(lambda db: runs.without_state(db, run.family.ancestors[-1:]))
-    return all(parent.child_id == run.id for parent in parents.values()) and _child_allows_retry(view)
+    return all(parent.visit.child == run.id for parent in parents.values()) and _child_allows_retry(view)
 
 
 def _child_allows_retry(view: View) -> bool:
@@ -62,6 +67,12 @@ def _child_allows_retry(view: View) -> bool:
     return child.run.status is not WorkflowStatus.FAILED or _child_allows_retry(child)
 
 
+def _can_dismiss(view: View) -> bool:
+    """It takes any failed run too, which is seldom what somebody who looks at one should do."""
+    run = view.run
+    return run.compensation == "failed" or (run.status is WorkflowStatus.PAUSED and run.is_exported)
+
+
 _FITS: dict[str, Callable[[View], bool]] = {
     "approve_workflow": partial(gate_takes, "approve"),
     "reject_workflow": partial(gate_takes, "reject"),
@@ -69,6 +80,7 @@ _FITS: dict[str, Callable[[View], bool]] = {
     "signal": lambda view: view.run.status is WorkflowStatus.WAITING_FOR_SIGNAL,
     "retry_workflow": _can_retry,
     "retry_compensation": lambda view: view.run.compensation == "failed",
+    "dismiss_compensation": _can_dismiss,
     "resume_workflow": lambda view: view.run.status is WorkflowStatus.PAUSED,
     "pause_workflow": lambda view: view.run.status in ACTIVE,
     "cancel_workflow": lambda view: view.run.live or view.run.failed_not_undone,

@@ -4,8 +4,8 @@ from ...engine.view import View
 from ...model import Cause
 from ...store.queries import identity
 from ...store.tables.job import BRANCH_JOBS, FORWARD_JOBS, TIME_LIMITS, Job, JobStatus, ReminderJob, StartJob
-from ...values.clock import SECOND
-from ..jobs import JobSummary, as_datetime, representative, summarize
+from ...values.clock import SECOND, to_datetime
+from ..jobs import JobSummary, representative, summarize
 from ..wording import moment, with_error
 from . import limits
 from .deployment import Deployment
@@ -44,7 +44,7 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
     if job.status is JobStatus.LIMITED:
         return limits.examine(view, job, _subject(view, summary))
     if summary.role == "start" and (starts_at := view.run.start.at or 0) > view.now:
-        due = moment(as_datetime(starts_at))
+        due = moment(to_datetime(starts_at))
         text = f"The run is debounced. It starts at {due}, unless it is dispatched again."
         return Finding(view, "sleeping", "Waiting for its debounce", text)
     if summary.status != "scheduled":
@@ -64,7 +64,7 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
     if reason := job.interruption:
         text = with_error(f"{subject} was interrupted", reason) + " It will run again, with no attempt used."
         return Finding(view, "backing_off", f"{subject} was interrupted", text, reason)
-    due = moment(as_datetime(job.due_at))
+    due = moment(to_datetime(job.due_at))
     if summary.error:
         text = with_error(f"{subject} failed", summary.error) + f" Attempt {job.attempt + 1} is due at {due}."
         return Finding(view, "backing_off", f"{subject} failed, and will be tried again", text, summary.error)
@@ -85,7 +85,7 @@ def _subject(view: View, job: JobSummary) -> str:
 
 
 def _claimed(view: View, job: Job, summary: JobSummary, deployment: Deployment) -> Finding:
-    subject, lease_end = _subject(view, summary), moment(as_datetime(job.check_at))
+    subject, lease_end = _subject(view, summary), moment(to_datetime(job.check_at))
     if summary.status == "running" and not deployment.has_lost_worker(job, view.now):
         if reason := job.unrecorded:
             text = with_error(f"{subject} has ended, and {job.worker} cannot record that yet", reason)
@@ -115,7 +115,7 @@ def _unclaimed(view: View, job: Job, summary: JobSummary, deployment: Deployment
             return found("no_relay", unsent, f"{unsent}. {_START_RELAY}")
         if view.now - job.check_at > _RELAY_PATIENCE:
             advice = "A relay is running, so check its log and the broker."
-            return found("no_relay", unsent, f"{unsent} since {moment(as_datetime(job.check_at))}. {advice}")
+            return found("no_relay", unsent, f"{unsent} since {moment(to_datetime(job.check_at))}. {advice}")
     if deployment.lacks_consumer(queue):
         advice = f"Start one with “worker -Q {queue}”."
         rest = f"is on the queue “{queue}”, which no worker consumes. {advice}"

@@ -3,15 +3,14 @@
 from sqlalchemy import Connection
 
 from ...engine.view import View
-from ...store.queries import allowances, limits, links, runs, tickets
-from ...store.queries.links import LinkStatus
+from ...store.queries import allowances, limits, runs, tickets
 from ...store.queries.tickets import TicketStatus
 from ...store.tables.job import Job
+from ...values.formats import Damaged, MissingKey
 from ..wording import quoted
 from .finding import Finding
 
 _HOLDERS_NAMED = 3
-_RUNS_FOLLOWED = 30
 
 
 def examine(view: View, job: Job, subject: str) -> Finding:
@@ -45,35 +44,15 @@ def _holders(db: Connection, allowance: str) -> list[int]:
 
 def _trouble(view: View, db: Connection, holder: int) -> str | None:
     """Why that run may never free its slot."""
-    found = runs.read(db, holder)
-    if found is None or found[0].slots.ticket is None:
-        return None
-    if found[0].compensation == "failed":
+    try:
+        found = runs.read(db, holder)
+    except Damaged:
+        return f"Run {holder} is damaged, so a relay will give its slot to the next in line."
+    except MissingKey:
+        return f"Run {holder} cannot be read here. If no worker has its key, a relay will free its slot."
+    if found and found[0].slots.ticket and found[0].compensation == "failed":
         return (
             f"Run {holder} is being replaced, and could not be undone, so this waits for an operator. "
-            "Mend the cause, then retry that run's compensation."
-        )
-    if _waits_for(db, holder, view.run.id):
-        return (
-            f"Run {holder} in turn waits for run {view.run.id}, so they may wait for ever. Raise the limit "
-            "with set_limit or cancel one of them, and give the inner work a limit with another name."
+            "Mend the cause, then retry that run's compensation, or dismiss it."
         )
     return None
-
-
-def _waits_for(db: Connection, holder: int, run_id: int) -> bool:
-    """Directly, or through other runs and their slots. Only the nearest runs are followed."""
-    reached = [holder]
-    awaited_by = {link.run_id for link in links.leading_to(db, [run_id]) if link.status is LinkStatus.AWAITED}
-    for waiter in reached:
-        further = [
-            link.target_id for link in links.having(db, waiter, LinkStatus.AWAITED, most=_RUNS_FOLLOWED)
-        ]
-        further += [link.target_id for link in links.having(db, waiter, LinkStatus.OPEN, most=_RUNS_FOLLOWED)]
-        if blocking := tickets.queued_at(db, waiter):
-            holding = runs.without_state(db, _holders(db, blocking)).values()
-            further += [one.id for one in holding if one.slots.ticket and one.id != waiter]
-        if run_id in further or waiter in awaited_by:
-            return True
-        reached += [one for one in further if one not in reached][: _RUNS_FOLLOWED - len(reached)]
-    return False

@@ -3,11 +3,10 @@
 from functools import partial
 
 from ...engine.view import View
-from ...failure import FailureKind
 from ...steps.signals import WaitForSignal
 from ...store.queries import attachments, timeline
+from ...values.clock import to_datetime
 from ..following import expected_data
-from ..jobs import as_datetime
 from ..previews import preview
 from ..wording import moment, quoted, shorten, with_error
 from .finding import Finding
@@ -15,7 +14,6 @@ from .runs import child_of, waited_for
 
 _EVENTS_SEARCHED = 200
 _SIGNALS_READ = 50
-_INTERRUPTIONS = {FailureKind.STEP_TIMEOUT: "timed out", FailureKind.WORKER_LOST: "lost its worker"}
 
 
 def traceback_of(finding: Finding) -> str | None:
@@ -34,29 +32,20 @@ def _earlier_failure(finding: Finding) -> str | None:
 
 
 def _uncertain_effect(finding: Finding) -> str | None:
-    """An attempt that was cut off may have done its work, and only ``partial=True`` undoes that."""
+    """For a failed run that has not been undone. Once it is, its compensation says what is in doubt."""
     view: View | None = finding.view
     while view and not view.run.live and not view.past_last_step and view.run.visit.late is None:
-        if view.step.partial and view.run.undo.has_begun:
-            return None
-        if how := _interruption(view):
-            opening = f"Step “{view.step.name}” {how}, so its effect may have happened"
-            if view.step.partial:
-                return f"{opening}. Cancelling the run compensates it."
+        step, is_undone = view.step, view.run.undo.has_begun
+        if (doubt := view.run.visit.doubt) and not (
+            is_undone and step.compensation and step.partial is not False
+        ):
+            opening = f"Step “{step.name}” {doubt.words}, so its effect may have happened"
+            if step.compensation and step.partial is not False:
+                effect = "compensates it" if step.partial else "holds its compensation"
+                return f"{opening}. Cancelling the run {effect}."
             return f"{opening} and was not undone."
         view = child_of(view)
     return None
-
-
-def _interruption(view: View) -> str | None:
-    """How an attempt of the current visit was cut off, if one was."""
-    failure, visit = view.run.failure, view.run.visit
-    if failure and failure.kind in _INTERRUPTIONS:
-        return _INTERRUPTIONS[failure.kind]
-    has_settled = visit.fan and visit.fan.has_settled()
-    if has_settled and (failure is None or failure.kind is FailureKind.DEADLINE_EXCEEDED):
-        return None  # its branches are done, and it is compensated as a completed step is
-    return _INTERRUPTIONS[visit.cut_off] if visit.cut_off else None
 
 
 def _expected_data(finding: Finding) -> str | None:
@@ -91,14 +80,14 @@ def _unfinished_runs(finding: Finding) -> str | None:
 def _time_out(finding: Finding) -> str | None:
     run = finding.view.run
     if run.live and run.visit.wait and run.visit.wait.timeout_at:
-        return f"It times out at {moment(as_datetime(run.visit.wait.timeout_at))}."
+        return f"It times out at {moment(to_datetime(run.visit.wait.timeout_at))}."
     return None
 
 
 def _deadline(finding: Finding) -> str | None:
     run = finding.view.run
-    if run.live and run.deadline_at:
-        return f"Its deadline is {moment(as_datetime(run.deadline_at))}."
+    if run.live and run.deadline_at and not run.is_exported:
+        return f"Its deadline is {moment(to_datetime(run.deadline_at))}."
     return None
 
 

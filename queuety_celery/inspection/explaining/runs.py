@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from sqlalchemy import Connection
 
 from ...engine import limits
 from ...engine.view import View
 from ...engine.visits import wait as wait_visit
+from ...failure import IN_DOUBT
 from ...model import WorkflowStatus
 from ...steps.outcomes import AwaitRuns, AwaitSignals
-from ...store.queries import browsing, links, runs
+from ...store.queries import links, runs, snapshots
 from ...store.queries.links import LinkStatus
+from ...store.queries.snapshots import SnapshotStatus
 from ...store.tables.run import Run
 from ...values.clock import Clock
 from ..wording import quoted, with_error
@@ -23,7 +24,6 @@ from .finding import STALLED, Finding
 _GATES = {"approval": "approval", "decision": "a decision", "input": "input"}
 _RUNS_LOOKED_AT = 2000
 _RUNS_NAMED = 10
-_FAILURES_READ = 10
 
 
 def examine(view: View, deployment: Deployment) -> Finding:
@@ -36,9 +36,7 @@ def examine(view: View, deployment: Deployment) -> Finding:
 
 def child_of(view: View) -> View | None:
     """The child of the current step, unless it has been purged."""
-    child_id = view.run.child_id
-    found = None if child_id is None else view.query(lambda db: runs.read(db, child_id))
-    return found and View(view.context, *found, view.query)
+    return view.other(view.run.visit.child) if view.run.visit.child else None
 
 
 def children_of(view: View, status: LinkStatus) -> list[View]:
@@ -61,7 +59,7 @@ def _worst_child(view: View, deployment: Deployment, status: LinkStatus) -> Find
 
 def waited_for(view: View) -> dict[int, WorkflowStatus]:
     """Its child, or some of the runs that it waits for and that have not completed."""
-    if child_id := view.run.child_id:
+    if child_id := view.run.visit.child:
         return view.query(lambda db: runs.statuses(db, [child_id]))
     if view.run.status is not WorkflowStatus.WAITING_FOR_WORKFLOWS:
         return {}
@@ -79,13 +77,19 @@ def _failed_compensation(view: View, deployment: Deployment) -> Finding | None:
     run = view.run
     if run.compensation != "failed":
         return None
-    failures = view.query(lambda db: browsing.failed_snapshots(db, run.id, _FAILURES_READ))
+    failures = view.query(lambda db: snapshots.unsettled(db, run.id))
     if not failures:
         child = next(iter(children_of(view, LinkStatus.STUCK)), None)
         title, error = "The compensation of its child failed", run.undo.error
         own = Finding(view, "compensation_failed", title, with_error(title, error), error)
         return (child and _failed_compensation(child, deployment)) or own
     first, *others = failures
+    if first.status != SnapshotStatus.FAILED:
+        problem = first.error.removeprefix(IN_DOUBT)
+        text = problem[0].upper() + problem[1:]
+        return Finding(
+            view, "compensation_failed", f"Step “{first.step_name}” is in doubt", text, run.undo.error
+        )
     noun = "hook" if first.hook else "compensation"
     # The stored error begins by naming the step and the handler.
     text = with_error(f"The {noun} “{first.handler}” failed", first.error.partition(" failed: ")[2])
@@ -118,6 +122,8 @@ def _ended(view: View, deployment: Deployment) -> Finding | None:
     if run.status is WorkflowStatus.COMPLETED:
         return Finding(view, "completed", "Completed", "The run has completed.")
     undone = "Its compensations have all run." if run.compensation else "It had nothing to undo."
+    if run.undo.is_dismissed:
+        undone = "What it owed was dismissed, or went to its copy."
     if run.status is WorkflowStatus.CANCELLED:
         text = f"The run was cancelled{_where(view)}. {undone}"
         return Finding(view, "cancelled", f"Cancelled{_where(view)}", text)
@@ -131,6 +137,10 @@ def _paused(view: View, deployment: Deployment) -> Finding | None:
     if view.run.status is not WorkflowStatus.PAUSED:
         return None
     text = f"The run is paused{_where(view)}. No further step starts until it is resumed."
+    if view.run.is_exported:
+        text += (
+            " It has been exported. If a copy goes on in its place, dismiss its compensations to retire it."
+        )
     return Finding(view, "paused", "Paused", text)
 
 
@@ -174,8 +184,8 @@ def _waiting_for_runs(view: View, deployment: Deployment) -> Finding | None:
 def _held_up_by_limit(view: View, deployment: Deployment) -> Finding | None:
     """A run that holds slots may itself be in the way of those that it waits for."""
     for run_id in waited_for(view) if limits.held_by(view.run) else ():
-        found = view.query(partial(runs.read, run_id=run_id))
-        finding = found and jobs.worst(View(view.context, *found, view.query), deployment)
+        other = view.other(run_id)
+        finding = other and jobs.worst(other, deployment)
         if finding and finding.cause == "limit":
             return finding
     return None

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import TypeDecorator
 
+from ...errors import describe
 from ...values import codec
 from ...values.formats import Damaged, MissingKey
 from . import encryption
@@ -99,6 +100,18 @@ class ErrorText(Text):
 
     def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
         return None if value is None else super().process_result_value(encryption.decrypt(value), dialect)
+
+
+class ListedError(ErrorText):
+    """For a list, which one run that cannot be read must not fail."""
+
+    cache_ok = True
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        try:
+            return super().process_result_value(value, dialect)
+        except (MissingKey, Damaged) as error:
+            return describe(error)
 
 
 class Encoded(TypeDecorator[str]):

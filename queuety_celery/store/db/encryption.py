@@ -78,10 +78,12 @@ def name_of_key(stored: bytes) -> str:
 
 def missing_key(stored: bytes, *, has_others: bool) -> MissingKey:
     ours = "lacks it" if has_others else "is not set"
-    return MissingKey(
+    error = MissingKey(
         f"A value is encrypted under the key {name_of_key(stored)}, and queuety_encryption_keys {ours} "
         "in this process. Add that key to the setting."
     )
+    error.key_name = name_of_key(stored)
+    return error
 
 
 def encrypt(data: bytes) -> bytes:

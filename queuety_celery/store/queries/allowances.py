@@ -101,6 +101,14 @@ def due(db: Connection, now: int, most: int) -> dict[str, str]:
     return {row.id: row.limit_name for row in rows}
 
 
+def waited_for(db: Connection, after: str, most: int) -> tuple[list[str], str]:
+    """Those among the next ``most`` that are held while others wait, and where to go on."""
+    rows = db.execute(
+        select(_c.id, _c.running, _c.waiting).where(_c.id > after).order_by(_c.id).limit(most)
+    ).all()
+    return [row.id for row in rows if row.running and row.waiting], rows[-1].id if len(rows) == most else ""
+
+
 def next_release(db: Connection) -> int | None:
     """When the relay next looks at an allowance that work is waiting at."""
     found: int | None = db.scalar(select(func.min(_c.check_at)).where(_c.queued > 0))

@@ -1,11 +1,12 @@
 """The branches of the fan-out that a run is in. They are deleted when it leaves the step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from sqlalchemy import Connection, bindparam, select
 
 from ...values.state import Entry
 from ..db.columns import Row
+from ..db.dialects import in_batches
 from ..db.prepared import Packet, Prepared
 from ..tables.schema import branches
 from . import deleting
@@ -58,6 +59,11 @@ def ended(db: Connection, run_id: int) -> Sequence[Row]:
 
 def reopen_failed(db: Connection, run_id: int) -> None:
     db.execute(branches.update().where(_c.run_id == run_id, _c.error.is_not(None)).values(error=None))
+
+
+def reopen(db: Connection, run_id: int, positions: Collection[int]) -> None:
+    for some in in_batches(positions):
+        db.execute(branches.update().where(_c.run_id == run_id, _c.position.in_(some)).values(output=None))
 
 
 def delete(db: Connection, run_id: int, *, by_key: bool) -> None:

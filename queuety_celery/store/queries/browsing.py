@@ -65,13 +65,6 @@ def lease_holders(db: Connection) -> Sequence[Row]:
     return db.execute(query.distinct()).all()
 
 
-def failed_snapshots(db: Connection, run_id: int, limit: int) -> Sequence[Row]:
-    """In the order of undoing."""
-    c = snapshots.c
-    query = select(c.hook, c.handler, c.error).where(c.run_id == run_id, c.status == "failed")
-    return db.execute(query.order_by(c.position.desc()).limit(limit)).all()
-
-
 def branch_outcomes(db: Connection, run_id: int, limit: int) -> list[str]:
     c = branches.c
     outcome = case((c.output.is_not(None), "completed"), (c.error.is_not(None), "failed"), else_="pending")

@@ -1,4 +1,7 @@
-"""What streaming steps have yielded, numbered from 0 within each visit."""
+"""What streaming steps have yielded, in order within each visit.
+
+A stream that is started again goes on with higher numbers, so that a reader's place stays valid.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -9,6 +12,7 @@ from ..db.columns import Row
 from ..db.dialects import in_batches, insert_if_absent
 from ..tables.schema import chunks, runs
 
+_NUMBERS_PER_START = 10**9
 _c = chunks.c
 _INSERT = insert_if_absent(chunks)
 
@@ -19,6 +23,19 @@ class Stream(NamedTuple):
     run_id: int
     step: int
     visit: int
+
+
+def number_of(restarts: int, place: int) -> int:
+    return restarts * _NUMBERS_PER_START + place
+
+
+def parts_of(number: int) -> tuple[int, int]:
+    """How often the chunk's stream had been started again, and the chunk's place in it."""
+    return divmod(number, _NUMBERS_PER_START)
+
+
+def delete(db: Connection, stream: Stream) -> None:
+    db.execute(chunks.delete().filter_by(**stream._asdict()))
 
 
 def append(db: Connection, stream: Stream, number: int, content: str, after_event: int) -> None:

@@ -10,13 +10,14 @@ from ...values.clock import Clock
 from ..db.columns import Row
 from ..db.dialects import Now, using_index
 from ..tables.schema import held_signals, runs
+from . import purged_keys
 
 _c = held_signals.c
 _FOR_KEY = (_c.key_digest == bindparam("digest"), _c.workflow == bindparam("of_workflow"))
 _IDS = using_index(select(_c.id), held_signals, "queuety_held_signals_key").where(*_FOR_KEY)
 _CLOCK_AND_ANY = {
-    False: select(Now(), _IDS.limit(1).scalar_subquery()),
-    True: select(Now(), _IDS.limit(1).with_for_update().scalar_subquery()),
+    lock: select(Now(), ids.limit(1).scalar_subquery(), purged_keys.HAS_KEY.scalar_subquery())
+    for lock, ids in ((False, _IDS), (True, _IDS.with_for_update()))
 }
 
 
@@ -24,11 +25,14 @@ def insert(db: Connection, **values: Any) -> None:
     db.execute(held_signals.insert(), values)
 
 
-def clock_and_any(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> tuple[Clock, bool]:
-    """A dispatch reads the clock anyway, so asking costs it no round trip."""
+def clock_and_any(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> tuple[Clock, bool, bool]:
+    """Whether the key has held signals, and whether a purged run had it.
+
+    A dispatch reads the clock anyway, so asking costs it no round trip.
+    """
     asked_at = time.monotonic()
-    now, found = db.execute(_CLOCK_AND_ANY[lock], {"digest": digest, "of_workflow": workflow}).one()
-    return Clock(now, asked_at), found is not None
+    now, held, purged = db.execute(_CLOCK_AND_ANY[lock], {"digest": digest, "of_workflow": workflow}).one()
+    return Clock(now, asked_at), held is not None, purged is not None
 
 
 def keys_with_any(db: Connection, workflow: str, digests: Sequence[bytes], *, lock: bool) -> set[bytes]:

@@ -9,11 +9,11 @@ from sqlalchemy import Connection, and_, bindparam, literal_column, null, or_, s
 
 from ...values.clock import Clock
 from ...values.formats import FORMAT, Damaged, wrong_format
-from ..db.columns import JobDocument, member
+from ..db.columns import JobDocument, Row, member
 from ..db.dialects import CommaJoined, Now, in_batches, using_index
 from ..db.prepared import Packet, Prepared
 from ..tables import schema
-from ..tables.job import BY_KIND, Job, JobStatus, JobTypes, WakeJob
+from ..tables.job import BY_KIND, PAUSED_JOBS, Job, JobStatus, JobTypes, WakeJob
 from ..tables.run import Run
 from ..tables.schema import runs as runs_table
 from . import deleting, runs
@@ -291,6 +291,43 @@ def hold_wake_job(db: Connection, run_id: int) -> bool:
     query = using_index(select(_c.id), _jobs, "PRIMARY").where(*is_wake_job)
     unclaimed = query.where(~has_status(JobStatus.RUNNING)).limit(1)
     return db.scalar(unclaimed.with_for_update(skip_locked=True)) is not None
+
+
+def has_lease(db: Connection, run_id: int) -> bool:
+    """Whether a worker may be working on the run. No other can claim one of its jobs before the commit."""
+    query = using_index(select(_c.status, _c.check_at > Now()), _jobs, "PRIMARY").where(_c.run_id == run_id)
+    return any(
+        status == JobStatus.RUNNING and is_ahead
+        for status, is_ahead in db.execute(query.with_for_update()).all()
+    )
+
+
+def hold_back(db: Connection, run_ids: Collection[int], until: int) -> list[Row]:
+    """Keep workers from starting these runs' work for a while. Returns the key and due time of each job."""
+    query = using_index(select(_c.run_id, _c.id, _c.due_at), _jobs, "PRIMARY")
+    which = (
+        _c.run_id.in_(run_ids),
+        _c.kind.in_([one.kind for one in PAUSED_JOBS]),
+        ~has_status(JobStatus.RUNNING),
+        _c.due_at < until,
+    )
+    rows = db.execute(query.where(*which).with_for_update()).all()
+    db.execute(using_index(_jobs.update(), _jobs, "PRIMARY").where(*which).values(due_at=until))
+    return list(rows)
+
+
+def let_go(db: Connection, held: Sequence[Row], until: int) -> None:
+    """Undo ``hold_back``. A message that came meanwhile has been spent, so the relay sends another."""
+    left = db.scalars(
+        select(_c.run_id).where(_c.run_id.in_({row[0] for row in held}), _c.due_at == until)
+    ).all()
+    for run_id, job_id, due_at in (row for row in held if row[0] in left):
+        this = _jobs.update().where(_c.run_id == run_id, _c.id == job_id, _c.due_at == until)
+        is_due = or_(has_status(JobStatus.SENT), has_status(JobStatus.PENDING))
+        db.execute(
+            this.where(is_due).values(status=JobStatus.PENDING.value, check_at=due_at or Now(), due_at=due_at)
+        )
+        db.execute(this.values(due_at=due_at))
 
 
 def delete_all(db: Connection, run_id: int) -> None:

@@ -35,6 +35,11 @@ class LinkStatus(str, Enum):
     """Its compensation has failed."""
 
 
+STANDING = (LinkStatus.OPEN, LinkStatus.COUNTED, LinkStatus.FAILED)
+"""The target's work stands until the run is undone."""
+BEING_UNDONE = (LinkStatus.TO_UNDO, LinkStatus.UNDOING)
+
+
 class Link(NamedTuple):
     run_id: int
     visit: int
@@ -101,6 +106,15 @@ def insert(db: Connection, new: Sequence[Link], address: Address, *, has_news: b
 def set_status(db: Connection, link: Link, status: LinkStatus) -> None:
     """This also takes its news as read."""
     _update(db, link, status=status.value, has_news=False)
+
+
+def set_part(db: Connection, link: Link, *, is_part: bool) -> None:
+    _update(db, link, is_part=is_part)
+
+
+def take_back(db: Connection, link: Link, visit: int) -> None:
+    """Make a completed child that was left behind in this visit a part of the run."""
+    _update(db, link, visit=visit, status=LinkStatus.COUNTED.value, is_part=True)
 
 
 def mark_news(db: Connection, link: Link) -> bool:

@@ -27,7 +27,9 @@ def page(db: Connection, after: int, cutoff: int, most: int) -> Sequence[Row]:
 
 def lock_if_over(db: Connection, run_ids: Sequence[int], cutoff: int) -> list[Row]:
     # By id alone, so that the planner cannot choose an index that makes it lock a range.
-    query = select(_c.id, _c.parent_id, _over_before(cutoff).label("over")).where(_c.id.in_(run_ids))
+    query = select(_c.id, _c.parent_id, _c.status, _over_before(cutoff).label("over")).where(
+        _c.id.in_(run_ids)
+    )
     return [row for row in db.execute(query.order_by(_c.id).with_for_update(skip_locked=True)) if row.over]
 
 
@@ -41,16 +43,12 @@ def unsettled(db: Connection, run_ids: Collection[int]) -> set[int]:
     return {row.id for row in db.execute(query) if row.open}
 
 
-def _stays(cutoff: int) -> Any:
-    """One condition for every status: asking for each in turn would miss a run that is changing its own."""
-    return _MAY_GO_ON & (_c.finished_at.is_(None) | (_c.finished_at >= cutoff))
-
-
-def staying_definitions(db: Connection, cutoff: int) -> Sequence[Row]:
-    """The hash and one run of each definition that has runs which may go on after the purge."""
-    query = select(_c.definition_hash, func.min(_c.id)).where(_stays(cutoff))
+def definitions_that_may_go_on(db: Connection) -> Sequence[Row]:
+    """The hash and one run of each definition that has runs which are live or failed."""
+    # One condition for every status: asking for each in turn would miss a run that is changing its own.
+    query = select(_c.definition_hash, func.min(_c.id)).where(_MAY_GO_ON)
     return db.execute(query.group_by(_c.definition_hash)).all()
 
 
-def staying(db: Connection, cutoff: int, definitions: Collection[str]) -> Sequence[int]:
-    return db.scalars(select(_c.id).where(_stays(cutoff), _c.definition_hash.in_(definitions))).all()
+def may_go_on(db: Connection, definitions: Collection[str]) -> Sequence[int]:
+    return db.scalars(select(_c.id).where(_MAY_GO_ON, _c.definition_hash.in_(definitions))).all()

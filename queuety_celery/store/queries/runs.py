@@ -1,31 +1,51 @@
 """The run row. Its lock guards everything that belongs to the run."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, cast
 
 import msgspec
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, bindparam, func, select, type_coerce
 from sqlalchemy.exc import IntegrityError
 
 from ...model import LIVE, WorkflowStatus
 from ...values import codec
 from ...values.clock import Clock
-from ...values.formats import FORMAT, Damaged, wrong_format
+from ...values.formats import FORMAT, Damaged, Unreadable, wrong_format
 from ...values.state import Entries
-from ..db.columns import Row, load_document, member
-from ..db.dialects import CommaJoined, Now, in_batches, insert_if_absent, using_index
+from ..db.columns import ListedError, Row, load_document, member
+from ..db.dialects import CommaJoined, Now, delete_listed, in_batches, insert_if_absent, using_index
 from ..db.prepared import Packet, Prepared
 from ..tables.run import Run
 from ..tables.schema import runs
 
 _c = runs.c
-_WORDS = ("format", "status", "compensation", "revision", "step", "definition_hash", "finished_at")
+_WORDS = (
+    "format",
+    "status",
+    "compensation",
+    "revision",
+    "step",
+    "definition_hash",
+    "finished_at",
+    "has_lost_slots",
+)
 RUN_WORDS = (Now(), *(_c[name] for name in _WORDS))
 RUN_TEXTS = (_c.error, _c.state, _c.details, _c.headers)
+_NOT_LISTED = (
+    "state",
+    "details",
+    "key_digest",
+    "payload_digest",
+    "headers",
+    "format",
+    "has_lost_slots",
+    "error",
+)
 SUMMARY_COLUMNS = [
-    one for one in _c if one.name not in ("state", "details", "key_digest", "headers", "format")
+    *(one for one in _c if one.name not in _NOT_LISTED),
+    type_coerce(_c.error, ListedError).label("error"),
 ]
 INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
@@ -73,12 +93,16 @@ def to_run(run_id: int, words: str, texts: Sequence[Any], asked_at: float) -> tu
     if len(rest) != len(RUN_WORDS) - 2 or not isinstance(entries, dict):
         raise Damaged("the run's row has a bad status, definition or state")
     run = load_details(details)
-    status, compensation, revision, step, run.definition_hash, finished_at = rest
+    status, compensation, revision, step, run.definition_hash, finished_at, has_lost_slots = rest
     run.id, run.revision, run.step = run_id, int(revision), int(step)
     run.status = member(WorkflowStatus, status)
     run.compensation = cast(Any, compensation or None)
     run.finished_at = int(finished_at) if finished_at else None
+    if run.undo.is_in_doubt:
+        error = (error or "").removeprefix(str(run.undo.error)).removeprefix("\n") or None
     run.error, run.entries, run.headers = error, entries, headers
+    if has_lost_slots == "1":
+        run.has_lost_slots, run.slots.ticket = True, None
     return run, Clock(int(now), asked_at)
 
 
@@ -95,6 +119,15 @@ def read(db: Connection, run_id: int) -> tuple[Run, Clock] | None:
 
 def lock(db: Connection, run_id: int, *, wait: bool = True) -> tuple[Run, Clock] | None:
     return _read(db, _LOCK if wait else _LOCK_IF_FREE, run_id)
+
+
+def lock_unread(db: Connection, run_id: int, *, wait: bool = True) -> bool:
+    """For a run that may be damaged. False if it is gone or, without ``wait``, locked."""
+    return db.scalar(select(_c.id).where(_c.id == run_id).with_for_update(skip_locked=not wait)) is not None
+
+
+def mark_slots_lost(db: Connection, run_id: int) -> None:
+    db.execute(runs.update().where(_c.id == run_id).values(has_lost_slots=1, revision=_c.revision + 1))
 
 
 def insert_unless_key_taken(db: Connection, values: dict[str, Any]) -> tuple[int, bool]:
@@ -130,9 +163,33 @@ def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> R
     return db.execute(query.with_for_update() if lock else query).first()
 
 
+def payload_digests(db: Connection, run_ids: Iterable[int]) -> dict[int, str | None]:
+    return {row.id: row.payload_digest for row in _by_id(db, [_c.payload_digest], run_ids)}
+
+
+def delete(db: Connection, run_ids: Collection[int]) -> None:
+    delete_listed(db, _c.id, run_ids)
+
+
+def free_key(db: Connection, run: Run) -> None:
+    values = {"key_digest": bytes.fromhex(run.uid), "idempotency_key": None, "payload_digest": None}
+    db.execute(runs.update().where(_c.id == run.id).values(values))
+
+
+def dispatched_as(db: Connection, name: str, run_ids: Iterable[int]) -> list[int]:
+    """Those of the runs that have this name and no parent."""
+    rows = _by_id(db, [_c.name, _c.parent_id], run_ids)
+    return [row.id for row in rows if row.name == name and row.parent_id is None]
+
+
 def small_columns(run: Run) -> dict[str, Any]:
-    names = ("compensation", "step", "error", "finished_at", "headers")
-    return {"status": run.status.value, **{name: getattr(run, name) for name in names}}
+    names = ("compensation", "step", "finished_at", "headers")
+    return {
+        "status": run.status.value,
+        "error": run.shown_error,
+        "has_lost_slots": int(run.has_lost_slots),
+        **{name: getattr(run, name) for name in names},
+    }
 
 
 def save_if_unchanged(packet: Packet, run: Run, values: dict[str, Any], changed: type[Exception]) -> None:
@@ -142,8 +199,15 @@ def save_if_unchanged(packet: Packet, run: Run, values: dict[str, Any], changed:
     run.revision += 1
 
 
-def save_definition(db: Connection, run_id: int, digest: str, version: str | None, steps: int) -> None:
-    columns = {"definition_hash": digest, "definition_version": version, "total_steps": steps}
+def save_definition(
+    db: Connection, run_id: int, digest: str, version: str | None, step_name: str | None, steps: int
+) -> None:
+    columns = {
+        "definition_hash": digest,
+        "definition_version": version,
+        "step_name": step_name,
+        "total_steps": steps,
+    }
     db.execute(runs.update().where(_c.id == run_id).values(columns))
 
 
@@ -181,6 +245,15 @@ def without_state(db: Connection, run_ids: Sequence[int], *, lock: bool = False)
     """The runs that exist, with empty ``entries``."""
     rows = _by_id(db, [CommaJoined(*RUN_WORDS), _c.error, _c.details], run_ids, lock)
     return {one: to_run(one, words, (error, {}, details, None), 0)[0] for one, words, error, details in rows}
+
+
+def those_readable(db: Connection, run_ids: Sequence[int]) -> dict[int, Run]:
+    """As ``without_state``, for a list that one run which cannot be read must not fail."""
+    try:
+        return without_state(db, run_ids)
+    except (Damaged, Unreadable):
+        halves = [run_ids[: len(run_ids) // 2], run_ids[len(run_ids) // 2 :]] if len(run_ids) > 1 else []
+        return {run_id: run for half in halves for run_id, run in those_readable(db, half).items()}
 
 
 def status_of(db: Connection, run_id: int) -> tuple[WorkflowStatus, str | None] | None:

@@ -26,6 +26,12 @@ def insert_unless_seen(db: Connection, **values: Any) -> bool:
     return True
 
 
+def has_id(db: Connection, run_id: int, id_digest: bytes, names: Collection[str]) -> bool:
+    """A locking read, which sees it from a caller's old snapshot too."""
+    query = select(_c.name).where(_c.run_id == run_id, _c.id_digest == id_digest)
+    return any(name in names for name in db.scalars(query.with_for_update(read=True)).all())
+
+
 def waiting(db: Connection, run_id: int, names: Collection[str], after: int, most: int) -> Sequence[Row]:
     """The oldest of any name, so that no more than ``most`` are read. Other names come without data."""
     data = case((_c.name.in_(names), _c.data))

@@ -17,6 +17,8 @@ class TicketStatus(str, Enum):
     WAITING = "waiting"
     QUEUED = "queued"
     """The ticket is first in its line, and this is the allowance at which it waits."""
+    KEPT = "kept"
+    """The ticket has this slot already, and waits for another."""
     HELD = "held"
     UNSENT = "unsent"
     """It holds its slots, but its job's row was locked and has yet to be released."""
@@ -42,6 +44,8 @@ class TicketRow:
     """Tickets that need the same allowances, with the same priority and shares, wait in one line."""
     share: str | None = None
     """For ``fair_by``: those with the same value at this allowance and priority."""
+    has_yielded: bool | None = None
+    """Its turn came at one allowance while another was full."""
 
 
 Rows = list[TicketRow]
@@ -94,7 +98,16 @@ def insert(db: Connection, rows: Sequence[TicketRow]) -> None:
 
 def save(db: Connection, row: TicketRow) -> None:
     key = {"of_run": row.run_id, "of_number": row.number, "of_allowance": row.allowance}
-    _UPDATE.write(db, {**key, "status": row.status.value, "turn": row.turn, "line": row.line})
+    _UPDATE.write(
+        db,
+        {
+            **key,
+            "status": row.status.value,
+            "turn": row.turn,
+            "line": row.line,
+            "has_yielded": row.has_yielded,
+        },
+    )
 
 
 def delete(db: Connection, run_id: int, number: int, allowance: str) -> int:
@@ -129,11 +142,16 @@ def awaited_limits(db: Connection, run_id: int) -> list[str]:
     return sorted(db.scalars(using_index(query, tickets, "PRIMARY")))
 
 
-def queued_at(db: Connection, run_id: int) -> str | None:
-    """An allowance that the run waits for."""
-    query = select(_c.allowance).where(_c.run_id == run_id, _c.line.is_not(None))
-    found: str | None = db.scalar(using_index(query, tickets, "PRIMARY").order_by(_c.status).limit(1))
-    return found
+def holding(db: Connection, allowance: str) -> list[TicketRow]:
+    statuses = (TicketStatus.HELD, TicketStatus.UNSENT, TicketStatus.KEPT)
+    return [row for status in statuses for row in having(db, allowance, status)]
+
+
+def awaited_allowances(db: Connection, run_id: int) -> dict[str, str]:
+    """Each with its limit's name."""
+    query = select(_c.allowance, _c.limit_name).where(_c.run_id == run_id, _c.line.is_not(None))
+    query = query.where(_c.status != TicketStatus.KEPT.value).distinct()
+    return {row.allowance: row.limit_name for row in db.execute(using_index(query, tickets, "PRIMARY"))}
 
 
 def runs_after(db: Connection, run_id: int, most: int) -> list[int]:

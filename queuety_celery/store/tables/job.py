@@ -73,6 +73,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     """What the last worker said that left the job to others because it could not decrypt it."""
     overran: float | None = None
     """The ``timeout`` for which its worker gave the lease up."""
+    is_still_running: bool = False
+    """Its handler could not be stopped then."""
     unrecorded: str | None = None
     """Why its worker, which is holding the result, cannot commit that yet."""
     interruption: str | None = None
@@ -191,6 +193,15 @@ class FollowUpJob(Job, kw_only=True):
     kind = "follow_up"
 
     retries_compensation: bool = False
+    runs_held: bool = False
+
+
+class SkipJob(Job, kw_only=True):
+    """Records a dispatch that gave way to the run, and could not lock it."""
+
+    kind = "skip"
+
+    key: str | None = None
 
 
 def branch_id(visit: int, position: int) -> str:

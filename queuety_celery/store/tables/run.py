@@ -1,11 +1,11 @@
 """A run as the engine holds it in memory."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from ...failure import Failure, FailureKind
+from ...failure import IN_DOUBT, Doubt, Failure
 from ...model import LIVE, CompensationState, WorkflowStatus
 from ...steps.outcomes import Advance
 from ...values.state import Entries
@@ -48,6 +48,8 @@ class Fan(_Part):
     """Branches that were still running at a retry."""
     returned: list[tuple[int, int, bool]] = []
     """What batches left undone: a range of positions, and whether they must run one to a task."""
+    cut_short: list[int] = []
+    """Branches that returned after they had seen ``cancelled``. A retry runs them again."""
 
     def has_settled(self) -> bool:
         if self.needed is None:
@@ -71,14 +73,6 @@ class Wait(_Part):
     """Runs that may still fail."""
 
 
-class Child(_Part):
-    """The run that a ``run_workflow`` step has started."""
-
-    id: int
-    first_state: Entries | None = None
-    """What it started with. Set once a signal or an operator has changed the parent's state."""
-
-
 class Exit(_Part):
     """Where a run goes from a step that will not complete."""
 
@@ -91,6 +85,8 @@ class Exit(_Part):
     """The one that took an error route."""
     retries_undo: bool = False
     """The run was retried because a child or a leg could not be undone."""
+    completes: bool = False
+    """An operator has given the step's output, so it counts as completed."""
 
 
 class Visit(_Part):
@@ -105,15 +101,19 @@ class Visit(_Part):
     """It has been counted against the run's budgets."""
     has_started: bool = False
     """Some of the step's work has begun, so ``partial=True`` compensates it."""
-    cut_off: FailureKind | None = None
-    """Set once an attempt has timed out or lost its worker."""
+    doubt: Doubt | None = None
+    """Set once an attempt that did not succeed may have had its effect."""
+    began_with: Entries | None = None
+    """The state that the step's last attempt got. Set once a signal or an operator has changed that."""
+    stream_restarts: int = 0
     late: Advance | None = None
     """The result of a step that finished after the run had stopped."""
     exit: Exit | None = None
     due_at: int | None = None
     fan: Fan | None = None
     wait: Wait | None = None
-    child: Child | None = None
+    child: int | None = None
+    """The id of the run that a ``run_workflow`` step has started."""
     started_ids: list[int] | None = None
 
     @property
@@ -123,6 +123,10 @@ class Visit(_Part):
             return WorkflowStatus.RUNNING
         for_signals = self.wait and self.wait.for_signals
         return WorkflowStatus.WAITING_FOR_SIGNAL if for_signals else WorkflowStatus.WAITING_FOR_WORKFLOWS
+
+    def note_doubt(self, doubt: Doubt) -> None:
+        if self.doubt is not Doubt.STILL_RUNNING:
+            self.doubt = doubt
 
     def enter_again(self) -> None:
         if self.phase is Phase.ACTIVE:
@@ -161,6 +165,29 @@ class Undo(_Part):
     has_snapshots: bool = False
     has_children: bool = False
     """It has started legs, or has kept or cancelled a child."""
+    has_strays: bool = False
+    """It may have rows in the table of stray branches."""
+    is_dismissed: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """A compensation waits for a person's decision. The engine alone words the start of ``error``."""
+        return (self.error or "").startswith(IN_DOUBT)
+
+
+class Answer(NamedTuple):
+    """A signal that only one gate may take."""
+
+    number: int
+    step: str
+    name: str
+
+
+class Gates(_Part):
+    answers: list[Answer] = []
+    """Those that their gates have yet to take."""
+    passed: list[str] = []
+    """The waits for signals that the run has left, since its start or its last rewind."""
 
 
 class Start(_Part):
@@ -203,6 +230,8 @@ class Run(_Part, kw_only=True):
     entries: Entries = {}
     headers: str | None = None
     """Encoded. With None, its messages get the headers of whoever publishes them."""
+    has_lost_slots: bool = False
+    """Its slots were given to others while nobody could read it."""
 
     # The rest is one document, in the column ``details``.
     uid: str
@@ -222,6 +251,13 @@ class Run(_Part, kw_only=True):
     """For a replayed run: the uid, last visit and last event of each run that it was before."""
     imported_at: int = 0
     """The visit in which it was replayed away from its source. Run ids from before then are foreign."""
+    is_exported: bool = False
+    """It has been exported during this pause, so a copy may have taken its place."""
+    replaceable: list[str] = []
+    """The keys of the state that a wait may replace: typed defaults, and what waits wrote."""
+    unreported: list[tuple[str | None, str, bool]] = []
+    """The errors of a caller's transaction, for a worker to log: step, message, and whether to report it."""
+    gates: Gates = field(default_factory=Gates)
     usage: Usage = field(default_factory=Usage)
     family: Family = field(default_factory=Family)
     undo: Undo = field(default_factory=Undo)
@@ -243,6 +279,11 @@ class Run(_Part, kw_only=True):
         return self.status is WorkflowStatus.FAILED and not self.undo.has_begun
 
     @property
-    def child_id(self) -> int | None:
-        """Of the current step's child."""
-        return self.visit.child.id if self.visit.child else None
+    def takes_signal_first(self) -> bool:
+        """Whether ``on_signal`` comes before the next attempt of the step."""
+        return bool(self.signals_waiting) and self.visit.has_started and self.visit.doubt is None
+
+    @property
+    def shown_error(self) -> str | None:
+        """As its row has it. What is in doubt comes first, because somebody has to act on that."""
+        return "\n".join(filter(None, [self.undo.error, self.error])) if self.undo.is_in_doubt else self.error

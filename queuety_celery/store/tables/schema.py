@@ -49,6 +49,8 @@ runs = _table(
     Column("finished_at", BigInteger),
     Column("headers", Text),
     Column("format", Integer),
+    Column("payload_digest", Encoded),
+    Column("has_lost_slots", Integer),
     Index("queuety_runs_key", "key_digest", "name", unique=True),
     Index("queuety_runs_name", "name"),
     Index("queuety_runs_status", "status"),
@@ -59,6 +61,18 @@ runs = _table(
     Index("queuety_runs_created", "created_at"),
     Index("queuety_runs_definition", "definition_hash", mysql_length=12, mariadb_length=12),
     sqlite_autoincrement=True,
+)
+
+# What is left of a purged run that had an idempotency key.
+purged_keys = _table(
+    "purged_keys",
+    _key("key_digest", short_bytes(32)),
+    _key("name", Name),
+    _required("workflow_id", BigInteger),
+    _required("purged_at", BigInteger),
+    Column("payload_digest", Encoded),
+    Index("queuety_purged_keys_run", "workflow_id"),
+    Index("queuety_purged_keys_age", "purged_at"),
 )
 
 # The key's name is empty for a copy that is not encrypted.
@@ -127,6 +141,17 @@ branches = _table(
     Column("error", ErrorText),
 )
 
+# The branches that succeeded after their step had enough, and those in doubt, which have no output.
+stray_branches = _table(
+    "stray_branches",
+    _key("run_id"),
+    _key("visit"),
+    _key("position", Integer),
+    Column("item", Encoded),
+    Column("output", Encoded),
+    Column("error", ErrorText),
+)
+
 # From a run to each of its legs and children, and to the runs that it waits for.
 links = _table(
     "links",
@@ -159,6 +184,9 @@ snapshots = _table(
     Column("error", ErrorText),
     Column("hook", String(12)),
     Column("failure", Document),
+    Column("doubt", String(16)),
+    Column("is_partial", Boolean),
+    Column("aggregate_key", Text),
     Index("queuety_snapshots_owed", "run_id", "status", "position"),
 )
 
@@ -173,7 +201,7 @@ signals = _table(
     _required("consumed", Boolean),
     Column("signal_id", Text),
     Column("match_key", BigInteger),
-    Index("queuety_signals_id", "run_id", "id_digest", unique=True),
+    Index("queuety_signals_once", "run_id", "id_digest", "name", unique=True),
     Index("queuety_signals_waiting", "run_id", "consumed", "number"),
     Index("queuety_signals_match", "run_id", "consumed", "name", "match_key", "number"),
 )
@@ -231,6 +259,7 @@ tickets = _table(
     Column("line", String(32)),
     Column("share", String(32)),
     Column("is_for_run", Boolean),
+    Column("has_yielded", Boolean),
     Index("queuety_tickets_queue", "allowance", "status", "priority", "turn", "since"),
     Index("queuety_tickets_line", "line", "since"),
     Index("queuety_tickets_share", "share", "turn"),

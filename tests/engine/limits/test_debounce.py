@@ -80,3 +80,18 @@ def test_it_asks_for_its_slot_when_its_time_has_come(desk, when_full, first_ends
 
     assert desk.status(first).status == first_ends
     assert desk.status(run).wait_type == ("limit" if when_full == "wait" else "signal")
+
+
+def test_a_debounced_run_has_the_deadline_and_the_definition_of_its_last_dispatch(desk):
+    old, new = (desk.flow(name).must_complete_within(5).debounce("doc", 2) for name in ("old", "new"))
+    for _ in range(4):
+        run = old.dispatch()
+        desk.skip(1)
+
+    assert new.dispatch() == run
+
+    assert (desk.status(run).current_step_name, desk.finish(run).status, desk.names(run)) == (
+        "new",
+        "completed",
+        ["new"],
+    )

@@ -20,6 +20,12 @@ _ENGINE_FAILURES = frozenset([
     *("DeadlineExceeded", "WaitTimeout", "Rejected", "OutOfReach", "WorkflowNotFound", "ChildFailed"),
     "CompensationFailed",
 ])  # fmt: skip
+_DOUBTS = {
+    "StepTimeout": "timed_out",
+    "WorkerLost": "worker_lost",
+    **dict.fromkeys(["TimeoutError", "ReadTimeout", "ConnectionResetError"], "no_answer"),
+    **dict.fromkeys(["InvalidPayload", "BudgetExceeded"], "output_refused"),
+}
 _MILESTONES = (
     *("dispatched", "forked", "rewound"),
     *("step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped"),
@@ -55,7 +61,7 @@ def convert_export(run: Json) -> Json:
     packed = b"".join(map(b64decode, parts))
     new["definition"] = (zlib.decompress(packed) if packed.startswith(b"x") else packed).decode()
     new["blobs"] = [row for row in run["blobs"] if row["digest"] != run["definition_hash"]]
-    return {**run, **new}
+    return {**run, **new, "stray_branches": []}
 
 
 def _take(old: Mapping[str, Any], *same: str, **renamed: str) -> Json:
@@ -75,6 +81,8 @@ def _failure_in(event: Json) -> Json:
     details = event["details"]
     text = details.get("error", "").removesuffix(details.get("where", ""))
     facts = _take(details, "raised", step="step_name")
+    if details.get("where", "").startswith(" (in the signal "):
+        facts["in_signal"] = True
     return _failure(text, undo=not details.get("left_to_operator"), **facts)
 
 
@@ -109,20 +117,21 @@ def _visit(run: Json, ledger: Json, events: Events) -> Json:
     visit |= _take(old, is_retried="retried", is_paid="charged", has_started="started")
     visit["number"] = ledger["activation"]
     visit["phase"] = next((phase for flag, phase in phases.items() if old.get(flag)), "ready")
-    if old.get("started") and (kind := _cut_off(run, events)):
-        visit["cut_off"] = kind
+    if old.get("started") and (doubt := _doubt(run, events)):
+        visit["doubt"] = doubt
     if fan := old.get("fan"):
         visit["fan"] = {key: fan[key] for key in fan.keys() - {"handlers", "reducer", "chord", "reported"}}
     if leaving := old.get("leaving"):
         outcome = {"output": leaving["output"], "goto": leaving["goto"]}
         visit["exit"] = {"event": leaving["kind"], "outcome": outcome, "facts": leaving["facts"]}
         visit["exit"] |= _take(old, retries_undo="retried")
+        visit["exit"]["completes"] = leaving["kind"] == "step_skipped" and bool(leaving["output"])
         if leaving["kind"] == "step_failed":
             error = _IN_BRANCH.sub("", leaving["facts"]["error"])
             visit["exit"]["failure"] = _failure(error, step=run["step_name"])
     if child_id := old.get("child_id"):
         first = events(run["child"], ["dispatched"]) if run["child"] else ()
-        visit["child"] = {"id": child_id, "first_state": first[0]["details"]["state"] if first else None}
+        visit |= {"child": child_id, "began_with": first[0]["details"]["state"] if first else None}
     elif wait := old.get("wait"):
         visit["wait"] = {**wait, "has_timers": True}
         if any(job["details"].get("ended") for job in run["jobs"]):
@@ -130,15 +139,15 @@ def _visit(run: Json, ledger: Json, events: Events) -> Json:
     return visit
 
 
-def _cut_off(run: Json, events: Events) -> str | None:
-    """Whether an attempt of the current visit timed out or lost its worker."""
+def _doubt(run: Json, events: Events) -> str | None:
+    """Why an attempt of the current visit may have had its effect, as far as the name of its error tells."""
     for event in reversed(events(run, ["attempt_failed", *_MILESTONES])):
         details = event["details"]
         if event["kind"] in _MILESTONES:
             break
         kind = details.get("error", "").partition(":")[0]
-        if details.get("step_index") == run["step"] and kind in ("StepTimeout", "WorkerLost"):
-            return str(kind)
+        if details.get("step_index") == run["step"] and kind in _DOUBTS:
+            return _DOUBTS[kind]
     return None
 
 

@@ -26,6 +26,7 @@ down_revision = "0004"
 
 BYTES = sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb")
 NAME = sa.LargeBinary().with_variant(sa.VARBINARY(800), "mysql", "mariadb")
+DIGEST = sa.LargeBinary().with_variant(sa.VARBINARY(32), "mysql", "mariadb")
 
 _RUNS_AT_ONCE = 500
 
@@ -53,7 +54,8 @@ def upgrade() -> None:
     db, attributes = op.get_bind(), op.get_context().config.attributes  # type: ignore[union-attr]
     _require_keys(db)
     _shut_out_earlier_releases(db)
-    _add_tables_and_columns(db)
+    _add_columns_and_indexes(db)
+    _add_tables(db)
     db.exec_driver_sql("UPDATE queuety_tickets SET is_for_run = (SUBSTR(job_id, 1, 6) = 'start.')")
     if _convert_runs(db, attributes["save_progress"], attributes["report"]):
         for table in ("queuety_legs", "queuety_watches"):
@@ -95,12 +97,18 @@ def _shut_out_earlier_releases(db: sa.Connection) -> None:
         db.exec_driver_sql("ALTER TABLE queuety_relays DROP COLUMN format")
 
 
-def _add_tables_and_columns(db: sa.Connection) -> None:
+def _add_columns_and_indexes(db: sa.Connection) -> None:
     for table, name, kind in (
         ("queuety_runs", "format", sa.Integer()),
+        ("queuety_runs", "payload_digest", BYTES),
+        ("queuety_runs", "has_lost_slots", sa.Integer()),
         ("queuety_snapshots", "hook", sa.String(12)),
         ("queuety_snapshots", "failure", BYTES),
+        ("queuety_snapshots", "doubt", sa.String(16)),
+        ("queuety_snapshots", "is_partial", sa.Boolean()),
+        ("queuety_snapshots", "aggregate_key", BYTES),
         ("queuety_tickets", "is_for_run", sa.Boolean()),
+        ("queuety_tickets", "has_yielded", sa.Boolean()),
     ):
         if name not in _columns(db, table):
             op.add_column(table, sa.Column(name, kind))
@@ -111,6 +119,35 @@ def _add_tables_and_columns(db: sa.Connection) -> None:
         op.create_index("queuety_jobs_check", "queuety_jobs", ["status", "check_at"])
     if "queuety_outbox_check" in _indexes(db, "queuety_jobs"):
         op.drop_index("queuety_outbox_check", "queuety_jobs")
+    if "queuety_signals_once" not in _indexes(db, "queuety_signals"):
+        op.create_index(
+            "queuety_signals_once", "queuety_signals", ["run_id", "id_digest", "name"], unique=True
+        )
+    if "queuety_signals_id" in _indexes(db, "queuety_signals"):
+        op.drop_index("queuety_signals_id", "queuety_signals")
+
+
+def _add_tables(db: sa.Connection) -> None:
+    _add_table(
+        db,
+        "queuety_purged_keys",
+        sa.Column("key_digest", DIGEST, primary_key=True),
+        sa.Column("name", NAME, primary_key=True),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in ("workflow_id", "purged_at")),
+        sa.Column("payload_digest", BYTES),
+        sa.Index("queuety_purged_keys_run", "workflow_id"),
+        sa.Index("queuety_purged_keys_age", "purged_at"),
+    )
+    _add_table(
+        db,
+        "queuety_stray_branches",
+        *(
+            sa.Column(name, sa.BigInteger(), primary_key=True, autoincrement=False)
+            for name in ("run_id", "visit")
+        ),
+        sa.Column("position", sa.Integer(), primary_key=True, autoincrement=False),
+        *(sa.Column(name, BYTES) for name in ("item", "output", "error")),
+    )
     _add_table(
         db,
         "queuety_definitions",
