@@ -70,13 +70,20 @@ def read_draft(workflow_id):
         print(f"  > {chunk}")
 
 
+def open_gate(workflow_id):
+    """The review is in a loop, so each answer says which visit to it the reviewer saw."""
+    return queuety.workflow_status(workflow_id).wait_details["gate_id"]
+
+
 def play_reviewer(workflow_id):
     read_draft(workflow_id)
     print("  The reviewer asks for more.")
-    queuety.reject_workflow(workflow_id, {"add": "Longer dances mean longer flights."})
+    queuety.reject_workflow(
+        workflow_id, {"add": "Longer dances mean longer flights."}, gate=open_gate(workflow_id)
+    )
     read_draft(workflow_id)
     print("  The reviewer approves.")
-    queuety.approve_workflow(workflow_id)
+    queuety.approve_workflow(workflow_id, gate=open_gate(workflow_id))
 
 
 DEMO_RUNS = [("Two of three agents succeed, and it takes two drafts:", research, {}, play_reviewer)]

@@ -42,6 +42,6 @@ def publish(state: Draft):
 answer = (
     queuety.workflow("answer", state=Question)
     .then(draft, "draft")
-    .wait_for_approval()
+    .wait_for_approval(name="approval")
     .then(publish, "publish")
 )
