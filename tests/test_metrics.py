@@ -132,7 +132,7 @@ def test_unfinished_runs_are_counted_by_cause_up_to_a_bound(private_site, monkey
 
     with private_site.engine.begin() as db:
         db.exec_driver_sql("UPDATE queuety_runs SET details = X'00' WHERE id = 1")
-    assert causes() == {**others, "sleeping": 1, "unexamined": 3}
+    assert causes() == {**others, "sleeping": 1, "unreadable": 1, "unexamined": 2}
 
 
 def test_an_outage_is_reported_and_shows_no_stale_value(lab, caplog):

@@ -51,6 +51,7 @@ def return_many_keys(state):
     return {f"noise_{number}": os.urandom(200).hex() for number in range(state["bytes"] // 400)}
 
 
+@once
 def return_noise(state, *rest):
     record("return_noise")
     return {"noise": os.urandom(state["bytes"] // 2).hex()}

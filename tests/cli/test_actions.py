@@ -45,15 +45,16 @@ def test_a_template_is_started_once_and_led_through_its_gates(site, name):
     flow = site.queuety.workflow(name).wait_for_signal("paid", "payment").wait_for_approval()
     site.queuety.register_workflow(flow.wait_for_input().wait_for_decision())
     run = cli_json(site, "run", name, "--key", name, "--data", '{"order": 7}')["workflow_id"]
-    assert cli_json(site, "run", name, "--key", name)["workflow_id"] == run
+    assert "--any-payload" in cli(site, "run", name, "--key", name, expect=4).stderr
+    assert cli_json(site, "run", name, "--key", name, "--any-payload")["workflow_id"] == run
 
     assert cli_json(site, "pause", run)["status"] == "paused"
     assert cli(site, "resume", run).stdout == f"Workflow {run} ({name}) is waiting_for_signal at step 0.\n"
     for _ in range(2):
         cli(site, "signal", run, "paid", "--data", "12.5", "--signal-id", "once")
-    cli(site, "approve", run)
+    cli(site, "approve", run, "--gate", "1")
     cli(site, "input", run, "--data-file", "-", stdin='{"size": "L"}')
-    cli(site, "reject", run, "--data", '"too dear"')
+    cli(site, "reject", run, "--gate", "3", "--data", '"too dear"')
 
     assert site.finish(run).state == {
         "order": 7,

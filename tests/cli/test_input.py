@@ -90,6 +90,7 @@ def test_every_command_refuses_a_bad_run(site):
     for command in TAKE_A_RUN:
         more = ["x"] if command in ("signal", "state-at", "rewind") else []
         more += ["--remove", "x"] if command == "update-state" else []
+        more += ["--reason", "x"] if command == "dismiss-compensation" else []
         for bad in ("abc", "", "1.5", "²", "key:", "9" * 5000):
             assert "key:order-1234" in cli(site, command, bad, *more, expect=2).stderr
         for absent in (0, 987654321, 2**63, "key:absent"):

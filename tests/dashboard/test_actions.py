@@ -153,7 +153,7 @@ def test_a_run_is_mended_with_who_and_why(desk):
         ("update-state", {}, "Give values to set"),
         ("update-state", {"values": "{"}, "must be valid JSON"),
         ("update-state", {"values": "[" * 10_000}, "must be valid JSON"),
-        ("update-state", {"values": '{"a": 1, "a": 2}'}, "given twice"),
+        ("update-state", {"values": '{"a": 1, "a": 2}'}, "appears twice"),
         ("update-state", {"values": '{"a": 1}', "remove": "a"}, "both set and removed"),
         ("skip-step", {"output": "[1]"}, "must be a JSON object"),
         ("skip-step", {"reason": " "}, "Give a reason"),

@@ -1,11 +1,9 @@
 """``on_error``, the attempts before it, and the hooks of a run that fails or completes."""
 
-import time
-
 import pytest
 
 from queuety_celery import END, NEXT, PermanentError, RetryAfter, step_context
-from tests.support.desk import Desk
+from tests.support.desk import Desk, overrun
 
 
 class Declined(ConnectionError):
@@ -41,7 +39,7 @@ def test_another_class_of_the_same_name_is_not_caught(desk):
     ("errors", "status"), [((Exception, "Exception"), "failed"), ("StepTimeout", "completed")]
 )
 def test_a_failure_of_the_engine_is_caught_only_by_its_name(desk, errors, status):
-    desk.queuety.handler(name="slow", timeout=0.01, max_attempts=1)(lambda state: time.sleep(5))
+    desk.queuety.handler(name="slow", timeout=0.01, max_attempts=1)(lambda state: overrun(0.02))
     assert desk.run(desk.flow().then("slow").on_error(errors, END)).status == status
 
 

@@ -165,7 +165,7 @@ def test_a_cancel_waits_for_the_last_branch_and_undoes_every_pass(site, kind, la
 
 
 @both_kinds
-def test_a_half_done_pass_is_not_compensated_by_default(site, kind):
+def test_a_half_done_pass_is_not_compensated_if_partial_is_false(site, kind):
     run = dispatch_until_only_ship_is_left(site, looping(site, kind, 2).compensate_on_failure(), 2)
     fail_ship(site)
     status = site.finish(run)

@@ -73,7 +73,9 @@ def test_a_leg_starts_with_the_state_and_gives_back_what_its_steps_returned(desk
 
 def test_parallel_merges_legs_and_handlers_in_their_order(desk):
     slow = desk.flow("a", after=desk.flow().delay(days=1))
-    run = desk.run(desk.flow().on_queue("orders").parallel([slow, desk.step("plain", {"last": "plain"})]))
+    run = desk.run(
+        desk.flow().on_queue("orders").parallel([slow, desk.step("plain", {"last": "plain"})], overwrite=True)
+    )
 
     assert run.state == {"a": True, "last": "plain"}
     assert desk.queuety._engine.view(legs(desk, run.workflow_id)[0].workflow_id).lane(None)[0] == "orders"
@@ -96,7 +98,7 @@ def test_a_tree_is_undone_from_its_leaves_and_they_know_why(desk, payout):
     desk.replace("claw_back", lambda state: seen.append(step_context().error["step"]))
     child = desk.flow("open", undoable=True).for_each("sellers", payout)
     flow = desk.flow("first", undoable=True).run_workflow("child", child, compensate=True)
-    flow = flow.run_workflow("kept", desk.flow("kept", undoable=True))
+    flow = flow.run_workflow("kept", desk.flow("kept", undoable=True), compensate=False)
     desk.fail(desk.step("last"))
 
     desk.run(desk.flow("last", after=flow).compensate_on_failure(), SELLERS)

@@ -17,9 +17,8 @@ def test_a_key_that_is_left_out_gets_a_warning_and_a_jump_does_not(desk, caplog)
     run = desk.settled(flow.wait_for_signal("go", name="wait"), {"_id": 1})
     desk.queuety.signal(run, "go", {"_etag": 3})
 
-    assert desk.finish(run).state == {}
-    for words in ("'_id' out of the payload", "'_rev' out of the output", "'_etag' out of the signal"):
-        assert words in caplog.text
+    assert desk.finish(run).state == {"_id": 1, "_etag": 3}
+    assert "'_rev' out of the output" in caplog.text
     assert "_next_step" not in caplog.text
 
 

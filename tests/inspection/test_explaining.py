@@ -1,11 +1,11 @@
 """What ``explain_workflow`` says of the run itself. The test kit plays the relay and the worker."""
 
-import time
 from dataclasses import FrozenInstanceError
 
 import pytest
 
 from queuety_celery import Explanation, InvalidTransition, PermanentError, WorkflowNotFound
+from tests.support.desk import overrun
 
 
 @pytest.fixture
@@ -84,7 +84,10 @@ def test_a_failed_compensation_is_what_failed(desk, explain, flow, in_child):
     assert (explain(run).cause, "“refund”" in explain(run).message) == ("compensating", True)
     desk.finish(run)
 
-    assert (explain(run).cause, explain(run).actions) == ("compensation_failed", ("retry_compensation",))
+    assert (explain(run).cause, explain(run).actions) == (
+        "compensation_failed",
+        ("retry_compensation", "dismiss_compensation"),
+    )
     assert "The compensation “refund” failed: PermanentError: the card is closed." in explain(run).message
     assert "charge" not in explain(run).message
 
@@ -92,7 +95,7 @@ def test_a_failed_compensation_is_what_failed(desk, explain, flow, in_child):
 @pytest.mark.parametrize("in_child", [False, True])
 @pytest.mark.parametrize("partial", [False, True])
 def test_a_step_that_timed_out_may_have_had_its_effect(desk, explain, flow, partial, in_child):
-    desk.queuety.handler(name="charge", timeout=0.01, max_attempts=1)(lambda state: time.sleep(5))
+    desk.queuety.handler(name="charge", timeout=0.01, max_attempts=1)(lambda state: overrun(0.02))
     saga = flow.then("charge", "charge").compensate_with(desk.step("refund"), partial=partial)
     run = desk.settled(flow.run_workflow("pay", saga) if in_child else saga)
     warning = "Step “charge” timed out, so its effect may have happened and was not undone."
@@ -114,7 +117,7 @@ def test_an_earlier_attempts_time_out_counts_but_not_an_earlier_visits(desk, exp
         return outcomes.pop(0)()
 
     def hang():
-        time.sleep(5)
+        overrun(0.25)
 
     def refuse():
         raise PermanentError("declined")

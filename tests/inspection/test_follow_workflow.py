@@ -8,6 +8,7 @@ def run(desk):
     @desk.queuety.handler
     def write(state):
         done = state.get("passes", 0)
+        assert len(step_context().chunks) == 2 * (step_context().attempt - 1)
         yield f"{done}.{step_context().attempt}a"
         yield f"{done}.{step_context().attempt}b"
         if step_context().attempt == 1:

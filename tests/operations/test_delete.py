@@ -22,6 +22,9 @@ def test_a_deleted_run_leaves_no_value_and_takes_no_other_run_along(bench):
     queuety._registry._by_name["fail"] = queuety._registry.get("step")
     queuety.retry_compensation(stuck)
     bench.drain()
+    with pytest.raises(InvalidTransition, match="compensations that never ran"):
+        queuety.delete_workflow(failed)
+    queuety.dismiss_compensation(failed, reason=MARKER)
     for run in (failed, fanning, waiting, stuck):
         queuety.delete_workflow(run)
     assert "is erased" in cli(bench.site, "delete", late, "--yes").stdout
@@ -48,7 +51,7 @@ def test_a_run_that_purge_would_keep_is_refused_and_nothing_goes(desk):
     parent = desk.settled(
         desk.flow("a")
         .parallel([desk.flow("leg")])
-        .run_workflow("c", desk.flow("child"))
+        .run_workflow("c", desk.flow("child"), compensate=False)
         .wait_for_signal("go")
     )
     leg, child = parent + 1, parent + 2

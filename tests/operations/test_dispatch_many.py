@@ -46,7 +46,7 @@ def test_round_trips_do_not_grow_with_each_run(bench, flow):
 def test_keys_that_were_used_or_come_twice_name_the_first_run(bench, flow):
     earlier = flow.idempotency_key("b").dispatch({"n": "earlier"})
     bench.queuety.signal_by_key("limited", "c", "hello", hold_for=60)
-    ids = flow.dispatch_many(payloads(5), keys=["a", "b", "a", None, "c"])
+    ids = flow.dispatch_many(payloads(5), keys=["a", "b", "a", None, "c"], any_payload=True)
 
     assert (ids[1], ids[2], len(set(ids)), stored(bench)) == (earlier, ids[0], 4, 4)
     assert [bench.status(run).state["n"] for run in ids] == [0, "earlier", 0, 3, 4]
@@ -79,7 +79,9 @@ def test_racing_calls_make_one_run_for_each_key(bench, flow):
     keys = [f"order {n}" for n in range(40)]
     with ThreadPoolExecutor(4) as pool:
         orders = [keys, keys[::-1], keys, keys[20:] + keys[:20]]
-        found = list(pool.map(lambda order: flow.dispatch_many(payloads(40), keys=order), orders))
+        found = list(
+            pool.map(lambda order: flow.dispatch_many([{"n": key} for key in order], keys=order), orders)
+        )
 
     assert (
         len({pair for order, ids in zip(orders, found, strict=True) for pair in zip(order, ids, strict=True)})

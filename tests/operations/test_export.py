@@ -79,7 +79,8 @@ def test_a_waiting_run_keeps_the_signals_that_it_has(site, target):
     moved = move(run, site, target)
 
     assert target.status(moved).wait_details == {**site.status(run).wait_details, "gate_id": f"{moved}-1"}
-    target.queuety.signal(moved, "packed", "a repeated id", signal_id="payment")
+    target.queuety.signal(moved, "paid", "a repeated id", signal_id="payment")
+    assert len(target.queuety.workflow_signals(moved)) == 1
     target.queuety.signal(moved, "packed", "box")
     assert target.finish(moved).state["got"] == {"paid": 30, "packed": "box"}
     assert site.status(run).status == "waiting_for_signal"

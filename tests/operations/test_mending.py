@@ -178,16 +178,17 @@ def test_a_paused_run_stays_paused(desk):
     assert (desk.finish(run).status, desk.names(run)) == ("completed", ["b"])
 
 
-@pytest.mark.parametrize(("partial", "undone"), [(False, ["undo_a"]), (True, ["unship", "undo_a"])])
-def test_a_skipped_step_is_undone_only_if_partial(desk, partial, undone):
+@pytest.mark.parametrize("output", [None, {"parcel": 7}])
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_skipped_step_is_undone_if_it_has_an_output_or_is_partial(desk, partial, output):
     flow = desk.flow("a", undoable=True).then(desk.step("ship", needs_address))
     run = desk.run(
         flow.compensate_with(desk.step("unship"), partial=partial).wait_for_signal("go")
     ).workflow_id
-    desk.queuety.skip_step(run, {"parcel": 7})
+    desk.queuety.skip_step(run, output)
     desk.cancel(run)
-    assert desk.names(run)[2:] == undone
-    assert desk.calls[2].state.get("parcel") == (7 if partial else None)
+    assert desk.names(run)[2:] == ["unship"] * bool(partial or output) + ["undo_a"]
+    assert desk.calls[2].state.get("parcel") == (7 if output else None)
 
 
 def test_a_failed_child_is_mended_and_retried_through_its_parent(desk):
@@ -241,5 +242,6 @@ def test_a_gate_is_not_skipped_in_place_of_the_signal_handler_that_failed(desk):
     run = desk.settled(desk.flow().wait_for_approval().on_signal("moved", desk.step("move", needs_address)))
     desk.queuety.signal(run, "moved")
     desk.drain()
-    with pytest.raises(InvalidTransition, match="failed, but not by step"):
-        desk.queuety.skip_step(run)
+    desk.queuety.skip_step(run)
+    desk.drain()
+    assert (desk.status(run).status, desk.status(run).current_step) == ("waiting_for_signal", 0)

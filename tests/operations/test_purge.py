@@ -7,6 +7,8 @@ import sqlalchemy
 
 from queuety_celery import END, QueuetyError, WorkflowNotFound
 from queuety_celery.operations import purge
+from queuety_celery.steps.base import Branch
+from queuety_celery.store.queries import stray_branches
 from tests.app import basic, fanning, order, streaming
 from tests.support.orphans import orphans, rows_of
 from tests.support.waiting import wait_for
@@ -44,8 +46,12 @@ def test_a_purge_under_load_is_batched_leaves_no_orphans_and_spares_sleepers(pri
     # Only work that is going on has rows in these.
     assert {name for name, rows in rows_of(site.engine, rich, child).items() if not rows} <= {
         "queuety_jobs",
+        "queuety_stray_branches",
         "queuety_tickets",
     }
+    with site.engine.begin() as db:
+        stray_branches.put(db, rich, 1, [Branch(0, "1", "2", None)])
+    queuety.dismiss_compensation(rich, reason="Nothing is owed")
     instant = queuety.workflow("instant").wait_for_workflows([])
     campaign = queuety.workflow("campaign").delay(days=30).then(basic.increment)
     sleepers = []
@@ -107,7 +113,7 @@ def test_runs_go_by_when_they_finished(desk):
     with pytest.raises(WorkflowNotFound, match="purged"):
         desk.status(completed)
     assert (desk.queuety.purge(desk.now - DAY), desk.queuety.purge(desk.now)) == (0, 1)
-    assert flow.dispatch() > waiting
+    assert flow.dispatch() == completed
 
 
 @pytest.mark.parametrize("older_than", [-1, "30d", None, True, float("nan"), datetime(2020, 1, 1)])  # noqa: DTZ001
@@ -147,7 +153,9 @@ def test_a_run_stays_while_another_needs_its_result(desk, wait):
         "current": waits,
         "later": desk.flow().delay(days=3).wait_for_workflows("ids"),
         "in a later child": desk.flow().delay(days=3).run_workflow("child", waits),
-        "after a retry": desk.flow("b", after=desk.flow().delay(hours=47)).wait_for_workflows("ids"),
+        "after a retry": desk.flow("b", after=desk.flow().delay(hours=47)).wait_for_workflows(
+            "ids", overwrite=True
+        ),
     }[wait]
     if wait == "after a retry":
         desk.fail("b", times=1)
@@ -180,7 +188,7 @@ def test_a_failed_parent_stays_while_its_child_works(desk):
 
 
 def test_an_undone_parent_is_exported_after_its_child_was_purged(desk):
-    flow = desk.flow().run_workflow("child", desk.flow().wait_for_signal("go", timeout=60))
+    flow = desk.flow().run_workflow("child", desk.flow().wait_for_signal("go", timeout=60), compensate=False)
     parent = desk.run(flow).workflow_id
     desk.cancel(parent + 1)
     desk.skip(days=2)
@@ -192,11 +200,11 @@ def test_an_undone_parent_is_exported_after_its_child_was_purged(desk):
     assert desk.finish(copy).status == "cancelled"
 
 
-def test_a_damaged_live_run_stops_the_purge_before_it_deletes(desk):
+def test_a_damaged_live_run_is_kept_and_stops_no_purge(desk):
     finished, live = desk.settled(desk.flow("a")), desk.settled(desk.flow().delay(days=1))
     with sqlalchemy.create_engine(desk.url, poolclass=sqlalchemy.NullPool).begin() as db:
         db.exec_driver_sql(f"UPDATE queuety_runs SET details = x'7b' WHERE id = {live}")
 
-    with pytest.raises(QueuetyError, match=f"Nothing was purged: workflow {live} is damaged"):
-        desk.queuety.purge(0)
-    assert desk.status(finished).status == "completed"
+    desk.skip(seconds=1)
+    assert desk.queuety.purge(0) == 1
+    assert [run.workflow_id for run in desk.queuety.list_workflows()] == [live] != [finished]

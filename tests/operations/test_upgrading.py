@@ -180,7 +180,7 @@ def test_what_the_current_step_owes_cannot_be_dropped(desk):
         child = desk.queuety.workflow("child").wait_for_signal("go")
         return desk.flow().run_workflow("child", child, compensate=compensate)
 
-    for flow, old, problem in [(paying, True, "partial=True"), (parent, False, "compensate=")]:
+    for flow, old, problem in [(paying, True, "partial=True"), (parent, True, "compensate=")]:
         run = desk.settled(flow(old))
         with pytest.raises(DefinitionError, match=problem):
             desk.queuety.upgrade_workflow(run, flow(not old))

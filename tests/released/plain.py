@@ -1,6 +1,5 @@
 """What the API returns, as JSON values that two releases can compare."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from datetime import datetime
@@ -8,10 +7,9 @@ from decimal import Decimal
 from enum import Enum
 from hashlib import sha256
 from itertools import zip_longest
-from pathlib import Path
 
-NEW_HASHES = json.loads(Path(__file__).with_name("new_hashes.json").read_text())
-"""By its old hash, what a definition that e17719a marked with a format number has when it is built today."""
+from tests.released.changed_defaults import NEW_HASHES
+
 _ABSENT = object()
 _DATA = {
     "state",
@@ -73,6 +71,8 @@ def differences(recorded, found, path="", *, is_data=False):
             line for index, pair in pairs for line in differences(*pair, f"{path}[{index}]", is_data=is_data)
         ]
     if path.endswith(".definition_hash") and NEW_HASHES.get(recorded) == found:
+        return []
+    if path.endswith(".in_doubt") and (recorded, found) == (_ABSENT, []):
         return []
     if recorded == found and isinstance(recorded, bool) == isinstance(found, bool):
         return []

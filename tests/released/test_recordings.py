@@ -9,6 +9,7 @@ import pytest
 from queuety_celery import InvalidPayload
 from queuety_celery.testing import WorkflowKit
 from tests.released import observing, scenes, workflows
+from tests.released.changed_defaults import ending_today, expect_today
 from tests.released.conditions import CONDITIONS, UNDOING, ending, move_on, work_done
 from tests.released.later_conditions import ENCRYPTED
 from tests.released.plain import differences, plain
@@ -84,6 +85,8 @@ def test_released_exports_are_replayed_and_finished(part, tmp_path):
 def assert_same(recorded, found):
     assert recorded
     assert [one["name"] for one in found] == [one["name"] for one in recorded]
+    for one, other in zip(recorded, found, strict=True):
+        expect_today(one, other)
     for one in (*recorded, *found):
         if scenes.CONDITIONS[one["name"]].in_any_order:
             for run in one.get("runs", ()):
@@ -207,5 +210,7 @@ def like(recorded, found):
 def assert_ended_as_recorded(run, outcome, status, effects):
     condition = CONDITIONS[run["name"]]
     undone = (*run["undone"], *(effect.name for effect in effects if effect.name in UNDOING))
-    assert (ending(status), undone) == (condition.ends, condition.undone), run["name"]
+    assert (ending(status), undone) == (ending_today(run["name"], condition.ends), condition.undone), run[
+        "name"
+    ]
     assert status["state"] == outcome["state"], run["name"]

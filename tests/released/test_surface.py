@@ -11,7 +11,7 @@ from queuety_celery import Priority, Queuety, WorkflowBuilder, metrics, settings
 from queuety_celery.cli import main
 from queuety_celery.testing import WorkflowKit
 from tests.released import surface
-from tests.released.plain import NEW_HASHES
+from tests.released.changed_defaults import NEW_HASHES, NO_LONGER_FALSE
 from tests.released.recordings import COMMITS, Recording
 from tests.released.releases import LATEST
 
@@ -21,6 +21,8 @@ def broken(section, commit=LATEST):
     assert released
     if section == "hashes":
         released = {name: NEW_HASHES.get(digest, digest) for name, digest in released.items()}
+    for name in released.keys() & NO_LONGER_FALSE:
+        released[name] = [*released[name][:2], "None"]
     return surface.broken(released, surface.describe(section))
 
 

@@ -1,3 +1,6 @@
+import pytest
+
+from queuety_celery import InvalidPayload
 from tests.app import basic, looping, order
 
 
@@ -72,6 +75,5 @@ def test_end_from_a_step_in_flight_does_not_complete_a_cancelled_run(site):
 
 def test_a_payload_cannot_choose_the_next_step(site):
     flow = site.queuety.workflow("straight").then(basic.do_nothing).then(basic.increment)
-    run = site.finish(flow.then(basic.look, "last").dispatch({"_next_step": "last"})).workflow_id
-
-    assert site.effects.names(run) == ["do_nothing", "increment", "look"]
+    with pytest.raises(InvalidPayload, match="_next_step"):
+        flow.then(basic.look, "last").dispatch({"_next_step": "last"})

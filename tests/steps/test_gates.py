@@ -68,21 +68,23 @@ def test_a_decision_goes_on_with_either_outcome(site, flow, answer, outcome, sig
         assert site.finish(run).state == {"verdict": {"outcome": outcome, "signal": signal, "data": "why"}}
 
 
-def test_early_answers_go_to_the_next_gate_of_their_kind(site, flow):
+def test_early_answers_go_to_the_gate_that_they_name(site, flow):
     flow = flow.wait_for_signal("start").wait_for_input("address").wait_for_approval("manager", "manager")
     run = flow.wait_for_approval("director", "director").dispatch()
     site.queuety.approve_workflow(run, 2, signal_name="director")
-    site.queuety.approve_workflow(run, 1)
+    site.queuety.approve_workflow(run, 1, gate="2")
     site.queuety.submit_workflow_input(run, "Main Street")
     site.queuety.signal(run, "start")
 
     assert site.finish(run).state == {"input": "Main Street", "manager": 1, "director": 2}
 
 
-def test_an_answer_goes_to_the_current_gate_not_to_one_already_passed(site, flow):
+def test_an_answer_is_refused_by_a_gate_already_passed(site, flow):
     run = flow.wait_for_approval("manager", "manager").wait_for_approval("director", "director").dispatch()
-    site.queuety.approve_workflow(run, 1)
-    site.queuety.approve_workflow(run, 2)
+    site.queuety.approve_workflow(run, 1, gate="0")
+    with pytest.raises(InvalidTransition, match="past it"):
+        site.queuety.approve_workflow(run, 2, gate="0")
+    site.queuety.approve_workflow(run, 2, gate="1")
 
     assert site.finish(run).state == {"manager": 1, "director": 2}
 
@@ -91,11 +93,12 @@ def test_an_answer_without_data_carries_what_the_gate_expects(site, flow):
     options = {"match_payload": {"role": "cfo"}, "correlation_key": "order"}
     flow = flow.wait_for_approval(**options).wait_for_input(**options).wait_for_decision(**options)
     run = flow.dispatch({"order": 7})
-    site.queuety.approve_workflow(run, {"role": "intern", "order": 7})
+    with pytest.raises(InvalidTransition, match="must match"):
+        site.queuety.approve_workflow(run, {"role": "intern", "order": 7}, gate="0")
     assert site.status(run).current_step == 0
-    site.queuety.approve_workflow(run)
+    site.queuety.approve_workflow(run, gate="0")
     site.queuety.submit_workflow_input(run)
-    site.queuety.reject_workflow(run)
+    site.queuety.reject_workflow(run, gate="2")
     state = site.finish(run).state
 
     assert state["approval"] == state["input"] == state["decision"]["data"] == {"role": "cfo", "order": 7}
@@ -151,11 +154,11 @@ def test_a_parked_run_finishes_the_version_it_was_dispatched_with(site, flow):
 def test_a_review_loop_rejected_once_and_then_approved_makes_two_drafts(site, flow):
     flow = flow.then(streaming.draft, "draft").wait_for_decision()
     run = flow.repeat_until("draft", condition=streaming.is_approved, max_iterations=5).dispatch()
-    site.wait_for_status(run, status=WAITING)
-    site.queuety.reject_workflow(run, {"note": "shorter"})
+    gate = site.wait_for_status(run, status=WAITING).wait_details["gate_id"]
+    site.queuety.reject_workflow(run, {"note": "shorter"}, gate=gate)
     site.effects.wait_for(run, "draft", count=2)
     assert site.wait_for_status(run, status=WAITING).state["drafts"] == 2
-    site.queuety.approve_workflow(run)
+    site.queuety.approve_workflow(run, gate=site.status(run).wait_details["gate_id"])
 
     assert site.finish(run).status == "completed"
     _, second = site.effects.of(run, "draft")

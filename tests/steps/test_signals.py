@@ -23,7 +23,7 @@ def flow(site):
 
 
 def test_a_signal_merges_into_the_state_and_wakes_the_run(site, flow):
-    run = flow.then(order.reserve).wait_for_signal("paid").then(basic.look).dispatch()
+    run = flow.then(order.reserve).wait_for_signal("paid", overwrite=True).then(basic.look).dispatch()
     site.wait_for_status(run, status=WAITING)
     assert site.effects.names(run) == ["reserve"]
     site.queuety.signal(run, "paid", {"amount": Decimal("9.90"), "stage": "paid"})
@@ -42,12 +42,14 @@ def test_any_data_goes_under_the_result_key(site, flow, sent, stored):
     assert site.finish(run).state == {"payment": stored}
 
 
-def test_control_keys_in_a_signal_are_dropped_and_steer_nothing(site, flow):
+def test_a_signal_cannot_steer_the_run_and_keeps_its_other_keys(site, flow):
     run = flow.wait_for_signal("a").wait_for_signal("b", "b").then(basic.increment).dispatch()
-    site.queuety.signal(run, "a", {"_next_step": "0", "kept": 1})
+    with pytest.raises(InvalidPayload, match="_next_step"):
+        site.queuety.signal(run, "a", {"_next_step": "0", "kept": 1})
+    site.queuety.signal(run, "a", {"kept": 1})
     site.queuety.signal(run, "b", {"_secret": 1, "kept": 2})
 
-    assert site.finish(run).state == {"kept": 1, "b": {"kept": 2}, "count": 1}
+    assert site.finish(run).state == {"kept": 1, "b": {"_secret": 1, "kept": 2}, "count": 1}
 
 
 def test_data_that_cannot_be_merged_fails_the_run_until_it_is_sent_again(site, flow):
@@ -111,7 +113,7 @@ def test_waiting_for_all_shows_what_has_come_and_what_remains(site, flow):
 
 
 def test_several_signals_merge_in_declared_order(site, flow):
-    run = flow.wait_for_signals(["a", "b"]).dispatch()
+    run = flow.wait_for_signals(["a", "b"], overwrite=True).dispatch()
     site.queuety.signal(run, "b", {"last": "b", "b": 1})
     site.queuety.signal(run, "a", {"last": "a", "a": 1})
 

@@ -23,7 +23,7 @@ def test_each_item_gets_an_independent_run_with_the_parents_state(site):
 
     assert status.status == "completed"
     assert [child.state for child in children] == [
-        {"sku": "a", "shop": "own"},
+        {"sku": "a", "shop": "own", "_hidden": 1},
         {"item": "b", "shop": "x" * 900},
         {"item": [1, 2], "shop": "x" * 900},
     ]

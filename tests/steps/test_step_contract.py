@@ -48,7 +48,8 @@ class Child(Work):
         return Work(lambda flow: self.add(flow, child)).build(site, flow, **how)
 
     def is_held(self, site, run):
-        return site.status(run).status == "waiting_for_workflows"
+        details = site.status(run).wait_details
+        return details and site.effects.of(int(details["remaining"][0]), "charge")
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,11 @@ def undone_after_a_stop(kind):
     return [*up_to_the_step(kind), *["refund"] * kind.finishes_after_a_stop, "release"]
 
 
+def compensation_after_a_stop(kind):
+    """The child has charged, and has no refund of its own. It did not complete, so its parent's is held."""
+    return "failed" if isinstance(kind, Child) else "completed"
+
+
 def test_every_registered_kind_has_a_row():
     assert set(Step._kinds) - set(KINDS) == set()
 
@@ -159,6 +165,8 @@ def test_a_later_failure_compensates_the_step_with_its_snapshot(site, kind):
     assert (status.status, status.compensation) == ("failed", "completed")
     assert site.effects.names(run) == [*up_to_the_step(kind), "ship", "refund", "release"]
     [ship], [refund] = site.effects.of(run, "ship"), site.effects.of(run, "refund")
+    if kind is KINDS["for_each"]:
+        assert refund.details["state"]["1_results"].pop("in_doubt") == []
     assert refund.details["state"] == ship.details["state"]
 
 
@@ -199,7 +207,7 @@ def test_cancelling_undoes_what_was_done_and_goes_no_further(site, kind):
     kind.let_go(site, run)
     status = site.finish(run)
 
-    assert (status.status, status.compensation) == ("cancelled", "completed")
+    assert (status.status, status.compensation) == ("cancelled", compensation_after_a_stop(kind))
     assert site.effects.names(run) == [*undone_after_a_stop(kind), "apologise"]
 
 
@@ -210,7 +218,7 @@ def test_a_deadline_fails_the_run_and_compensates(site, kind):
     kind.let_go(site, run)
     status = site.finish(run)
 
-    assert (status.status, status.compensation) == ("failed", "completed")
+    assert (status.status, status.compensation) == ("failed", compensation_after_a_stop(kind))
     assert site.effects.names(run) == undone_after_a_stop(kind)
 
 

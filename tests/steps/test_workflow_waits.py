@@ -47,7 +47,7 @@ def test_a_completed_run_counts_and_the_plural_form_always_stores_by_id(site):
 @pytest.mark.all_databases
 def test_all_shows_what_remains_and_merges_in_the_order_given(site):
     older, newer = targets(site, 2)
-    run = waiter(site).wait_for_workflows([newer, older]).dispatch()
+    run = waiter(site).wait_for_workflows([newer, older], overwrite=True).dispatch()
     site.queuety.approve_workflow(older, {"winner": "older", "a": 1})
     site.finish(older)
     assert_keeps_waiting(site, run, [older, newer])

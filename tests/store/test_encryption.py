@@ -138,11 +138,9 @@ def test_a_worker_without_the_key_loses_nothing_and_is_named(process, caplog, ke
     wrong.work_on(right.released()[0])
 
     assert "queuety_encryption_keys" in caplog.text
-    for explanation in (right.explain(run), wrong.queuety.explain_workflow(run)):
-        assert (explanation.cause, "queuety_encryption_keys" in explanation.message) == (
-            "handler_missing",
-            True,
-        )
+    explanations = right.explain(run), wrong.queuety.explain_workflow(run)
+    assert [one.cause for one in explanations] == ["handler_missing", "unreadable"]
+    assert all("queuety_encryption_keys" in one.message for one in explanations)
     assert "this process lacks" in doctor(wrong.site).message
     with pytest.raises(SetupError, match="Add that key"):
         wrong.status(run)

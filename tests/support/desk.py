@@ -1,5 +1,6 @@
 """The real engine in this process, with handlers that are made on the spot and note their calls."""
 
+import time
 from collections import namedtuple
 
 from celery import Celery
@@ -60,3 +61,9 @@ class Desk(WorkflowKit):
     def cancel(self, run):
         self.queuety.cancel_workflow(run)
         return self.finish(run)
+
+
+def overrun(seconds):
+    """Ends as a handler does that is interrupted at a shorter timeout, also where pytest has the alarm."""
+    time.sleep(seconds)
+    raise RuntimeError("no answer")

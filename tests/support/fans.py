@@ -13,7 +13,7 @@ both_kinds = pytest.mark.parametrize("kind", ["parallel", "for_each"])
 
 def add_fan(flow, kind):
     if kind == "parallel":
-        return flow.parallel([order.reserve, order.charge, order.ship], "fan")
+        return flow.parallel([order.reserve, order.charge, order.ship], "fan", overwrite=True)
     return flow.for_each("items", fanning.shout, name="fan")
 
 

@@ -62,14 +62,17 @@ def test_a_step_outlives_its_lease(pool_site, worker):
 
 
 def test_a_timeout_holds(pool_site, worker, pool):
-    # A thread cannot be interrupted, so there the handler returns, and its result is refused.
+    # A thread cannot be interrupted, so there the handler returns, and its result counts.
     payload = {"seconds": 1 if pool == "threads" else 600}
     run = pool_site.queuety.workflow("slow").then(hosted.sleep_past_timeout).dispatch(payload)
     pool_site.effects.wait_for(run, "sleep_past_timeout", phase="left", timeout=15)
     status = pool_site.finish(run)
 
-    assert (status.status, status.state) == ("failed", payload)
-    assert "StepTimeout" in status.error
+    if pool == "threads":
+        assert (status.status, status.state) == ("completed", {**payload, "late": True})
+    else:
+        assert (status.status, status.state) == ("failed", payload)
+        assert "StepTimeout" in status.error
 
 
 def test_async_handlers_run_side_by_side_and_time_out(pool_site, worker):

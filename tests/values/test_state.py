@@ -76,11 +76,11 @@ def test_the_limit_counts_the_whole_state(site):
     assert site.effects.names(status.workflow_id) == ["return_bulk"]
 
 
-def test_top_level_keys_with_an_underscore_are_never_stored(site):
+def test_only_an_outputs_new_keys_with_an_underscore_are_left_out(site):
     flow = site.queuety.workflow("private").then(basic.return_private_key).then(basic.look)
-    run = flow.dispatch({"_token": "hidden", "_next_step": "1", "kept": 1})
+    run = flow.dispatch({"_id": "data", "kept": 1})
 
-    expected = {"kept": 1, "public": {"_nested": 2}}
+    expected = {"_id": "data", "kept": 1, "public": {"_nested": 2}}
     assert site.finish(run).state == expected
     assert site.effects.of(run, "look")[0].details["state"] == expected
     assert "_secret" not in repr(site.queuety.workflow_timeline(run))

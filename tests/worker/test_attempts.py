@@ -121,16 +121,17 @@ def test_a_step_that_always_times_out_fails_the_run(site):
 
 
 @pytest.mark.databases("mariadb")
-def test_a_timeout_holds_on_a_pool_that_cannot_interrupt_the_handler(private_site):
+def test_a_handler_that_cannot_be_interrupted_is_waited_for(private_site):
     site = private_site
     site.start_worker("--pool=threads")
     site.gates.hold("overrun", attempt=1)
     run = site.queuety.workflow("slow").then(failing.overrun).dispatch()
 
-    assert site.finish(run).state == {"attempt": 2}
+    site.effects.wait_for(run, "overrun")
+    site.finish(site.queuety.workflow("past the timeout").delay(2).dispatch())
     site.gates.release_all()
-    site.effects.wait_for(run, "overrun", count=2, phase="finished")
-    assert site.status(run).state == {"attempt": 2}
+    assert site.finish(run).state == {"attempt": 1}
+    assert site.effects.names(run) == ["overrun"]
 
 
 @pytest.mark.databases("mysql")

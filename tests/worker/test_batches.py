@@ -1,5 +1,4 @@
 import json
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +11,7 @@ from queuety_celery.store.queries import branches
 from queuety_celery.store.tables import schema
 from tests.app import fanning
 from tests.support.commits import lose_answer_to_next_commit
+from tests.support.desk import overrun
 from tests.support.waiting import wait_for
 
 TEN = list(range(10))
@@ -135,9 +135,7 @@ def test_a_pause_or_a_cancel_stops_a_batch_at_the_next_item(bench, action):
 
 
 def test_a_timeout_is_for_each_item(bench):
-    slow = bench.item_handler(
-        "slow", lambda item: time.sleep(1.1 if item == 2 else 0), timeout=1, max_attempts=1
-    )
+    slow = bench.item_handler("slow", lambda item: item == 2 and overrun(1.1), timeout=1, max_attempts=1)
     run = dispatch(bench, slow, mode="all_settled")
     bench.drain()
 
@@ -278,25 +276,20 @@ def test_no_item_starts_after_a_cancel_that_came_while_a_retry_was_published(ben
     assert bench.items() == [0]
 
 
-def test_an_item_that_cannot_be_interrupted_times_out_alone(bench):
-    released = threading.Event()
-    slow = bench.item_handler(
-        "slow", lambda item: item == 2 and released.wait(60), timeout=0.1, max_attempts=1, backoff=[0]
-    )
+def test_an_item_that_cannot_be_interrupted_is_waited_for(bench):
+    def outlast(item):
+        if item == 2:
+            time.sleep(0.3)
+            LeaseRecovery(bench.engine, 0).run(bench.engine.view(run).now)
+
+    slow = bench.item_handler("slow", outlast, timeout=0.1, max_attempts=1, backoff=[0])
     run = dispatch(bench, slow, TEN[:4], mode="all_settled")
 
-    def is_taken_back():
-        LeaseRecovery(bench.engine, 0).run(bench.engine.view(run).now)
-        return bench.events(run, "attempt_failed")
-
     with ThreadPoolExecutor() as threads:  # where no signal reaches a handler
-        threads.submit(bench.work)
-        wait_for(is_taken_back)
-        released.set()
+        threads.submit(bench.work).result()
     bench.drain()
 
-    (failure,) = bench.status(run).state["out"]["failures"]
-    assert (failure["index"], failure["error_message"].partition(":")[0]) == (2, "StepTimeout")
+    assert bench.status(run).state["out"]["succeeded"] == 4
     assert bench.items() == TEN[:4]
 
 

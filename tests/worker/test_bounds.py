@@ -103,7 +103,7 @@ def test_a_handler_that_always_deadlocks_pauses_and_then_fails(site):
 def test_a_join_that_meets_a_bug_fails_with_its_traceback_and_undoes_nothing(desk, monkeypatch):
     flow = desk.flow("a", undoable=True).parallel([desk.step("b")]).compensate_on_failure()
     with monkeypatch.context() as patch:
-        patch.setattr("queuety_celery.steps.Parallel.finish", lambda *_: json.loads(None))
+        patch.setattr("queuety_celery.steps.parallel.Parallel.finish", lambda *_: json.loads(None))
         ended = desk.run(flow)
 
     assert (ended.status, ended.compensation) == ("failed", None)
@@ -123,7 +123,7 @@ def test_a_join_that_loses_its_worker_each_time_pauses_and_then_fails(desk, monk
     def die(*_):
         raise Killed
 
-    monkeypatch.setattr("queuety_celery.steps.Parallel.finish", die)
+    monkeypatch.setattr("queuety_celery.steps.parallel.Parallel.finish", die)
     run = desk.queuety.workflow("heavy").parallel([desk.step("b")]).dispatch()
     started = desk.now
     for _ in range(5):

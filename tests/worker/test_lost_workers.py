@@ -56,8 +56,11 @@ def test_compensation_goes_ahead_once_the_lease_of_a_lost_step_ends(private_site
     doomed.kill()
     site.start_worker()
 
-    assert site.finish(run).compensation == "completed"
+    assert site.finish(run).error.startswith("InDoubt: step 'charge'")
     assert site.effects.names(run) == ["reserve", "charge", "release", "apologise"]
+    site.queuety.retry_compensation(run, held=True)
+    assert site.finish(run).compensation == "completed"
+    assert site.effects.names(run)[4:] == ["refund"]
 
 
 def test_a_step_that_kills_its_process_starts_three_times_and_is_then_compensated(private_site):

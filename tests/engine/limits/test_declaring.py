@@ -12,7 +12,7 @@ ONE = Limit("one", concurrency=1)
         ({"concurrency": 0}, "at least 1"),
         ({"concurrency": True}, "whole number"),
         *(({"rate": rate}, "such as") for rate in ("10/d", "0/s", "-1/s", "2.5/s", "ten", "", True, "1e9/s")),
-        ({"concurrency": 1, "per": "_private"}, "per must be"),
+        ({"concurrency": 1, "per": ""}, "per must be"),
         ({"concurrency": 1, "fair_by": ()}, "fair_by must be"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from queuety_celery import Limit
+from queuety_celery.maintenance import stalled_slots
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.all_databases
@@ -114,16 +115,25 @@ def test_legs_take_turns_and_one_that_needs_its_parents_slot_fails(bench):
     assert "a run holds a slot of the limit 'shop' while" in bench.status(nested).error
 
 
-def test_a_run_that_waits_for_a_started_run_that_needs_its_slot_is_reported(bench):
+def assert_one_fails_for_the_circle(bench, *runs):
+    def errors():
+        stalled_slots.look(bench.engine)
+        bench.drain()
+        return [error for run in runs if "wait for each other" in (error := bench.status(run).error or "")]
+
+    (error,) = wait_for(errors)
+    assert error.startswith(f"InvalidState: the workflows {runs[0]}, {runs[1]} ")
+
+
+def test_a_run_that_waits_for_a_started_run_that_needs_its_slot_is_failed(bench):
     agent = bench.flow(bench.handler("pull")).with_limit(SHOP)
     flow = bench.queuety.workflow("all").start_agents("tasks", agent).wait_for_agents().with_limit(SHOP)
 
     run = flow.dispatch({**A, "tasks": [1]})
     bench.drain()
 
-    explanation = bench.explain(run)
-    assert explanation.cause == "limit"
-    assert f"Run {run} in turn waits for run {run + 1}" in explanation.message
+    assert bench.explain(run).cause == "limit"
+    assert_one_fails_for_the_circle(bench, run, run + 1)
 
 
 @pytest.mark.parametrize("how", ["cancel", "retry_compensation"])
@@ -186,7 +196,7 @@ def test_a_failed_run_keeps_its_slot_while_its_legs_go_on(bench, sync, broken):
     assert [name for _, name in bench.story()] == ["pull", "pull", "push", "push", "pull", "pull"]
 
 
-def test_a_retry_waits_for_the_key_that_the_run_had(bench, sync, broken):
+def test_a_retry_takes_the_slot_of_the_key_that_a_signal_gave_the_run(bench, sync, broken):
     broken.add("push")
     flow = sync.with_limit(SHOP).on_signal("rename", bench.handler("rename", does=lambda state: B))
     first, _ = flow.dispatch(A), flow.dispatch(A)
@@ -195,7 +205,7 @@ def test_a_retry_waits_for_the_key_that_the_run_had(bench, sync, broken):
 
     bench.queuety.retry_workflow(first)
 
-    assert (bench.status(first).state["shop"], bench.counts("shop")) == ("b", (1, 1))
+    assert (bench.status(first).state["shop"], bench.counts("shop")) == ("b", (2, 0))
 
 
 def test_the_replay_of_a_run_that_was_cancelled_in_mid_step_is_undone(bench, sync):
@@ -213,13 +223,13 @@ def test_the_replay_of_a_run_that_was_cancelled_in_mid_step_is_undone(bench, syn
     assert (bench.story()[-1], bench.status(copy).compensation) == ((copy, "undo"), "completed")
 
 
-def test_runs_whose_steps_need_each_others_slots_are_reported(bench):
+def test_runs_whose_steps_need_each_others_slots_lose_one(bench):
     x, y = Limit("x", concurrency=1), Limit("y", concurrency=1)
     one = bench.flow(bench.handler("needs_y", y)).with_limit(x).dispatch()
     other = bench.flow(bench.handler("needs_x", x)).with_limit(y).dispatch()
     bench.drain()
 
-    assert f"Run {other} in turn waits for run {one}" in bench.explain(one).message
+    assert_one_fails_for_the_circle(bench, one, other)
 
 
 def test_a_run_keeps_its_slot_while_its_reminder_is_in_flight(bench):

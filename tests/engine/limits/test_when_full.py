@@ -48,7 +48,7 @@ def test_where_no_run_holds_a_slot_they_wait(bench, sync, when_full):
 
     runs = {flow.dispatch(A), flow.dispatch(A)}
 
-    assert [bench.status(run).wait_type for run in runs] == ["limit", "limit"]
+    assert [bench.status(run).wait_type for run in runs] == ["limit"] * (1 if when_full == "skip" else 2)
 
 
 @pytest.mark.parametrize("in_transaction", [False, True])
@@ -164,7 +164,8 @@ def test_a_callers_debounce_does_not_hold_up_the_run_that_has_started(bench, syn
 
 @pytest.mark.databases("mariadb", "mysql")
 def test_nobody_waits_for_a_key_that_a_caller_holds(bench, sync, monkeypatch):
-    flow = sync.with_limit(Limit("all", concurrency=1)).with_limit(SHOP)
+    pair = Limit("pair", concurrency=2, per="shop")
+    flow = sync.with_limit(Limit("all", concurrency=1)).with_limit(pair)
     first, second = flow.dispatch(A), flow.dispatch(B)
     bench.drain()
     refusals, translate = [], bench.engine.database.translate
@@ -173,7 +174,7 @@ def test_nobody_waits_for_a_key_that_a_caller_holds(bench, sync, monkeypatch):
     )
 
     with bench.site.engine.connect() as db:
-        sync.with_limit(SHOP, "skip").dispatch(B, connection=db)
+        sync.with_limit(pair, "skip").dispatch(B, connection=db)
         bench.go(first)
         db.rollback()
 
