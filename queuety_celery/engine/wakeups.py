@@ -57,6 +57,11 @@ def wake(tx: Transaction, one: Link, address: Address) -> None:
             queueing.add_without_lock(tx, _wake_job(one, address))
 
 
+def spare(change: Change) -> None:
+    """This transaction follows the run's children itself, so they queue no wake job for it."""
+    change.tx.woken.add(change.run.id)
+
+
 def _has_no_use_for_news(one: Link, target: Run) -> bool:
     if one.status is LinkStatus.RELEASED:
         return not target.slots.held_above

@@ -9,6 +9,7 @@ from ..errors import WorkflowNotFound
 from ..model import CAUSES, LIVE, LimitStatus, WorkflowStatus
 from ..store.queries import browsing, health
 from ..store.queries.health import Health
+from ..store.queries.runs import summary
 from ..values.clock import micros
 from ..values.formats import Damaged, Unreadable
 from . import limits
@@ -53,15 +54,15 @@ def _by_cause(engine: Engine, deployment: Deployment, totals: Counter[str], repu
                 view = engine.view(run_id)
                 if view.run.is_over:
                     continue
-                cause = runs.examine(view, deployment).cause
+                cause, status = runs.examine(view, deployment).cause, view.run.status.value
             except (WorkflowNotFound, Unreadable):
                 continue  # one such run must not hide the others
             except Damaged:
-                causes["unreadable"] += 1
-                continue
+                row = engine.database.run(partial(summary, run_id=run_id))
+                cause, status = "unreadable", row and row.status
             if cause in causes:
                 causes[cause] += 1
-                left[view.run.status.value if view.run.live else _COMPENSATING] -= 1
+                left[status if status in LIVE else _COMPENSATING] -= 1
 
     examine(engine.database.run(lambda db: health.runs_with_oldest_jobs(db, republish, RUNS_PER_GROUP)))
     for group in totals:

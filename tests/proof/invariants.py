@@ -28,6 +28,7 @@ class Evidence:
         self.calls, self.expected_states, self.halts = calls, expected_states, halts
         numberings = internals.connected(queuety, internals.numberings)
         self.runs = history.read(queuety, effects, calls, numberings, read_all)
+        self.skips = set()  # the run and step of each skip with an output that was asked for
         self.existing = {summary.workflow_id for summary in history.all_runs(queuety)}
         self.limits = queuety.list_limits()
         self.payments = internals.connected(queuety, _payments)
@@ -219,7 +220,7 @@ def consumes_each_signal_once(run, _):
         yield f"went on after {taken} signals, and consumed {consumed}"
 
 
-def undoes_newest_first(run, _):
+def undoes_newest_first(run, evidence):
     undone = [(effect.step, effect.trail) for _, effect in run.first_calls("undo")]
     if not run.is_undone:
         if undone:
@@ -229,12 +230,12 @@ def undoes_newest_first(run, _):
     if undone[len(undone) - len(owed) :] != owed or len(undone) > len(owed) + 1:
         yield f"undid {undone}, and owed {owed}"
     else:
-        yield from _undoes_the_step_in_flight(run, undone[: len(undone) - len(owed)])
+        yield from _undoes_the_step_in_flight(run, undone[: len(undone) - len(owed)], evidence.skips)
     if run.now.status == "cancelled" and not run.first_calls("hook"):
         yield "never ran on_cancel"
 
 
-def _undoes_the_step_in_flight(run, undone):
+def _undoes_the_step_in_flight(run, undone, skips):
     visit = run.stopped_in
     step, trail = visit.step, visit.trail_after
     late = [event for event in visit.events if event.kind == "step_finished_late"]
@@ -255,6 +256,8 @@ def _undoes_the_step_in_flight(run, undone):
         else:
             is_in_fan_out = run.now.progress is not None
             allowed = [[], [(step.name, trail)]] if is_partial or is_in_fan_out else [[]]
+        if (run.id, step.name) in skips:  # it counts as completed while its child is still being undone
+            allowed.append([(step.name, trail)])
     if undone not in allowed:
         yield f"undid {undone} of the step that it stopped in, and owed {allowed[-1]}"
 

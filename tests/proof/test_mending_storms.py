@@ -15,6 +15,7 @@ class MendingDeployment(Deployment):
     def __init__(self, weather, skips):
         super().__init__()
         self.chance, self.done = random.Random(weather), Counter()
+        self.skips = set()
         self.mends = [self.update, self.upgrade, *[self.skip] * skips]
 
     def update(self, run):
@@ -28,6 +29,7 @@ class MendingDeployment(Deployment):
 
     def skip(self, run):
         self.expected = dict.fromkeys(self.expected)
+        self.skips.add((run, self.queuety.workflow_status(run).current_step_name))
         # Later handlers read the trail of a leg, and the results of a wait for agents.
         self.queuety.skip_step(run, {"trail": self.queuety.workflow_status(run).state["trail"], "noise": {}})
 
@@ -47,7 +49,9 @@ def test_mending_breaks_no_invariant(storm, skips):
     try:
         deployment.storm(f"mend {storm}", may_abandon=storm % 2)
         deployment.recover()
-        found = deployment.world.evidence(deployment.expected).violations()
+        evidence = deployment.world.evidence(deployment.expected)
+        evidence.skips = deployment.skips
+        found = evidence.violations()
     finally:
         deployment.world.close()
 

@@ -34,3 +34,13 @@ def expect_today(recorded, found):
     if name in _NOW_HELD:
         assert error.startswith("InDoubt: step 'each' stopped after a branch had succeeded"), name
         main["error"] = error
+
+
+def lists_today(recorded, mains):
+    """What the lists of runs must be once all have ended."""
+    held, owing = ({mains[name] for name in names & mains.keys()} for names in (_NOW_HELD, _STILL_OWING))
+    searches = dict(recorded["searches"])
+    completed, failed = (json.dumps({"compensation": value}) for value in ("completed", "failed"))
+    searches[completed] = [run for run in searches[completed] if run not in held | owing]
+    searches[failed] = sorted({*searches[failed], *held}, reverse=True)
+    return {**recorded, "searches": searches}

@@ -9,7 +9,7 @@ import pytest
 from queuety_celery import InvalidPayload
 from queuety_celery.testing import WorkflowKit
 from tests.released import observing, scenes, workflows
-from tests.released.changed_defaults import ending_today, expect_today
+from tests.released.changed_defaults import ending_today, expect_today, lists_today
 from tests.released.conditions import CONDITIONS, UNDOING, ending, move_on, work_done
 from tests.released.later_conditions import ENCRYPTED
 from tests.released.plain import differences, plain
@@ -63,6 +63,7 @@ def test_a_released_database_and_its_messages_are_migrated_read_and_finished(lab
 
     Release().start_relay(site)
     assert_same(outcomes, observing.finish_runs(queuety, site.directory, mains, newest))
+    lists_after = lists_today(lists_after, mains)
     assert differences(lists_after, observing.read_lists(queuety, site.directory, newest)) == []
 
     waiting_for_others = observing.refused_in(recording.read("replays"), recording.read("exports"))

@@ -46,11 +46,12 @@ def _trouble(view: View, db: Connection, holder: int) -> str | None:
     """Why that run may never free its slot."""
     try:
         found = runs.read(db, holder)
+        run = found and View(view.context, *found, lambda work: work(db)).run
     except Damaged:
         return f"Run {holder} is damaged, so a relay will give its slot to the next in line."
     except MissingKey:
         return f"Run {holder} cannot be read here. If no worker has its key, a relay will free its slot."
-    if found and found[0].slots.ticket and found[0].compensation == "failed":
+    if run and run.slots.ticket and run.compensation == "failed":
         return (
             f"Run {holder} is being replaced, and could not be undone, so this waits for an operator. "
             "Mend the cause, then retry that run's compensation, or dismiss it."

@@ -119,7 +119,7 @@ def assert_one_fails_for_the_circle(bench, *runs):
     def errors():
         stalled_slots.look(bench.engine)
         bench.drain()
-        return [error for run in runs if "wait for each other" in (error := bench.status(run).error or "")]
+        return [error for run in runs if (error := bench.status(run).error or "").startswith("InvalidState")]
 
     (error,) = wait_for(errors)
     assert error.startswith(f"InvalidState: the workflows {runs[0]}, {runs[1]} ")
