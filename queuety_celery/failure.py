@@ -39,6 +39,7 @@ class Doubt(str, Enum):
     COMMITTED = "committed"
     CUT_SHORT = "cut_short"
     PARTLY_DONE = "partly_done"
+    HALF_DONE = "half_done"
     STILL_RUNNING = "still_running"
     CLASH = "clash"
 
@@ -61,6 +62,7 @@ _DOUBTS = {
     Doubt.COMMITTED: "ended its transaction by itself",
     Doubt.CUT_SHORT: "was stopped part-way",
     Doubt.PARTLY_DONE: "stopped after a branch had succeeded",
+    Doubt.HALF_DONE: "stopped after work that its workflow has no compensation for",
     Doubt.STILL_RUNNING: "was still running long after its timeout",
     Doubt.CLASH: "has branches that gave one key different values",
 }

@@ -63,7 +63,7 @@ def proceed(change: Change) -> None:
                 return
             if change.tx.borrowed:
                 break
-            _apply_answer(change, partial(child.check if visit.child else wait.check, change))
+            _apply_outcome(change, partial(child.check if visit.child else wait.check, change))
             has_looked = True
         elif change.past_last_step:
             ending.complete(change)
@@ -103,16 +103,16 @@ def _enter(change: Change) -> bool:
         return False
     outcome: Outcome | None = visit.late or budgets.check_transitions(change)
     if outcome is None:
-        outcome = _answer(partial(change.step.enter, change))
+        outcome = _outcome_of(partial(change.step.enter, change))
     # A caller's transaction may be reading an old snapshot, and should hold no other run's lock.
     if tx.borrowed and (visit.is_retried or not isinstance(outcome, outcomes.Call | outcomes.Sleep)):
         return False
     visit.phase = Phase.ACTIVE
-    _apply_answer(change, partial(_apply, change, budgets.pay(change, outcome) or outcome))
+    _apply_outcome(change, partial(_apply, change, budgets.pay(change, outcome) or outcome))
     return True
 
 
-def _answer(question: Callable[[], T]) -> T | Failure:
+def _outcome_of(question: Callable[[], T]) -> T | Failure:
     try:
         return question()
     except PacketTooLarge:
@@ -121,8 +121,8 @@ def _answer(question: Callable[[], T]) -> T | Failure:
         return Failure.of(error)
 
 
-def _apply_answer(change: Change, question: Callable[[], Outcome | None]) -> None:
-    while (outcome := _answer(question)) is not None:
+def _apply_outcome(change: Change, question: Callable[[], Outcome | None]) -> None:
+    while (outcome := _outcome_of(question)) is not None:
         question = partial(_apply, change, outcome)
 
 
@@ -213,6 +213,8 @@ def _move_on(change: Change, event: str, outcome: Advance, facts: dict[str, Any]
     if run.replaceable or outcome.replaceable:
         keys = merges.replaceable_after(run.replaceable, run.entries, output, outcome.replaceable)
         run.replaceable = [key for key in keys if key in state]
+    if run.written_by_signals:
+        run.written_by_signals = {key: n for key, n in run.written_by_signals.items() if key not in output}
     run.entries = state.entries
     run.usage.transitions += 1
     if run.family.is_leg:

@@ -12,7 +12,7 @@ import msgspec
 
 from ..definition import Definition
 from ..errors import InvalidPayload
-from ..failure import IN_DOUBT, Failure, FailureKind
+from ..failure import IN_DOUBT, Doubt, Failure, FailureKind
 from ..model import WorkflowStatus
 from ..steps.base import Branch
 from ..store.queries import branches, links, runs
@@ -104,7 +104,7 @@ def stop(parent: Change) -> None:
     run = parent.run
     if run.undo.has_children or run.visit.child:
         for link in links.having(parent.db, run.id, LinkStatus.OPEN, run.visit.number):
-            # A child that has completed is not stopped. Its step has completed with it.
+            # A run_workflow child that has completed is not stopped. Its step has completed with it.
             status = parent.tx.lock(link.target_id).run.status
             if link.target_id != run.visit.child or status is not WorkflowStatus.COMPLETED:
                 _undo(parent, link)
@@ -145,7 +145,13 @@ def result_of_leg(parent: Change, leg: Change) -> str | Failure:
 
 def inherit_doubt(parent: Change, link: Link, child: Change) -> None:
     """What a child or a leg cannot undo by itself puts its parent's step in doubt."""
-    if (doubt := owed.doubt_left_to_parent(child)) is None:
+    run, doubt = parent.run, owed.doubt_left_to_parent(child)
+    is_undoable = (
+        owed.is_in_undoable_step(parent) if link.visit == run.visit.number else run.undo.has_snapshots
+    )
+    if doubt is None and is_undoable and owed.is_half_done(child):
+        doubt = Doubt.HALF_DONE
+    if doubt is None:
         return
     if child.run.family.is_leg:
         strays.note_doubt(parent, link.visit, range(link.position, link.position + 1), doubt)
@@ -156,7 +162,7 @@ def inherit_doubt(parent: Change, link: Link, child: Change) -> None:
 def undo_back_to(parent: Change, visit: int) -> bool:
     """Go on undoing children, the newest visit's first, as far as this visit. True once they are all undone.
 
-    A run that is neither being undone nor leaving a step only waits for those that have begun.
+    A run that is neither being undone nor leaving a step starts no undoing, and waits for any under way.
     """
     run = parent.run
     if not (run.undo.has_children or run.visit.child):

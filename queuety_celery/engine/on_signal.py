@@ -13,8 +13,8 @@ from ..steps import merges
 from ..steps.layout import from_the_top
 from ..steps.outcomes import Advance, Signal
 from ..store.queries import jobs, signals
-from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, JobStatus, SignalJob, StepJob
-from ..store.tables.run import Exit, Phase
+from ..store.tables.job import ATTEMPT_JOBS, BRANCH_JOBS, VISIT_JOBS, JobStatus, SignalJob
+from ..store.tables.run import Exit, Phase, Run
 from ..values import codec
 from ..values.state import Entries, entries_of
 from . import budgets, failing, queueing, starting
@@ -28,11 +28,13 @@ def is_under_way(change: Change) -> bool:
 
 
 def may_start(change: Change) -> bool:
-    """A signal's handler never runs beside a handler of the step, nor between attempts at one in doubt."""
+    """A signal's handler never runs beside a handler of the step. A step in doubt is retried first."""
     run, visit = change.run, change.run.visit
     if visit.phase is Phase.READY:
         return visit.late is None and not (visit.is_retried and jobs.any_of(change.db, run.id, VISIT_JOBS))
-    if not (visit.fan or _is_waiting(change)):
+    if not _is_waiting(change):
+        if visit.fan and not run.takes_signal_first:
+            queueing.release_parked(change)  # a branch has succeeded since the others were held back
         return run.takes_signal_first and _park_step(change)
     has_handlers = visit.fan is not None and change.fan_step.branch_handlers()
     return _is_waiting(change) and not (has_handlers and jobs.any_of(change.db, run.id, BRANCH_JOBS))
@@ -40,8 +42,10 @@ def may_start(change: Change) -> bool:
 
 def _park_step(change: Change) -> bool:
     """Hold the step's next attempt back until the signals are handled. False if it has begun."""
-    found = jobs.lock_of_kinds(change.db, change.run.id, (StepJob,))
-    return all(job.status is JobStatus.PARKED for job in found) or queueing.queue_again(change, (StepJob,))
+    found = jobs.lock_of_kinds(change.db, change.run.id, ATTEMPT_JOBS)
+    if any(job.status not in (JobStatus.PARKED, JobStatus.RUNNING) for job in found):
+        queueing.queue_again(change, ATTEMPT_JOBS)
+    return all(job.status is not JobStatus.RUNNING for job in found)
 
 
 def _is_waiting(view: View) -> bool:
@@ -105,6 +109,7 @@ def finish(
     _consume(change, number)
     output = change.pack(outcome.output)
     change_state(change, output)
+    change.run.written_by_signals |= dict.fromkeys(output, number)
     change.record(event, **{"output": output, "note": name, **facts})
     if change.run.undo.has_begun:
         return
@@ -120,8 +125,17 @@ def finish(
 def release_step(change: Change) -> None:
     """Let an attempt go that was held back for signals, if none is left."""
     run = change.run
-    if not run.signals_waiting and run.status in ACTIVE and run.visit.has_started and not _is_waiting(change):
+    if (
+        not run.signals_waiting
+        and run.status in ACTIVE
+        and run.visit.has_started
+        and not _waits_without_jobs(run)
+    ):
         queueing.release_parked(change)
+
+
+def _waits_without_jobs(run: Run) -> bool:
+    return bool(run.visit.wait or run.visit.due_at or run.visit.child)
 
 
 def change_state(change: Change, output: Entries, removed: Collection[str] = ()) -> None:

@@ -111,7 +111,8 @@ def anything(view: View) -> bool:
             return True
         if link.status in STANDING and (child := view.other(link.target_id)):
             is_complete = child.run.status is WorkflowStatus.COMPLETED
-            if is_open and child.run.id == visit.child and (is_complete or doubt_left_to_parent(child)):
+            is_own = is_open and link.visit == visit.number
+            if is_own and (is_complete or doubt_left_to_parent(child) or is_half_done(child)):
                 return True
             if (link.is_part or not is_complete) and anything(child):
                 return True
@@ -124,6 +125,21 @@ def doubt_left_to_parent(child: View) -> Doubt | None:
         return None
     visit = child.run.visit
     return visit.doubt or (Doubt.CUT_SHORT if visit.late and not child.run.undo.has_snapshots else None)
+
+
+def is_half_done(child: View) -> bool:
+    """Whether a child or a leg has stopped after work for which it has no compensation of its own."""
+    run, layout = child.run, child.definition.layout
+    if child.past_last_step or child.step.compensation or run.undo.has_snapshots:
+        return False
+    below = child.other(run.visit.child) if run.visit.child else None
+    if doubt_of(child) or (below and is_half_done(below)):
+        return True
+    return bool(run.usage.transitions) and any(
+        step.handlers() or (step.name in child.definition.children and not run.undo.has_children)
+        for index, step in enumerate(child.definition.steps)
+        if layout.precedes(index, run.step) or run.step in layout.reachable(index)
+    )
 
 
 def hook(change: Change, name: str, handler: str, *, at_once: bool) -> None:

@@ -6,7 +6,16 @@ from ..model import WorkflowStatus
 from ..store.db.database import read_clock
 from ..store.db.prepared import Packet
 from ..store.queries import jobs
-from ..store.tables.job import PAUSED_JOBS, FollowUpJob, Job, JobStatus, JobTypes, StartJob, StepJob, WakeJob
+from ..store.tables.job import (
+    ATTEMPT_JOBS,
+    PAUSED_JOBS,
+    FollowUpJob,
+    Job,
+    JobStatus,
+    JobTypes,
+    StartJob,
+    WakeJob,
+)
 from ..values.clock import micros
 from . import limits
 from .transaction import Change, Transaction
@@ -20,7 +29,7 @@ def add(change: Change, job: Job, due_at: int = 0) -> None:
 def add_time_limit(change: Change, job: Job, due_at: int) -> None:
     """As ``add``, for a job that is published only once it is due."""
     job.due_at = due_at
-    _hold(change, _addressed(change, job), JobStatus.PENDING, due_at)
+    _write(change, _addressed(change, job), JobStatus.PENDING, due_at)
 
 
 def _addressed(change: Change, job: Job) -> Job:
@@ -38,26 +47,30 @@ def enqueue(change: Change, job: Job, due_at: int = 0) -> None:
     job = job.changed(due_at=due_at, ticket=None)
     waits_for_start = run.live and change.waits_to_start and not isinstance(job, StartJob)
     if isinstance(job, PAUSED_JOBS) and (run.status is WorkflowStatus.PAUSED or waits_for_start):
-        _hold(change, job, JobStatus.PARKED, 0)
-    elif run.signals_waiting and run.takes_signal_first and isinstance(job, StepJob):
-        _hold(change, job, JobStatus.PARKED, 0)
+        _write(change, job, JobStatus.PARKED, 0)
+    elif run.signals_waiting and _gives_way_to_signal(change, job):
+        _write(change, job, JobStatus.PARKED, 0)
         change.proceed_soon()
     elif due_at > now:
-        _hold(change, job, JobStatus.PENDING, due_at)
+        _write(change, job, JobStatus.PENDING, due_at)
         is_near = due_at - now <= micros(change.context.settings.countdown_horizon_seconds)
         if is_near and tx.will_publish and tx.owner.relay.send_near_timers not in tx.after_commit:
             tx.after_commit.append(tx.owner.relay.send_near_timers)
     elif (isinstance(job, StartJob) or change.option(job.handler, "limits")) and limits.acquire(change, job):
         # Written as if it had its slots, which mostly saves writing it again.
-        _hold(change, job, *tx.status_when_due(change.clock))
+        _write(change, job, *tx.status_when_due(change.clock))
     elif tx.claim_inline and (claimed := tx.claim_inline(change, job)):
         change.new_jobs.append(claimed)
     else:
-        _hold(change, job, *tx.status_when_due(change.clock))
+        _write(change, job, *tx.status_when_due(change.clock))
         tx.publish(job)
 
 
-def _hold(change: Change, job: Job, status: JobStatus, check_at: int) -> None:
+def _gives_way_to_signal(change: Change, job: Job) -> bool:
+    return change.run.takes_signal_first and isinstance(job, ATTEMPT_JOBS)
+
+
+def _write(change: Change, job: Job, status: JobStatus, check_at: int) -> None:
     job.status, job.check_at = status, check_at
     job.claim = job.worker = job.task_id = None
     change.new_jobs.append(job)

@@ -57,7 +57,7 @@ def wake(tx: Transaction, one: Link, address: Address) -> None:
             queueing.add_without_lock(tx, _wake_job(one, address))
 
 
-def spare(change: Change) -> None:
+def follow_in_this_transaction(change: Change) -> None:
     """This transaction follows the run's children itself, so they queue no wake job for it."""
     change.tx.woken.add(change.run.id)
 

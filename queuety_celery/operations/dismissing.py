@@ -41,7 +41,7 @@ def _record(change: Change, event: str, steps: Sequence[str], facts: Mapping[str
 
 def _dismiss_unsettled(change: Change, facts: Mapping[str, Any]) -> None:
     run = change.run
-    wakeups.spare(change)
+    wakeups.follow_in_this_transaction(change)
     for link in links.having(change.db, run.id, LinkStatus.STUCK):
         child = change.tx.lock(link.target_id)
         if child.run.compensation == "failed":
@@ -58,7 +58,7 @@ def _dismiss_unsettled(change: Change, facts: Mapping[str, Any]) -> None:
 def waive_all(change: Change, event: str, facts: Mapping[str, Any]) -> None:
     """End the run and those below it for good, with nothing undone and no hook called."""
     run = change.run
-    wakeups.spare(change)
+    wakeups.follow_in_this_transaction(change)
     if run.live:
         ending.retire(change)
     if run.visit.phase is not Phase.CLOSED and not run.undo.has_begun:

@@ -48,6 +48,26 @@ def carry_over(change: Change, new: Definition, places: Mapping[int, int]) -> No
         if is_child and _undoes_child(step) and not _undoes_child(was) and then.visit not in owed_visits:
             _take_child_back(change, step, event, then.visit)
     _require_none_ahead(change, new, places, done)
+    visit = change.run.visit
+    for index in places.keys() & {*done, *([change.run.step] if visit.child or visit.fan else [])}:
+        was, step = old.steps[index], new.steps[places[index]]
+        if added := _undoable_below(new, step) - _undoable_below(old, was):
+            raise misfit(
+                change,
+                f"step {step.name!r} has started runs that would not get the new compensation of "
+                f"{min(added)!r}. Upgrade each of those by its own id",
+            )
+
+
+def _undoable_below(definition: Definition, step: Step) -> set[str]:
+    """The steps with a compensation in this step's child or legs, at any depth."""
+    child = definition.children.get(step.name) if isinstance(step, RunWorkflow) else None
+    return {
+        name
+        for inner in filter(None, [child, *definition.legs.get(step.name, {}).values()])
+        for one in inner.steps
+        for name in _undoable_below(inner, one) | ({one.name} if one.compensation else set())
+    }
 
 
 def _undoes_child(step: Step) -> bool:

@@ -13,7 +13,7 @@ from ..failure import Doubt
 from ..model import LIVE, WorkflowStatus
 from ..store.db.columns import member
 from ..store.db.database import read_clock
-from ..store.queries import jobs, links, run_rows, runs
+from ..store.queries import jobs, links, run_rows, runs, timeline
 from ..store.queries.links import Link, LinkStatus
 from ..store.tables.job import VISIT_JOBS, JobStatus, StartJob
 from ..values.formats import FORMAT, Damaged, Unreadable
@@ -40,6 +40,11 @@ def _source_to_retire(tx: Transaction, exported: Mapping[str, Any]) -> Change | 
         tx.db, run_id, runs.load_details(exported["details"]).uid
     )
     source = tx.try_lock(run_id) if is_here else None
+    for moved in timeline.read(source.db, run_id, 1, only=["moved"]) if source else ():
+        raise InvalidTransition(
+            f"Cannot move workflow {run_id} again: it was moved {moved.details['note']}, and a second copy "
+            "would owe the same compensations. Use that run, or fork it."
+        )
     if source is None or not (source.run.live and source.run.is_exported) or source.run.family.ancestors:
         return None
     if links.leading_to(source.db, [run_id]):

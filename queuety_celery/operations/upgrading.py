@@ -15,7 +15,7 @@ from ..steps.run_workflow import RunWorkflow
 from ..steps.signals import WaitForSignal
 from ..store.queries import chunks, events, jobs, links, runs, search, signals, timeline
 from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, DeadlineJob, DelayJob, Job, SignalJob, StepJob
-from ..store.tables.run import Phase
+from ..store.tables.run import Answer, Phase
 from ..values import codec
 from ..values.clock import micros
 from . import mending, past_steps
@@ -39,6 +39,11 @@ def upgrade(change: Change, new: Definition, routes: dict[str, dict[str, Any]], 
     if not change.past_last_step:
         _require_same_debts(change, new.steps[places[run.step]])
         _fit_visit(change, new.steps[places[run.step]])
+    for answer in _answers_without_gate(change, new):
+        if signals.read(change.db, run.id, answer.number).rejects:
+            raise misfit(
+                change, f"step {answer.step!r} has been rejected, so it must keep its name and signal"
+            )
     before = {"definition_hash": old.hash, "definition_version": old.plan.version, "step_index": run.step}
     past_steps.carry_over(change, new, places)
     _renumber_history(change, new, places)
@@ -66,10 +71,13 @@ def adopt(change: Change, new: Definition, step: int) -> None:
     runs.save_definition(change.db, run.id, new.hash, new.plan.version, new.step_names[step], len(new.steps))
     search.forget(change.db, run.id)
     change.lacks_search_rows = True
-    gates = {(one.name, name) for one in new.steps if isinstance(one, WaitForSignal) for name in one.signals}
-    homeless = [answer for answer in run.gates.answers if (answer.step, answer.name) not in gates]
-    wait.discard_answers(change, homeless, "the new definition has no such gate")
+    wait.discard_answers(change, _answers_without_gate(change, new), "the new definition has no such gate")
     run.signals_waiting = signals.match_afresh(change.db, run.id, new.signal_handlers)
+
+
+def _answers_without_gate(change: Change, new: Definition) -> list[Answer]:
+    gates = {(one.name, name) for one in new.steps if isinstance(one, WaitForSignal) for name in one.signals}
+    return [answer for answer in change.run.gates.answers if (answer.step, answer.name) not in gates]
 
 
 def _is_named_by_position(step: Step) -> bool:

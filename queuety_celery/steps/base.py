@@ -79,7 +79,7 @@ class Step:
     name: str
     compensation: str | None = None
     partial: bool | None = None
-    """Whether the compensation runs for a step that did not complete. None holds it if that is in doubt."""
+    """Whether the compensation runs for a step that did not complete. If None, one in doubt is held."""
     error_routes: Sequence[ErrorRoute] = ()
 
     def __init_subclass__(cls) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import DefinitionError, InvalidPayload
 from ..failure import Failure, FailureKind
 from ..values import checks, codec
-from ..values.state import Entries, State, entries_of
+from ..values.state import NEXT_STEP, Entries, State, entries_of, misplaced_jump
 from .base import Branch, RunView, check_quorum
 from .fan_out import FanOutStep
 from .outcomes import Advance, FanOut
@@ -65,6 +65,8 @@ class ForEach(FanOutStep):
         items = self.items(run, self.items_key)
         if isinstance(items, Failure):
             return items
+        if any(isinstance(item, dict) and NEXT_STEP in item for item in items):
+            raise misplaced_jump(f"an item of state[{self.items_key!r}]")
         by_mode = {"all": len(items), "all_settled": None, "first_success": 1, "quorum": self.quorum}
         needed = by_mode[self.mode]
         if needed is not None and needed > len(items):

@@ -1,4 +1,4 @@
-"""What a step asks the engine to do. The engine applies these, and never asks which kind of step it has."""
+"""What a step asks the engine to do. The engine applies these, whatever the kind of step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +15,14 @@ class Advance(Struct, frozen=True, omit_defaults=True):
     """Complete the step, merge ``output`` and go to the step named ``goto``, or to the next."""
 
     output: Entries = {}
+    """Encoded, as ``entries_of`` makes them."""
     goto: str | None = None
     repeating: bool = False
+    """The jump counts towards a loop's ``max_iterations``."""
     timed_out: bool = False
     """The step gave up, so there is nothing of it to undo."""
     replaces_aggregate: bool = False
+    """A reducer has put a value of its own under its fan-out's ``result_key``."""
     replaceable: Sequence[str] = ()
     """The keys of the output that a wait wrote."""
 

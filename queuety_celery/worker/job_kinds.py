@@ -47,7 +47,7 @@ class Kind(Generic[J]):
     def may_start(self, run: Run, job: J, now: int) -> bool:
         is_held = run.status is WorkflowStatus.PAUSED or (run.deadline_at and deadline.has_passed(run, now))
         if run.has_lost_slots or (
-            run.signals_waiting and run.takes_signal_first and isinstance(job, jobs.StepJob)
+            run.signals_waiting and run.takes_signal_first and isinstance(job, jobs.ATTEMPT_JOBS)
         ):
             return False
         return self.is_wanted(run, job) and not (is_held and isinstance(job, jobs.PAUSED_JOBS))

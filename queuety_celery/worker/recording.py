@@ -31,6 +31,8 @@ def record(change: Change, job: Job, result: Result) -> TaskResult:
     change.finish(job)
     if job.ticket:
         limits.release(change.tx, job.run_id, job.ticket)
+    if change.run.signals_waiting and isinstance(job, BranchJob | BatchJob):
+        change.proceed_soon()  # the signal may have been waiting for this branch
     return _apply(change, job, result)
 
 

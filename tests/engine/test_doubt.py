@@ -323,3 +323,23 @@ def test_an_exception_named_like_a_failure_of_the_engine_is_the_handlers_own(des
 
     assert (desk.run(flow).compensation, desk.keys("alert")) == (None, [])
     assert desk.run(flow.on_error(DeadlineExceeded, END)).status == "completed"
+
+
+@pytest.mark.parametrize("as_leg", [False, True])
+@pytest.mark.parametrize("work", ["a step", "a branch", "a grandchild", "none"])
+def test_a_half_done_child_without_compensations_puts_its_step_in_doubt(desk, work, as_leg):
+    pay = desk.step("pay", lambda state, item, index: item == "cy" and declined())
+    half_done = desk.flow("charge").then(desk.step("ship", declined))
+    child = {
+        "a step": half_done,
+        "a branch": desk.flow().for_each("payees", pay, max_concurrency=1),
+        "a grandchild": desk.flow().run_workflow("inner", half_done),
+        "none": desk.flow().delay(1).then("ship"),
+    }[work]
+    flow = desk.flow().parallel([child]) if as_leg else desk.flow().run_workflow("child", child)
+    run = desk.run(flow.compensate_with(desk.step("refund")), {"payees": ["ann", "cy"]}).workflow_id
+    desk.skip(1)
+
+    assert bool(desk.queuety.purge(0)) is (work == "none")
+    if work != "none":
+        assert desk.cancel(run).error.startswith("InDoubt")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from queuety_celery import CANCEL, step_context
+from queuety_celery import CANCEL, RetryAfter, step_context
 
 
 def declined_once(desk, error):
@@ -68,3 +68,40 @@ def test_skip_step_discards_a_signal_that_its_handler_cannot_take(desk):
     assert [e.note for e in desk.queuety.workflow_timeline(run) if e.kind == "signal_discarded"] == [
         "moved: Malformed"
     ]
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+@pytest.mark.parametrize(("payees", "paid"), [(["ann"], []), (["bob", "ann"], ["bob", "ann"])])
+def test_a_signal_comes_before_a_branchs_next_attempt_unless_another_has_succeeded(
+    desk, payees, paid, batch_size
+):
+    done = []
+
+    @desk.queuety.handler(backoff=[60])
+    def pay(state, payee, index):
+        if payee == "ann" and step_context().attempt == 1:
+            raise ValueError("declined")
+        done.append(payee)
+
+    flow = desk.flow().for_each("payees", pay, batch_size=batch_size)
+    run = desk.settled(
+        flow.on_signal("cancel", desk.step("stop", {"_next_step": CANCEL})), {"payees": payees}
+    )
+    desk.queuety.signal(run, "cancel")
+
+    assert (desk.finish(run).status, done) == ("cancelled", paid)
+
+
+def test_branches_that_were_held_back_go_on_once_a_running_one_has_succeeded(desk):
+    @desk.queuety.handler(backoff=[60])
+    def pay(state, payee, index):
+        if payee == "ann" and step_context().attempt == 1:
+            raise ValueError("declined")
+        if payee == "bob" and step_context().attempt == 1:
+            raise RetryAfter(1)
+        if payee == "bob":
+            desk.queuety.signal(step_context().workflow_id, "note", {"note": 1})
+
+    run = desk.run(desk.flow().for_each("payees", pay).on_signal("note"), {"payees": ["ann", "bob"]})
+
+    assert (run.status, run.state["note"]) == ("completed", 1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from queuety_celery import InvalidTransition
+from queuety_celery import DefinitionError, InvalidTransition
 
 
 def two_gates(desk):
@@ -96,3 +96,17 @@ def test_a_rejected_run_takes_no_approval_until_it_is_retried(desk):
     desk.queuety.approve_workflow(run)
 
     assert desk.finish(run).status == "completed"
+
+
+def test_an_early_rejection_outlasts_a_change_of_the_state_and_an_upgrade(desk):
+    def flow(gate):
+        start = desk.flow().wait_for_signal("go", name="go").then(desk.step("renumber", {"order": 2}))
+        return start.wait_for_approval(name=gate, correlation_key="order")
+
+    run = desk.settled(flow("manager"), {"order": 1})
+    desk.queuety.reject_workflow(run)
+
+    with pytest.raises(DefinitionError, match="has been rejected"):
+        desk.queuety.upgrade_workflow(run, flow("boss"))
+    desk.queuety.signal(run, "go")
+    assert desk.finish(run).error.startswith("Rejected")

@@ -54,3 +54,13 @@ def test_the_deadline_of_a_source_waits_while_its_copy_is_in_another_database(de
     assert (desk.finish(source).status, len(desk.keys("refund"))) == (
         ("cancelled", 0) if then == "dismiss" else ("failed", 1)
     )
+
+
+def test_a_run_is_moved_only_once(desk):
+    run = desk.settled(desk.flow("charge", undoable=True).wait_for_signal("go"))
+    desk.queuety.pause_workflow(run)
+    export = desk.queuety.export_workflow(run)
+    copy = desk.queuety.replay_workflow(export)
+
+    with pytest.raises(InvalidTransition, match=f"was moved to workflow {copy}"):
+        desk.queuety.replay_workflow(export)

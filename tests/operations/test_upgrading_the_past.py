@@ -62,3 +62,16 @@ def test_a_new_max_concurrency_counts_at_once(desk):
     desk.queuety.upgrade_workflow(run, paying(desk, max_concurrency=3))
 
     assert desk.queuety._inspector.run(run).branches.in_flight == 3
+
+
+@pytest.mark.parametrize("as_leg", [False, True])
+def test_a_compensation_that_started_children_would_not_get_is_refused(desk, as_leg):
+    def flow(undoable):
+        child = desk.flow("charge", undoable=undoable)
+        start = desk.flow().parallel([child], "pay") if as_leg else desk.flow().run_workflow("pay", child)
+        return start.wait_for_signal("go", name="wait")
+
+    run = desk.settled(flow(False))
+
+    with pytest.raises(DefinitionError, match="would not get the new compensation of 'charge'"):
+        desk.queuety.upgrade_workflow(run, flow(True))

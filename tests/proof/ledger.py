@@ -15,6 +15,8 @@ class Statement(NamedTuple):
     """The steps that it completed by itself."""
     lost_workers: set
     """The steps with an attempt that may have gone on in a frozen worker, which nobody could know."""
+    can_go_on: bool
+    """It has failed and can be retried, so the compensations of its own steps are not due."""
     is_purged: bool = False
 
 
@@ -25,7 +27,10 @@ def statement(queuety, summary):
     }
     completed = {one.step_name for one in events if one.kind == "step_completed"}
     lost = {one.step_name for one in events if (one.error or one.note or "").startswith("WorkerLost")}
-    return Statement(summary, dismissed, completed, lost)
+    actions = (
+        queuety.explain_workflow(summary.workflow_id).actions if summary.compensation == "failed" else ()
+    )
+    return Statement(summary, dismissed, completed, lost, "retry_workflow" in actions)
 
 
 def statements(queuety):
@@ -91,6 +96,6 @@ def _problem(runs, order, charge, refunds):
             return f"is owed a refund, while run {now.workflow_id} says that nothing is owed"
         if run.is_purged and now.status != "completed":
             return f"is owed a refund, and run {now.workflow_id} was purged"
-        if now.compensation == "failed" and repr(charge.step) not in now.error:
+        if now.compensation == "failed" and not run.can_go_on and repr(charge.step) not in now.error:
             return f"is owed a refund, which the error of run {now.workflow_id} does not name"
     return None

@@ -139,3 +139,25 @@ def test_next_step_is_refused_where_it_would_steer_nothing(desk):
             call()
     started = desk.run(desk.flow().start_workflows("items", flow), {"items": [jump]})
     assert started.error.startswith("InvalidPayload")
+
+
+@pytest.mark.parametrize("order", [("checkout", "moved"), ("moved", "checkout")])
+def test_of_two_signals_for_one_key_the_later_wins(desk, order):
+    flow = desk.flow().delay(5).wait_for_signal("checkout", "address")
+    run = flow.on_signal("moved", result_key="address").dispatch()
+    for name in order:
+        desk.queuety.signal(run, name, f"from {name}")
+
+    assert desk.finish(run).state == {"address": f"from {order[-1]}"}
+
+
+def test_true_clashes_with_one_at_any_depth(desk):
+    branches = [desk.step("a", {"x": [{"ok": 1}]}), desk.step("b", {"x": [{"ok": True}]})]
+
+    assert desk.run(desk.flow().parallel(branches)).error.startswith("InvalidState")
+
+
+def test_an_item_cannot_choose_the_next_step(desk):
+    run = desk.run(desk.flow().for_each("items", desk.step("a")), {"items": [{"_next_step": "x"}]})
+
+    assert run.error.startswith("InvalidPayload: an item of state['items']")

@@ -59,7 +59,7 @@ def lend(tx: Transaction, run_id: int, idle: Collection[int]) -> bool:
 
 
 def give_back_if_stalled(tx: Transaction, kept: TicketRow) -> None:
-    """A job keeps no slot while it waits for one that is held for long: by whole runs, or by an operator."""
+    """Free the slots that a waiting job has kept, if its other limit is closed, or is full of whole runs."""
     for found in [rows for rows in tickets.of_run(tx.db, kept.run_id) if rows[0].number == kept.number]:
         rows, admission = _lock_ticket(tx, found), Admission.of(tx)
         if any(

@@ -138,7 +138,7 @@ def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
         state = step.leg_state(change.state, item).entries
         leg = children.start(change, definition, state, is_part=True, position=position, window=fan.window)
         leg.run.family.item_index = None if item is None else position
-        leg.run.family.is_leg = change.run.undo.has_children = True
+        fan.has_legs = leg.run.family.is_leg = change.run.undo.has_children = True
 
 
 def _resume_leg(change: Change, position: int) -> bool:

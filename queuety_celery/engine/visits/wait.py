@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
+import msgspec
 from sqlalchemy import Connection
 
 from ...errors import InvalidPayload
@@ -139,6 +140,9 @@ def _check_signals(change: Change, wait: Wait, awaited: AwaitSignals) -> Advance
         outcome = change.step.finish(change, matched)
     except InvalidPayload as error:
         outcome = Failure.of(error)
+    if isinstance(outcome, Advance) and (newer := change.run.written_by_signals):
+        output = {key: one for key, one in outcome.output.items() if newer.get(key, 0) < max(numbers)}
+        outcome = msgspec.structs.replace(outcome, output=output)
     if isinstance(outcome, Advance) or outcome.undo:  # after a mistake in the code, a retry takes them again
         signals.consume(change.db, run_id, numbers)
         change.run.gates.answers = [one for one in change.run.gates.answers if one.number not in numbers]
@@ -149,7 +153,8 @@ def _take_answers(change: Change, wait: Wait, awaited: AwaitSignals) -> None:
     """Those that were given to this very gate come before any other signal."""
     for answer in change.run.gates.answers:
         if answer.step == change.step.name and answer.number not in wait.matched.values():
-            if awaited.accepts(Signal(*signals.read(change.db, change.run.id, answer.number))):
+            signal = Signal(*signals.read(change.db, change.run.id, answer.number))
+            if signal.rejects or awaited.accepts(signal):  # a change of the state does not revoke a no
                 wait.matched[answer.name] = answer.number
             else:
                 discard_answers(change, [answer], "its data does not match")

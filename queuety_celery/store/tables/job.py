@@ -215,6 +215,8 @@ def join_id(visit: int) -> str:
 JobTypes = tuple[type[Job], ...]
 
 BRANCH_JOBS = (BranchJob, BatchJob)
+ATTEMPT_JOBS = (StepJob, *BRANCH_JOBS)
+"""The jobs that ``on_signal`` can come before."""
 VISIT_JOBS = (StepJob, DelayJob, JoinJob, *BRANCH_JOBS)
 """The jobs that do a step's own work."""
 FORWARD_JOBS = (*VISIT_JOBS, SignalJob)

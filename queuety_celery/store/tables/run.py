@@ -38,6 +38,7 @@ class Fan(_Part):
     needed: int | None
     window: int
     batch_size: int = 1
+    has_legs: bool = False
     succeeded: int = 0
     failed: int = 0
     out: int = 0
@@ -242,6 +243,8 @@ class Run(_Part, kw_only=True):
     deadline_at: int | None = None
     signals_waiting: int = 0
     """How many signals ``on_signal`` has yet to handle."""
+    written_by_signals: dict[str, int] = {}
+    """The number of the signal by which ``on_signal`` wrote each key. An older signal does not replace it."""
     has_artifacts: bool = False
     groups: dict[str, dict[str, Any]] = {}
     """For each group of started runs: their ``ids`` as an entry, and whether it has been ``awaited``."""
@@ -281,7 +284,9 @@ class Run(_Part, kw_only=True):
     @property
     def takes_signal_first(self) -> bool:
         """Whether ``on_signal`` comes before the next attempt of the step."""
-        return bool(self.signals_waiting) and self.visit.has_started and self.visit.doubt is None
+        visit, fan = self.visit, self.visit.fan
+        is_partly_done = fan is not None and (fan.succeeded or fan.has_settled() or fan.has_legs)
+        return bool(self.signals_waiting) and visit.has_started and not (visit.doubt or is_partly_done)
 
     @property
     def shown_error(self) -> str | None:
