@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-slow test-upgrade test-all-databases test-oldest lint docs proof chaos soak bench demo demo-agent clean
+.PHONY: test test-slow test-upgrade test-all-databases test-oldest test-pythons lint docs proof chaos soak bench demo demo-agent clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) -m 'not slow'
@@ -22,10 +22,16 @@ test-upgrade: .venv/installed
 
 # The core of the suite, on the oldest releases that setup.cfg allows.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \
-	child_workflows signals transactional task_step kit
+	child_workflows signals transactional task_step kit round_trips secrecy privacy parsing
 test-oldest: PYTEST_ARGS = -n 2 --dist worksteal
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest $(PYTEST_ARGS) -k 'not mysql' $(foreach name,$(CORE),$(shell find tests -name test_$(name).py))
+
+# The suite on the oldest and the newest Python that we support. Conda-forge supplies them, through micromamba.
+PYTHONS ?= 3.10 3.14
+TESTS ?= tests
+test-pythons: $(foreach version,$(PYTHONS),.venv-$(version)/installed)
+	for version in $(PYTHONS); do .venv-$$version/bin/pytest $(PYTEST_ARGS) -m 'not slow' $(TESTS) || exit; done
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -93,7 +99,15 @@ clean:
 .venv-oldest/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist \
-		'celery==5.4.0' 'kombu==5.4.*' 'SQLAlchemy==2.0.0' 'alembic==1.12.0'
+		'celery==5.4.0' 'kombu==5.4.*' 'SQLAlchemy==2.0.0' 'alembic==1.12.0' 'pytimeparse2==1.7.0' \
+		hypothesis 'pydantic==2.7.0' 'cryptography==42.0.0' 'sentry-sdk==2.0.0' 'gevent==24.2.1' \
+		'opentelemetry-sdk==1.20.0' 'opentelemetry-instrumentation-celery==0.41b0' 'setuptools<81' \
+		'prometheus_client==0.20.0' 'Flask==2.3.0' 'waitress==3.0.0'
+	touch $@
+
+.venv-3.%/installed: setup.cfg pyproject.toml
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.$* pip
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]'
 	touch $@
 
 .venv-bench/installed: setup.cfg pyproject.toml

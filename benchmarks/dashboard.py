@@ -5,13 +5,13 @@ import os
 import re
 import sys
 import time
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import psutil
 
 from benchmarks import history
 from benchmarks.rig import Rig, spread
-from tests.support.browser import address_of
+from tests.support.browser import address_of, token_of
 from tests.support.lab import Lab
 from tests.support.process import Process
 from tests.support.site import PROJECT_ROOT
@@ -38,6 +38,7 @@ class Dashboard:
             command, rig.redis.directory / "dashboard.log", env=environment, cwd=PROJECT_ROOT
         )
         self._address = address_of(self.process)
+        self._login = {"Authorization": f"Bearer {token_of(self.process)}"}
         self._servers = [psutil.Process(process.pid) for process in (self.process, rig.database.process)]
 
     def _cpu_seconds(self):
@@ -48,7 +49,7 @@ class Dashboard:
         times, cpu_before = [], self._cpu_seconds()
         for _ in range(REQUESTS):
             began = time.perf_counter()
-            with urlopen(self._address + path) as response:
+            with urlopen(Request(self._address + path, headers=self._login)) as response:
                 page = response.read().decode()
             times.append((time.perf_counter() - began) * 1000)
             if not re.search(expected, page):

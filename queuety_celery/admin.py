@@ -10,19 +10,24 @@ from typing import Any
 
 from .builder import WorkflowBuilder
 from .client import Queuety
+from .client.base import as_run_id
+from .client.mending import checked_reason
 from .definition import Definition
 from .engine.actors import acting_as, of_this_process
 from .engine.transaction import Change
+from .errors import InvalidPayload
 from .inspection import redacted
 from .inspection.explaining.actions import undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
-from .operations import control, holding, rekey, signalling
+from .operations import control, holding, mending, rekey, signalling
 from .operations.stale_actions import MovedOn, Seen, require_unmoved
 from .transport import doctor
 from .transport.loop import RelayLoop
+from .values import corrections
 from .values.clock import to_datetime
 from .values.redaction import Redactor
+from .values.state import entries_of
 
 __all__ = ["Admin", "LockedRun", "MovedOn", "Seen", "acting_as", "doctor", "of_this_process"]
 
@@ -75,7 +80,7 @@ class Admin:
         return template._definition
 
     def migrate(self, report: Callable[[str], None]) -> None:
-        """As ``Queuety.migrate``, with a sentence for each batch of runs that is converted."""
+        """As ``Queuety.migrate``, with a sentence for each batch of converted runs, and for each wait."""
         from .store.tables.migrate import migrate
 
         migrate(self._queuety._engine.database, report)
@@ -124,6 +129,24 @@ class Admin:
         guarded._guard = partial(require_unmoved, seen=seen)
         return guarded
 
+    def fitted(self, run_id: int, typed: Any, *, insists: bool = True) -> Any:
+        """An output or a signal's data that an operator has typed, with the types of the run's state."""
+        if not isinstance(typed, dict):
+            return typed
+        return corrections.fitted(typed, self._queuety._engine.view(as_run_id(run_id)).state, insists=insists)
+
+    def correct_state(self, run_id: int, typed: Any, remove: Sequence[str], reason: str | None) -> None:
+        """As ``update_state``, for what an operator has typed. It keeps types, and what is not mentioned."""
+        if not isinstance(typed, dict | None):
+            raise InvalidPayload('The values must be a JSON object, such as {"amount": 5}.')
+        why = checked_reason(reason)
+
+        def correct(change: Change) -> None:
+            values, removed = corrections.applied(typed or {}, remove, change.state)
+            mending.update_state(change, entries_of(values, "values"), removed, why)
+
+        self._queuety._change(run_id, correct)
+
     def undone_by_cancel(self, run_id: int) -> str:
         """In a sentence or two, for whoever must confirm it."""
         return undone_by_cancel(self._queuety._engine.view(run_id))
@@ -132,6 +155,7 @@ class Admin:
         self, run_id: int, answer: str, data: Any, signal: str | None, gate: str | None, comment: str | None
     ) -> None:
         """As ``approve_workflow`` and its like. The comment goes into the timeline."""
+        data = self.fitted(run_id, data, insists=False)
         new = replace(signalling.NewSignal.of(signal, data, None, answer, gate), comment=comment)
         self._queuety._answer(run_id, new, None)
 

@@ -1,6 +1,6 @@
 """Retrying and cancelling all the runs that a filter finds, for the command line and the dashboard."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -10,9 +10,11 @@ from typing import Any
 
 from .admin import Admin, LockedRun
 from .client import Queuety
-from .errors import InvalidTransition, WorkflowNotFound
+from .errors import InvalidTransition, QueuetyError, WorkflowNotFound
 from .inspection.filters import Where
+from .inspection.wording import path_words
 from .model import LIVE, CompensationState, StatusName, WaitType, WorkflowStatus, WorkflowSummary
+from .values import checks
 from .values.formats import Damaged, MissingKey
 
 _PAGE = 1000
@@ -44,10 +46,21 @@ class Filter:
         size, inspector = _PAGE if self.error else min(page, _PAGE), Admin(queuety).inspector
         while True:
             found = inspector.runs(size, before, **self._indexed())
+            if not found and self.where:
+                self._require_known_paths(inspector.search_paths())
             yield from (run for run in found if self.fits_error(run.error))
             if len(found) < size:
                 return
             before = found[-1].workflow_id
+
+    def _require_known_paths(self, known: Collection[tuple[str, ...]] | None) -> None:
+        for path in self.where or ():
+            if known is not None and tuple(checks.path("where", path)) not in known:
+                fields = ", ".join(sorted(map(path_words, known))) or "none"
+                raise QueuetyError(
+                    f"No workflow that has runs names {path_words(path)!r:.200} in search_by, so no run can "
+                    f"match. The fields to search by are: {fields:.1000}."
+                )
 
     def _indexed(self) -> dict[str, Any]:
         others = {name: value for name, value in vars(self).items() if name not in ("key", "error")}

@@ -71,10 +71,17 @@ class RetryAfter(QueuetyError):
         return f"retry after {self.seconds:g} s"
 
 
+def members_of(error: BaseException) -> list[BaseException]:
+    """Those of an exception group, at any depth. By name, since Python 3.10 lacks the class."""
+    if not any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__):
+        return []
+    return [leaf for one in getattr(error, "exceptions", ()) for leaf in members_of(one) or [one]]
+
+
 def message_of(error: BaseException) -> str:
     """The exception's message, short enough to store with every attempt."""
     try:
-        return str(error)[:4000]
+        return "; ".join([str(error), *map(describe, members_of(error)[:10])])[:4000]
     except Exception:
         return "(its __str__ failed)"
 

@@ -12,12 +12,19 @@ from .values import checks
 Path = str | Sequence[str]
 
 _UNITS = {"s": 1, "m": 60, "h": 3600}
-_RATE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:/\s*([smh])\s*)?", re.ASCII)
+_RATE = re.compile(
+    r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:(?:/|per )\s*(s(?:ec(?:ond)?)?|m(?:in(?:ute)?)?|h(?:r|our)?)\s*)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 class Rate(NamedTuple):
     claims: int
     seconds: float
+
+
+def _unit(found: re.Match[str]) -> str:
+    return (found[2] or "s")[0].lower()
 
 
 @lru_cache(maxsize=256)
@@ -26,7 +33,7 @@ def parse_rate(text: str) -> Rate | None:
     found = _RATE.fullmatch(text)
     if found is None or (count := float(found[1])) == 0:
         return None
-    seconds = _UNITS[found[2] or "s"]
+    seconds = _UNITS[_unit(found)]
     if count < 1:
         return Rate(1, seconds / count)
     return Rate(int(count), seconds) if count.is_integer() else None
@@ -34,10 +41,10 @@ def parse_rate(text: str) -> Rate | None:
 
 def checked_rate(value: object, error: type[QueuetyError] = DefinitionError) -> str:
     text = f"{value}/s" if type(value) in (int, float) else value
-    if not isinstance(text, str) or parse_rate(text) is None:
+    if not isinstance(text, str) or parse_rate(text) is None or not (found := _RATE.fullmatch(text)):
         expected = 'a whole number of starts per second, minute or hour, such as "10/s", "90/m" or "5/h"'
         raise checks.wrong("rate", expected, value, error)
-    return "".join(text.split()) + ("" if "/" in text else "/s")
+    return f"{found[1]}/{_unit(found)}"
 
 
 @dataclass(frozen=True, init=False)

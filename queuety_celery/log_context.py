@@ -62,10 +62,10 @@ def escape(record: logging.LogRecord) -> None:
     with suppress(Exception):
         if record.exc_info and record.exc_info[1] is not None:
             lines = "".join(traceback.format_exception(*record.exc_info)).rstrip("\n").split("\n")
-            record.exc_text = "\n".join(f"  {_escaped(line)}" for line in lines)
+            record.exc_text = "\n".join(f"  {escaped(line)}" for line in lines)
         if not (message := record.getMessage()).isprintable():
-            record.msg, record.args = _escaped(message), ()
+            record.msg, record.args = escaped(message), ()
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -9,7 +9,7 @@ from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
 from ..model import WaitMode, WaitModeName
 from ..steps.signals import WaitForApproval, WaitForDecision, WaitForInput, WaitForSignal, WaitForSignals
-from ..values import checks, records
+from ..values import checks, codec
 from ..values.checks import Seconds
 from .base import BuilderBase, Payload, Reminders, TargetRef, encoded
 
@@ -140,7 +140,7 @@ class SignalSteps(BuilderBase):
         overwrite: bool,
         mode: WaitMode | WaitModeName = "all",
     ) -> dict[str, Any]:
-        match_payload = records.as_dict(match_payload, only_set=True)
+        match_payload = codec.as_stored(match_payload, "match_payload", only_set=True, checks=False)
         if not isinstance(match_payload, Mapping | None) or "_next_step" in (match_payload or ()):
             raise checks.wrong("match_payload", "a dict without the key '_next_step'", match_payload)
         return {

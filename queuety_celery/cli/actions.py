@@ -8,6 +8,7 @@ import click
 
 from ..admin import Admin
 from ..client import Queuety
+from ..values import parsing
 from . import output, status
 from .app import as_operator, pass_queuety
 from .arguments import JSON_FILE, data_options, find_run, find_step, json_option, read_json
@@ -63,7 +64,7 @@ def run_template(queuety: Queuety, template: str, key: str | None, any_payload: 
 @action
 def signal(queuety: Queuety, run: int, name: str, signal_id: str | None, data: Any) -> None:
     """Send a run the signal NAME."""
-    queuety.signal(run, name, data, signal_id=signal_id)
+    queuety.signal(run, name, Admin(queuety).fitted(run, data, insists=False), signal_id=signal_id)
 
 
 def _answer(name: str, text: str) -> click.Command:
@@ -112,7 +113,7 @@ def rewind(queuety: Queuety, run: int, step: str) -> None:
 @action
 def replay(queuety: Queuety, file: str) -> int:
     """Make a new run that goes on from an export. FILE may be - for stdin."""
-    return queuety.replay_workflow(read_json(file))
+    return queuety.replay_workflow(read_json(file, parsing.document))
 
 
 COMMANDS = [

@@ -1,9 +1,8 @@
 """What several commands take: a run, a step, JSON, and a yes."""
 
 import functools
-import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +10,40 @@ import click
 
 from ..admin import Admin
 from ..client import Queuety
-from ..values import codec
+from ..errors import QueuetyError
+from ..values import parsing
 from . import output
 from .exits import Exit, Failure
 
 _KEY = "key:"
-_MOST_DIGITS = 19
 
 JSON_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 
 
-def _number(text: str) -> int | None:
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS else None
+class Typed(click.ParamType):  # type: ignore[type-arg]  # older releases of click take no argument
+    """An option that one of the functions of ``parsing`` reads."""
+
+    name = "text"
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except QueuetyError as error:
+            self.fail(output.printable(str(error)), param, ctx)
+
+
+def one_of(options: Collection[str]) -> Typed:
+    return Typed(functools.partial(parsing.choice, options=options))
 
 
 def find_run(queuety: Queuety, given: str) -> int:
     """The id of ``42`` or of ``key:order-1234``."""
-    if (number := _number(given.strip())) is not None:
+    if (number := parsing.whole_number(given)) is not None:
         return number
     key = given.removeprefix(_KEY)
     if key == given or not key:
@@ -49,32 +63,23 @@ def find_run(queuety: Queuety, given: str) -> int:
 
 def find_step(queuety: Queuety, run_id: int, given: str) -> int | str:
     """A step's name wins over an index that is spelled the same."""
-    index = _number(given)
+    index = parsing.whole_number(given)
     return (
         given if index is None or given in Admin(queuety).inspector.run(run_id).definition.index_of else index
     )
 
 
-def parse_json(raw: bytes, source: str) -> Any:
+def parse_json(raw: bytes, source: str, parse: Callable[[bytes, str], Any] = parsing.value) -> Any:
     try:
-        return json.loads(raw, object_pairs_hook=codec.without_repeats)
-    except json.JSONDecodeError as error:
-        problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-        if not error.doc.strip():
-            problem = "it is empty"
-    except UnicodeDecodeError as error:
-        problem = f"byte {error.start + 1} is not {error.encoding.upper()}. Save it as UTF-8"
-    except RecursionError:
-        problem = "it is nested too deeply"
-    except ValueError as error:
-        problem = str(error).partition("; use sys.")[0]
-    raise Failure(f"{source} is not valid JSON: {problem}.", Exit.USAGE)
+        return parse(raw, source)
+    except QueuetyError as error:
+        raise Failure(str(error), Exit.USAGE) from None
 
 
-def read_json(path: str) -> Any:
+def read_json(path: str, parse: Callable[[bytes, str], Any] = parsing.value) -> Any:
     if path == "-":
-        return parse_json(sys.stdin.buffer.read() if sys.stdin else b"", "Standard input")
-    return parse_json(Path(path).read_bytes(), path)
+        return parse_json(sys.stdin.buffer.read() if sys.stdin else b"", "Standard input", parse)
+    return parse_json(Path(path).read_bytes(), path, parse)
 
 
 def data_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,7 @@
 """``queuety dashboard``."""
 
 import os
+import secrets
 import socket
 from typing import Any
 
@@ -59,8 +60,14 @@ def dashboard(
     is_everywhere = address in ("0.0.0.0", "::")
     name = "localhost" if is_everywhere else f"[{address}]" if ":" in host else host
     hosts = [*allowed_hosts, name]
+    token = None if credentials else secrets.token_urlsafe(24)
     app = create_app(
-        queuety, credentials=credentials, allowed_hosts=hosts, read_only=read_only, flower_url=flower_url
+        queuety,
+        credentials=credentials,
+        allowed_hosts=hosts,
+        read_only=read_only,
+        flower_url=flower_url,
+        token=token,
     )
     Admin(queuety).check_schema()
     try:
@@ -74,7 +81,8 @@ def dashboard(
     # The guard must see a proxy's headers, to know that the visitor is not local.
     options: dict[str, Any] = {"clear_untrusted_proxy_headers": False, "max_request_body_size": 65536}
     server = create_server(app, sockets=[listener], url_prefix=prefix, **options)
-    click.echo(printable(f"The dashboard is at http://{name}:{listener.getsockname()[1]}{prefix}/"))
+    query = f"?token={token}" if token else ""
+    click.echo(printable(f"The dashboard is at http://{name}:{listener.getsockname()[1]}{prefix}/{query}"))
     if is_everywhere and not allowed_hosts:
         click.echo("Other machines need --allowed-host, with the name that they reach it by.", err=True)
     server.run()

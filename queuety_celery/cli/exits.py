@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -41,6 +42,7 @@ _CODES = {
 _SPELLINGS = {
     "with signal_name=, or use signal()": "with --signal, or use the signal command",
     'Pass gate= with the id from wait_details["gate_id"]': "Pass --gate with the id that status shows",
+    "plaintext=True": "--plaintext",
     "any_payload=True": "--any-payload",
     "Put it in data=": "Put it in --data",
     "what export_workflow() returned": "what the export command wrote",
@@ -74,3 +76,7 @@ def ending_plainly() -> Iterator[None]:
         sys.exit(Exit.PIPE_CLOSED.value)
     except OSError as error:
         raise Failure(str(error)) from None
+    except (click.ClickException, click.exceptions.Exit):
+        raise
+    except Exception:  # Python would print its text as it is, escape codes too
+        raise Failure(f"This is a bug in queuety_celery, or in your app.\n{traceback.format_exc()}") from None

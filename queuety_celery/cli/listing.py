@@ -13,24 +13,27 @@ from rich.text import Text
 from ..bulk import Filter
 from ..client import Queuety
 from ..errors import QueuetyError
-from ..inspection.filters import parse_moment, parse_where
 from ..model import COMPENSATION_STATES, WaitType, WorkflowStatus, WorkflowSummary
+from ..values import parsing
 from . import output
 from .app import pass_queuety
-from .arguments import json_option
+from .arguments import Typed, json_option, one_of
 
 _MOMENT = "As in 2030-01-31 or 2030-01-31T14:00, in UTC unless it has an offset."
 _WIDTH_WITH_ERRORS = 110
 
 
-def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    def callback(ctx: click.Context, parameter: click.Parameter, given: Any) -> Any:
-        try:
-            return None if given in (None, ()) else parse(given)
-        except QueuetyError as error:
-            raise click.BadParameter(output.printable(str(error))) from None
+def _where(ctx: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> Any:
+    try:
+        return parsing.where(pairs) or None
+    except QueuetyError as error:
+        raise click.BadParameter(output.printable(str(error))) from None
 
-    return callback
+
+def _run_id(text: str) -> int:
+    if not 0 < (number := parsing.whole_number(text) or 0) <= parsing.LARGEST_ID:
+        raise parsing.Unclear(text, "is no run's id", "Write it like 42")
+    return number
 
 
 def _not_empty(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -44,22 +47,24 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command ``wanted``. Goes below ``pass_queuety``."""
     statuses = [status.value for status in WorkflowStatus]
 
-    @click.option("--status", type=click.Choice(statuses), metavar="STATUS", help=", ".join(statuses) + ".")
+    @click.option("--status", type=one_of(statuses), metavar="STATUS", help=", ".join(statuses) + ".")
     @click.option("--name", callback=_not_empty, help="The workflow's name.")
     @click.option("--key", callback=_not_empty, help="The exact idempotency key.")
-    @click.option("--compensation", type=click.Choice(COMPENSATION_STATES), help="Its status.")
+    @click.option(
+        "--compensation", type=one_of(COMPENSATION_STATES), help=", ".join(COMPENSATION_STATES) + "."
+    )
     @click.option("--error", callback=_not_empty, help="Text that the run's error contains.")
     @click.option(
         "--where",
         multiple=True,
         metavar="PATH=VALUE",
-        callback=_parsed_by(parse_where),
+        callback=_where,
         help="A field of search_by, as in customer=7 or address.city=Oslo. Repeatable.",
     )
     @click.option("--key-prefix", callback=_not_empty, help="The start of the idempotency key.")
-    @click.option("--created-after", metavar="TIME", callback=_parsed_by(parse_moment), help=_MOMENT)
-    @click.option("--created-before", metavar="TIME", callback=_parsed_by(parse_moment), help=_MOMENT)
-    @click.option("--wait-type", type=click.Choice(get_args(WaitType)), help="What the run waits for.")
+    @click.option("--created-after", metavar="TIME", type=Typed(parsing.moment), help=_MOMENT)
+    @click.option("--created-before", metavar="TIME", type=Typed(parsing.moment), help=_MOMENT)
+    @click.option("--wait-type", type=one_of(get_args(WaitType)), help=", ".join(get_args(WaitType)) + ".")
     @functools.wraps(command)
     def with_filter(queuety: Queuety, **arguments: Any) -> None:
         names = [field.name for field in fields(Filter) if field.name in arguments]
@@ -73,7 +78,7 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
 @pass_queuety
 @filter_options
 @click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True, help="Runs a page.")
-@click.option("--before", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="Start below this id.")
+@click.option("--before", type=Typed(_run_id), metavar="ID", help="Start below this id.")
 @json_option
 def list_runs(queuety: Queuety, wanted: Filter, limit: int, before: int | None, as_json: bool) -> None:
     """List runs, newest first."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ..admin import Admin
 from ..client import Queuety
 from .actions import action
 from .app import pass_queuety
@@ -15,7 +16,7 @@ reason_option = click.option("--reason", help="Why. It is shown in the timeline.
 
 @click.command("update-state")
 @click.argument("run")
-@click.option("--remove", multiple=True, metavar="KEY", help="A key to take out of the state. Repeatable.")
+@click.option("--remove", multiple=True, metavar="KEY", help="A key or a path to take out. Repeatable.")
 @reason_option
 @pass_queuety
 @data_options
@@ -24,7 +25,7 @@ def update_state(queuety: Queuety, run: int, remove: tuple[str, ...], reason: st
     """Merge the data into the state of a run that is at rest."""
     if data is None and not remove:
         raise click.UsageError("Give --data, --data-file or --remove.")
-    queuety.update_state(run, data, remove=remove, reason=reason)
+    Admin(queuety).correct_state(run, data, remove, reason)
 
 
 @click.command("skip-step")
@@ -35,7 +36,7 @@ def update_state(queuety: Queuety, run: int, remove: tuple[str, ...], reason: st
 @action
 def skip_step(queuety: Queuety, run: int, reason: str | None, data: Any) -> None:
     """Go on as if the current step had returned the data."""
-    queuety.skip_step(run, data, reason=reason)
+    queuety.skip_step(run, Admin(queuety).fitted(run, data), reason=reason)
 
 
 @click.command()

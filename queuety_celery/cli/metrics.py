@@ -8,7 +8,15 @@ import click
 
 from ..admin import Admin
 from ..client import Queuety
+from ..values import parsing
 from .app import pass_queuety
+from .arguments import Typed
+
+
+def _scrape_seconds(text: str) -> float:
+    if not 0 < (seconds := parsing.length(text).total_seconds()) <= 3600:
+        raise parsing.Unclear(text, "is out of range", "Give more than 0 s and at most an hour")
+    return seconds
 
 
 @click.command()
@@ -20,8 +28,8 @@ from .app import pass_queuety
     "--timeout",
     default=5.0,
     show_default=True,
-    metavar="SECONDS",
-    type=click.FloatRange(0, 3600, min_open=True),
+    metavar="TIME",
+    type=Typed(_scrape_seconds),
     help="How long a scrape waits for the database.",
 )
 @pass_queuety

@@ -15,8 +15,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ..inspection.wording import moment as moment
+from ..values import codec
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+_FORMULA = ("=", "+", "-", "@")
 
 
 def printable(text: str) -> str:
@@ -62,7 +64,7 @@ def print_json(value: Any) -> None:
 
 
 def compact(value: Any, most: int | None = None) -> str:
-    return one_line(to_json(value, ensure_ascii=False), most)
+    return one_line(to_json(codec.shown(value), ensure_ascii=False), most)
 
 
 def cell(value: Any) -> Text:
@@ -133,8 +135,11 @@ def print_fields(fields: dict[str, Any]) -> None:
 
 
 def print_row(values: Iterable[Any]) -> None:
-    """For ``grep`` and ``cut``: tabs and line breaks inside a value are escaped."""
-    click.echo("\t".join(map(one_line, values)))
+    """Tabs and line breaks inside a value are escaped, and a spreadsheet takes no value for a formula."""
+    cells = (
+        f"'{one}" if isinstance(one, str) and one.lstrip().startswith(_FORMULA) else one for one in values
+    )
+    click.echo("\t".join(map(one_line, cells)))
 
 
 def print_rows(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

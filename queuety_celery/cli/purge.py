@@ -1,30 +1,22 @@
 """``purge``: delete old finished runs."""
 
-import re
 from datetime import datetime, timedelta, timezone
+from functools import partial
 
 import click
 
 from ..admin import Admin
 from ..client import Queuety
-from ..values.checks import MAX_SECONDS
+from ..values import parsing
 from . import output
 from .app import pass_queuety
-from .arguments import confirm, json_option, yes_option
+from .arguments import Typed, confirm, json_option, yes_option
 
-# No "m": somebody who means six months must not lose all but six minutes.
-_UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
-
-def _age(ctx: click.Context, parameter: click.Parameter, text: str) -> timedelta:
-    found = re.fullmatch(r"([0-9]{1,10}) ?([a-z]+)", text)
-    if not found or found[2] not in _UNITS or (seconds := int(found[1]) * _UNITS[found[2]]) > MAX_SECONDS:
-        raise click.BadParameter("give a whole number and s, min, h, d or w, as in 90d, up to 100 years.")
-    return timedelta(seconds=seconds)
+_AGE = Typed(partial(parsing.length, is_age=True))
 
 
 @click.command()
-@click.option("--older-than", required=True, callback=_age, metavar="AGE", help="Such as 90d, 12h or 30min.")
+@click.option("--older-than", required=True, type=_AGE, metavar="AGE", help="Such as 90d, 12h or 30min.")
 @click.option("--dry-run", is_flag=True, help="Count what would go, and delete nothing.")
 @yes_option
 @json_option

@@ -1,5 +1,6 @@
 """Commands that show one run."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def state_at(queuety: Queuety, run: str, step: str, as_json: bool) -> None:
     if as_json:
         output.print_json(state)
     else:
-        click.echo(output.cell(state).plain)
+        click.echo(output.cell(codec.shown(state)).plain)
 
 
 @click.command()
@@ -86,11 +87,18 @@ def artifacts(queuety: Queuety, run: str, key: str | None, path: Path | None, as
         message = f"Workflow {run_id} has no artifact {key!r}. Leave KEY out to list them."
         raise Failure(message, Exit.NOT_FOUND)
     elif path:
-        path.write_bytes(_as_file(redact(found).content))
+        _save_privately(path, _as_file(redact(found).content))
     elif as_json:
         output.print_json(redact(found))
     else:
-        click.echo(output.cell(redact(found).content).plain)
+        click.echo(output.cell(codec.shown(redact(found).content)).plain)
+
+
+def _save_privately(path: Path, data: bytes) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        if path.is_file():  # it may have been there, and readable by all
+            path.chmod(0o600)
+        file.write(data)
 
 
 def _as_file(content: object) -> bytes:
@@ -143,13 +151,16 @@ def graph(queuety: Queuety, run: str | None, template: str | None) -> None:
 @click.command()
 @click.argument("run")
 @output_option
+@click.option(
+    "--plaintext", is_flag=True, help="Do not encrypt it, so that it can be replayed without the key."
+)
 @pass_queuety
-def export(queuety: Queuety, run: str, path: Path | None) -> None:
+def export(queuety: Queuety, run: str, path: Path | None, plaintext: bool) -> None:
     """Print a whole run as JSON that replay takes."""
-    document = queuety.export_workflow(find_run(queuety, run))
-    if Admin(queuety).redactor:
+    document = queuety.export_workflow(find_run(queuety, run), plaintext=plaintext)
+    if Admin(queuety).redactor and "encrypted" not in document:
         output.note("An export must be whole to be replayed, so it has the values that are hidden elsewhere.")
     if path is None or path == Path("-"):
         output.print_json(document)
     else:
-        path.write_bytes(_as_file(document))
+        _save_privately(path, _as_file(document))

@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from datetime import timedelta
 
 import click
 
@@ -12,9 +13,10 @@ from ..errors import DatabaseUnavailable
 from ..inspection.run_reader import RunReader
 from ..inspection.updates import Cursor
 from ..model import WorkflowState, WorkflowStatus
+from ..values import parsing
 from . import output, screens, status
 from .app import pass_queuety
-from .arguments import find_run
+from .arguments import Typed, find_run
 from .exits import Exit, Failure
 
 _POLL_SECONDS = 0.2
@@ -76,13 +78,13 @@ class _Watch:
 
 @click.command()
 @click.argument("run")
-@click.option("--timeout", type=click.IntRange(0, 10**9), metavar="SECONDS", help="Give up after this long.")
+@click.option("--timeout", type=Typed(parsing.length), metavar="TIME", help="Give up after this, as in 5min.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line, for scripts.")
 @pass_queuety
-def watch(queuety: Queuety, run: str, timeout: int | None, as_json: bool) -> None:
+def watch(queuety: Queuety, run: str, timeout: timedelta | None, as_json: bool) -> None:
     """Follow a run live, until it ends."""
     run_id = find_run(queuety, run)
-    give_up_at = time.monotonic() + (math.inf if timeout is None else timeout)
+    give_up_at = time.monotonic() + (math.inf if timeout is None else timeout.total_seconds())
     with closing(screens.choose(as_json)) as screen:
         watching, outage = _Watch(queuety, run_id, screen), False
         while True:
@@ -96,8 +98,11 @@ def watch(queuety: Queuety, run: str, timeout: int | None, as_json: bool) -> Non
                 over, outage = False, True
             if over:
                 break
-            if time.monotonic() >= give_up_at:
-                raise Failure(f"Gave up after {timeout} s. {status.sentence(watching.run)}", Exit.TIMED_OUT)
+            if timeout is not None and time.monotonic() >= give_up_at:
+                raise Failure(
+                    f"Gave up after {timeout.total_seconds():g} s. {status.sentence(watching.run)}",
+                    Exit.TIMED_OUT,
+                )
             Admin(queuety).inspector.wait(_POLL_SECONDS)
     if watching.run.status is not WorkflowStatus.COMPLETED:
         raise Failure(status.sentence(watching.run), Exit.RUN_UNSUCCESSFUL)

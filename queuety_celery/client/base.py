@@ -54,7 +54,7 @@ class Client:
         from ..store.db.django import joined
 
         with joined(connection) as db:
-            return self._engine.write(work, connection=db)
+            return self._engine.write(work, connection=db, repeatable=repeatable)
 
     def _change(
         self, id: int, operation: Callable[[Change], T], connection: Any = None, *, repeatable: bool = False

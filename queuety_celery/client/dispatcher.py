@@ -10,7 +10,7 @@ from ..definition import Debounce, Definition, IdempotencyKey
 from ..engine import launch, limits
 from ..errors import InvalidPayload
 from ..operations import dispatching
-from ..values import codec, headers, records
+from ..values import codec, headers, records, typed_payloads
 from ..values.state import Entries, entries_of, size_of
 from .base import Client
 
@@ -55,10 +55,15 @@ class Dispatcher:
         run_headers: str,
         key: IdempotencyKey | None = None,
     ) -> launch.Launch:
-        entries = self._entries(definition, payload, what)
+        given = entries_of(payload, what)
+        entries = self._validated(given, what)
+        if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
+            raise InvalidPayload(f"{_named(what)} takes {size:,} bytes, and max_state_bytes is {limit:,}.")
         new = launch.Launch(definition, entries, routes, run_headers, key.text if key else None)
         if type(payload) is not dict:
             new.replaceable = records.defaulted_keys(payload)
+        if entries is not given:
+            new.replaceable += [name for name in entries if name not in given]
         if key:
             new.payload_digest, new.takes_any_payload = codec.digest_as_given(payload or {}), key.any_payload
         return new
@@ -76,16 +81,21 @@ class Dispatcher:
         if given is not None:
             of_host.refuse_reserved(headers.check(given))
         every = {**of_host.of_receivers(), **tracing.headers(definition.plan.name), **(given or {})}
-        return headers.encode(every) if every else headers.NONE
+        if not every:
+            return headers.NONE
+        text = headers.encode(headers.fitting(every, tracing.HEADERS_TO_SPARE, keep=given or ()))
+        return self._client._engine.database.seal_headers(text)
 
-    def _entries(self, definition: Definition, payload: Payload, what: str) -> Entries:
-        entries, named = entries_of(payload, what), "The payload" if what == "payload" else what
-        if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
-            raise InvalidPayload(f"{named} takes {size:,} bytes, and max_state_bytes is {limit:,}.")
-        if self._state is not None:
-            try:  # as a handler will get it
-                records.from_state(self._state, {key: codec.decode(text) for key, text in entries.items()})
-            except records.Mismatch as problem:
-                message = f"{named} does not fit {self._state.__name__}: {problem}."
-                raise InvalidPayload(message) from problem.__cause__
-        return entries
+    def _validated(self, entries: Entries, what: str) -> Entries:
+        if self._state is None:
+            return entries
+        given = {key: codec.decode(str(text)) for key, text in entries.items()}
+        try:
+            return entries_of(typed_payloads.validated(self._state, given, what), what)
+        except records.Mismatch as problem:
+            message = f"{_named(what)} does not fit {self._state.__name__}: {problem}."
+            raise InvalidPayload(message) from problem.__cause__
+
+
+def _named(what: str) -> str:
+    return "The payload" if what == "payload" else what

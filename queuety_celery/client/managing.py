@@ -60,13 +60,16 @@ class Managing(Client):
         uid = secrets.token_hex(16)
         return self._change(id, lambda change: rewinding.fork(change, uid), connection, repeatable=True)
 
-    def export_workflow(self, id: int) -> dict[str, Any]:
-        """The whole run, as a document that ``json.dumps`` takes."""
-        return export.export(self._engine, as_run_id(id))
+    def export_workflow(self, id: int, *, plaintext: bool = False) -> dict[str, Any]:
+        """The whole run, as a document that ``json.dumps`` takes.
+
+        With ``queuety_encryption_keys`` it is encrypted, unless you ask for ``plaintext``.
+        """
+        return export.export(self._engine, as_run_id(id), plaintext=plaintext)
 
     def replay_workflow(self, data: Mapping[str, Any] | str | bytes, *, connection: Any = None) -> int:
         """Make a new run that goes on from an export, given as the document or as its JSON text."""
-        run = export.open_document(data)
+        run = export.open_document(data, self._engine.database)
         return self._write(lambda tx: replaying.replay(tx, run), connection, repeatable=False)
 
     def delete_workflow(self, id: int) -> None:

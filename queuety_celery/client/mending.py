@@ -7,7 +7,7 @@ from ..builder.base import Payload
 from ..engine import launch, limits
 from ..errors import InvalidPayload
 from ..operations import mending, upgrading
-from ..values import checks, records
+from ..values import checks
 from ..values.state import entries_of
 from .base import Client
 
@@ -19,8 +19,8 @@ class Mending(Client):
         """Merge ``values`` into the state of a run that is paused, failed, waiting or in a delay."""
         if isinstance(remove, str) or not isinstance(remove, Iterable):
             raise checks.wrong("remove", "a list of state keys", remove, InvalidPayload)
-        entries = entries_of(records.as_dict(values, only_set=True), "values")
-        keys, why = list(dict.fromkeys(remove)), _checked(reason)
+        entries = entries_of(values, "values")
+        keys, why = list(dict.fromkeys(remove)), checked_reason(reason)
         if both := entries.keys() & set(keys):
             raise InvalidPayload(f"The key {min(both)!r} is both set and removed. Leave it out of one.")
         self._change(id, lambda change: mending.update_state(change, entries, keys, why))
@@ -30,19 +30,19 @@ class Mending(Client):
 
         If the run failed in a signal's handler, this discards that signal instead.
         """
-        why = _checked(reason)
+        why = checked_reason(reason)
         self._change(id, lambda change: mending.skip_step(change, output, why))
 
     def upgrade_workflow(self, id: int, workflow: WorkflowBuilder, *, reason: str | None = None) -> None:
         """Move the run to another definition, at the step with the same name."""
         if not isinstance(workflow, WorkflowBuilder):
             raise checks.wrong("workflow", "a builder from queuety.workflow(name)", workflow)
-        definition, why = workflow._definition, _checked(reason)
+        definition, why = workflow._definition, checked_reason(reason)
         if definition.limits_runs:
             limits.refuse_nesting(definition, self._registry)
         routes = launch.routes_for(definition, self._registry)
         self._change(id, lambda change: upgrading.upgrade(change, definition, routes, why))
 
 
-def _checked(reason: str | None) -> str | None:
+def checked_reason(reason: str | None) -> str | None:
     return None if reason is None or reason == "" else checks.key("reason", reason, InvalidPayload)

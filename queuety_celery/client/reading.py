@@ -23,6 +23,7 @@ from ..model import (
     WorkflowUpdate,
 )
 from ..operations import history
+from ..store.db import hash_keys
 from ..store.queries import runs
 from ..values import checks
 from ..values.checks import Seconds
@@ -80,6 +81,8 @@ class Reading(Client):
         """The id of that workflow's run with this idempotency key."""
         found = as_run_key(name, key)
         row = self._engine.database.run(lambda db: runs.by_key(db, found.workflow, found.digest))
+        if row is None:
+            self._engine.database.run(lambda db: hash_keys.require_ours(hash_keys.oldest(db)))
         return None if row is None else int(row.id)
 
     def follow_workflow(self, id: int, after: str | None = None) -> Iterator[WorkflowUpdate]:

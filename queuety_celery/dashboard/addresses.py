@@ -5,23 +5,22 @@ from urllib.parse import urlencode, urlsplit
 
 from flask import Response, abort, request
 
-LARGEST_NUMBER = 2**63 - 1
+from ..values import parsing
+
+LARGEST_NUMBER = parsing.LARGEST_ID
 
 
 def number(name: str, form: Mapping[str, str] | None = None) -> int | None:
-    text = (request.args if form is None else form).get(name, "").strip().removeprefix("#")
+    text = (request.args if form is None else form).get(name, "").strip()
     if not text:
         return None
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= LARGEST_NUMBER):
+    if (found := parsing.whole_number(text)) is None or found > LARGEST_NUMBER:
         abort(400, f"{name} must be a whole number, such as 42, and it is {text!r:.80}.")
-    return int(text)
+    return found
 
 
 def choice(name: str, options: Collection[str]) -> str | None:
-    text = request.args.get(name)
-    if text and text not in options:
-        abort(400, f"{name} must be one of {', '.join(options)}, and it is {text!r:.80}.")
-    return text or None
+    return parsing.choice(text, options) if (text := request.args.get(name)) else None
 
 
 def keep_origin(response: Response) -> Response:
@@ -33,5 +32,5 @@ def keep_origin(response: Response) -> Response:
 
 def here(**changes: object) -> str:
     """This page with some arguments changed. None removes one."""
-    arguments = {**request.args.to_dict(), "done": None, **changes}
+    arguments = {**request.args.to_dict(), "done": None, "token": None, **changes}
     return "?" + urlencode({name: value for name, value in arguments.items() if value not in (None, "")})

@@ -1,8 +1,11 @@
 """The application: its options, its routes and its error pages."""
 
+import secrets
+import sys
 from collections.abc import Collection
 from contextvars import copy_context
 from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 from flask import Flask, Response, abort, g, redirect, render_template, request, url_for
@@ -16,7 +19,7 @@ from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, Setup
 from ..inspection import event_pages
 from ..values import checks
 from . import actions, addresses, bulk_page, formats, mending, notices, outages, run_list, run_page
-from .guard import Authenticate, Guard
+from .guard import TOKEN_IN_PROCESS, Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
 _REFRESH_SECONDS = 5
@@ -29,6 +32,18 @@ _PROBLEMS = {
 }
 
 
+class _Dashboard(Flask):
+    def __init__(self, token: str) -> None:
+        super().__init__(__package__)
+        self._token = token
+
+    def test_client(self, *arguments: Any, **options: Any) -> Any:
+        """Its requests come from this very process, so it has the token."""
+        client = super().test_client(*arguments, **options)
+        client.environ_base[TOKEN_IN_PROCESS] = self._token
+        return client
+
+
 def create_app(
     queuety: Queuety,
     *,
@@ -37,8 +52,11 @@ def create_app(
     allowed_hosts: Collection[str] = (),
     read_only: bool = False,
     flower_url: str | None = None,
+    token: str | None = None,
 ) -> Flask:
     """The dashboard. Without ``authenticate`` or ``credentials`` it answers this machine only.
+
+    It then asks for ``token``. Left out, one is made and printed to standard error.
 
     ``authenticate(environ)`` returns the name of the person who is logged in, or None to refuse them.
     ``credentials`` are a user and a password for HTTP basic authentication.
@@ -47,8 +65,11 @@ def create_app(
         raise checks.wrong("create_app's first argument", "your Queuety", type(queuety), SetupError)
     if callable(authenticate):
         authenticate = outages.watch_login(authenticate)
-    admin, guard = Admin(queuety), Guard(authenticate, credentials, allowed_hosts, read_only)
-    app = Flask(__package__)
+    secret = token or secrets.token_urlsafe(24)
+    admin, guard = Admin(queuety), Guard(authenticate, credentials, allowed_hosts, read_only, secret)
+    if not (authenticate or credentials or token):
+        print(f"The workflow dashboard has no login. Add ?token={secret} to its address.", file=sys.stderr)
+    app = _Dashboard(secret)
     app.config["MAX_CONTENT_LENGTH"] = 65536
     app.jinja_options = {"finalize": formats.visible, "undefined": StrictUndefined}
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True

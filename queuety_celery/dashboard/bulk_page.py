@@ -11,7 +11,7 @@ from .. import bulk
 from ..admin import Admin, acting_as
 from ..client import Queuety
 from ..errors import QueuetyError
-from ..inspection.filters import parse_moment
+from ..values import parsing
 from . import run_list
 
 OPERATIONS = {operation.name: operation for operation in bulk.OPERATIONS}
@@ -46,7 +46,7 @@ class Progress:
         self.report = bulk.Report(matched=sorted(set(map(int, words))))
         self.problem: str | None = None
         self._actor = actor
-        seen_at = parse_moment(request.form.get("seen_at", ""))
+        seen_at = parsing.moment(request.form.get("seen_at", ""))
         self._work = bulk.apply(queuety, self.operation, _wanted(), self.report, seen_at)
 
     def __iter__(self) -> Iterator[int]:

@@ -19,6 +19,9 @@ Authenticate = Callable[[dict[str, Any]], str | None]
 FORM_PAGES = {"run", "bulk_preview"}
 """The endpoints whose pages post a form, and so need the cookie."""
 
+TOKEN_IN_PROCESS = "queuety.token"
+"""A key of the WSGI environ, which no request from outside can set."""
+
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
@@ -59,7 +62,9 @@ class Guard:
         credentials: tuple[str, str] | None,
         allowed_hosts: Collection[str],
         read_only: bool,
+        token: str,
     ) -> None:
+        """``token`` is asked for if there is no login."""
         if authenticate is not None and credentials is not None:
             raise SetupError("Give the dashboard either authenticate or credentials, not both.")
         if authenticate is not None and not callable(authenticate):
@@ -73,6 +78,9 @@ class Guard:
         self._credentials = credentials
         self._hosts = {*_LOOPBACK_NAMES, *map(_host_name, allowed_hosts)}
         self._read_only = read_only
+        self._token = token
+        # Dashboards on other ports of this machine share the browser's cookies.
+        self._token_cookie = f"queuety_token_{codec.hash_of(token)[:8]}"
 
     def admit(self) -> None:
         if request.endpoint == "static":
@@ -103,10 +111,22 @@ class Guard:
                 challenge = WWWAuthenticate("basic", {"realm": "Queuety dashboard", "charset": "UTF-8"})
                 raise Unauthorized("Enter the dashboard's user and password.", www_authenticate=challenge)
             return user
-        # A proxy on this machine makes everybody look local.
         if not is_loopback(request.remote_addr) or any(name in request.headers for name in _PROXY_HEADERS):
             abort(403, "This dashboard has no login set up, so it answers only its own machine.")
+        # A proxy on this machine can make everybody look local.
+        if not any(_same(self._token, one) for one in self._tokens_given()):
+            raise Unauthorized(
+                "Open the address with the token that the dashboard printed when it started, or enter that "
+                "token as the password.",
+                www_authenticate=WWWAuthenticate("basic", {"realm": "Queuety dashboard token"}),
+            )
         return None
+
+    def _tokens_given(self) -> list[str | None]:
+        given = request.authorization
+        by_header = [given.password, given.token] if given else []
+        by_cookie = request.cookies.get(self._token_cookie)
+        return [request.args.get("token"), by_cookie, request.environ.get(TOKEN_IN_PROCESS), *by_header]
 
     def protect(self, response: Response) -> Response:
         response.headers.update(_HEADERS)
@@ -114,6 +134,9 @@ class Guard:
             response.headers["Content-Security-Policy"] += "; script-src 'self'"
         if request.endpoint != "static":
             response.headers["Cache-Control"] = "no-store"
+        if "user" in g and _same(self._token, request.args.get("token")):
+            path = f"{request.script_root}/"
+            response.set_cookie(self._token_cookie, self._token, path=path, httponly=True, samesite="Lax")
         is_form = request.endpoint in FORM_PAGES and "csrf_token" in g
         if is_form and request.cookies.get(_COOKIE) != g.csrf_token:
             path = f"{request.script_root}/"

@@ -1,6 +1,5 @@
 """The forms that mend a run: which ones it gets, and what they do."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from ..client import Queuety
 from ..errors import DefinitionError, InvalidPayload
 from ..inspection.run_reader import RunReader
 from ..model import WorkflowStatus
-from ..values import codec
+from ..values import parsing
 
 
 def offered(admin: Admin, run: RunReader) -> list[str]:
@@ -31,12 +30,14 @@ def update_state(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None
     values, remove = _object(form, "values"), [key for key in form.get("remove", "").splitlines() if key]
     if not (values or remove):
         raise InvalidPayload("Give values to set, or keys to remove.")
-    queuety.update_state(run_id, values, remove=remove, reason=_reason(form))
+    Admin(queuety).correct_state(run_id, values, remove, _reason(form))
 
 
 def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
     queuety.skip_step(
-        run_id, _object(form, "output") if form.get("output", "").strip() else None, reason=_reason(form)
+        run_id,
+        Admin(queuety).fitted(run_id, _object(form, "output")) if form.get("output", "").strip() else None,
+        reason=_reason(form),
     )
 
 
@@ -66,10 +67,7 @@ def _reason(form: Mapping[str, str]) -> str:
 
 
 def _object(form: Mapping[str, str], field: str) -> dict[str, Any]:
-    try:
-        value = json.loads(form.get(field, "").strip() or "{}", object_pairs_hook=codec.without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise InvalidPayload(f"The {field} must be valid JSON: {error}.") from None
+    value = parsing.value(form.get(field, "").strip() or "{}", f"What you gave as the {field}")
     if not isinstance(value, dict):
         raise InvalidPayload(f'The {field} must be a JSON object, such as {{"amount": 5}}.')
     return value

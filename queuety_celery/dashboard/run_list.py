@@ -11,8 +11,8 @@ from ..admin import Admin
 from ..bulk import OPERATIONS, Filter
 from ..client import Queuety
 from ..inspection.counts import GROUPS, Count
-from ..inspection.filters import parse_moment, parse_where
 from ..model import COMPENSATION_STATES, LIVE, WaitType, WorkflowStatus
+from ..values import parsing
 from . import addresses
 
 PAGE = 50
@@ -37,10 +37,10 @@ def filter_of_request() -> Filter:
         key=request.args.get("key") or None,
         key_prefix=request.args.get("key_prefix") or None,
         error=typed("error"),
-        where=parse_where([line for line in request.args.get("where", "").splitlines() if line.strip()])
+        where=parsing.where([line for line in request.args.get("where", "").splitlines() if line.strip()])
         or None,
-        created_after=parse_moment(after) if after else None,
-        created_before=parse_moment(before) if before else None,
+        created_after=parsing.moment(after) if after else None,
+        created_before=parsing.moment(before) if before else None,
         parent_id=addresses.number("parent"),
     )
 

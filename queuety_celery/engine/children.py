@@ -5,7 +5,8 @@ and each has a link from its parent. They are created in the step's own transact
 all of them or none.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from uuid import UUID, uuid5
 
 import msgspec
@@ -29,7 +30,11 @@ _ERRORS_SHOWN = 10
 
 
 def start_independent(
-    parent: Change, definition: Definition, payload: Entries, item_index: int | None
+    parent: Change,
+    definition: Definition,
+    payload: Entries,
+    item_index: int | None,
+    ancestors: Sequence[int] = (),
 ) -> Change:
     """Start a run that has no link. The payload may refer to the parent's long values."""
     run = parent.run
@@ -43,13 +48,26 @@ def start_independent(
     new.long_texts |= parent.fetch_all(long_digests(payload))
     _, child = new.create(parent.tx, parent.clock)
     assert child is not None
+    child.run.family.item_index, child.run.family.ancestors = item_index, list(ancestors)
+    if parent.definition.plan.search_paths or run.family.found_by:
+        child.run.family.found_by = _found_by(parent, child)
     if new.long_texts:
         child.unsent_rows().send()  # now, or a packed copy for each child would be in memory at once
-    child.run.family.item_index = item_index
     run.usage.started_workflows += 1
     run.visit.has_started = True
     child.proceed_soon()
     return child
+
+
+def _found_by(parent: Change, child: Change) -> list[tuple[list[str], str]]:
+    """A run has copies of the values of those above it, so a search for those must find it too."""
+    found = {tuple(path): value for path, value in parent.run.family.found_by}
+    for path in [*found, *map(tuple, parent.definition.plan.search_paths or ())]:
+        for state in (parent.state, child.state):
+            with suppress(LookupError):
+                if isinstance(value := state.at(path), str | int | UUID):
+                    found[path] = codec.encode(value)
+    return [(list(path), value) for path, value in found.items()]
 
 
 def start(
@@ -62,8 +80,8 @@ def start(
     window: int = 1,
 ) -> Change:
     """Start a leg or a child, which stops, is retried and is undone with its parent."""
-    run, child = parent.run, start_independent(parent, definition, payload, None)
-    child.run.family.ancestors = [*run.family.ancestors, run.id]
+    run = parent.run
+    child = start_independent(parent, definition, payload, None, [*run.family.ancestors, run.id])
     child.run.slots.held_above = limits.held_by(run)
     undo_window = min(window, _MOST_UNDONE_AT_ONCE)
     link = Link(run.id, run.visit.number, child.run.id, LinkStatus.OPEN, position, undo_window, is_part)

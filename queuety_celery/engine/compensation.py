@@ -88,7 +88,12 @@ def finish(change: Change) -> None:
     for error in below:
         if error.startswith(IN_DOUBT):
             change.log_error(
-                None, "Workflow %s (%s): %s", run.id, change.definition.plan.name, error, report=False
+                None,
+                "Workflow %s (%s): %s",
+                run.id,
+                change.definition.plan.name,
+                change.privacy().for_log(error),
+                report=False,
             )
     run.compensation = "failed" if run.undo.error else "completed" if _has_completed(change) else None
     if run.family.ancestors:

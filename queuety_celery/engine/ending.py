@@ -27,7 +27,15 @@ def fail(change: Change, failure: Failure, where: str) -> None:
     run.failure = msgspec.structs.replace(failure, step=step_name)
     _end(change, WorkflowStatus.FAILED, error)
     message = "Workflow %s (%s) failed at step %r. %s"
-    change.log_error(step_name, message, run.id, plan.name, step_name, error, report=not failure.is_passed_on)
+    change.log_error(
+        step_name,
+        message,
+        run.id,
+        plan.name,
+        step_name,
+        change.privacy().for_log(error),
+        report=not failure.is_passed_on,
+    )
     undoes = plan.compensate_on_failure and failure.undo
     if handler := plan.on_failure or (None if run.family.is_leg else change.context.settings.failure_handler):
         owed.hook(change, "on_failure", handler, at_once=not undoes)

@@ -15,7 +15,7 @@ from .transaction import Change
 
 def fail_step(change: Change, failure: Failure, where: str = "") -> None:
     """Take the step's error route, if it has one for this failure, or else fail the run."""
-    run, visit = change.run, change.run.visit
+    run, visit, failure = change.run, change.run.visit, change.privacy().failure(failure)
     if visit.phase in (Phase.READY, Phase.ACTIVE):
         visit.phase = Phase.FAILED
     if not run.live or visit.exit:
@@ -32,7 +32,7 @@ def fail_step(change: Change, failure: Failure, where: str = "") -> None:
 def fail_run(change: Change, failure: Failure, where: str = "") -> None:
     """For a failure that is not the step's. A run that has already ended keeps its status and its error."""
     if change.run.live:
-        ending.fail(change, failure, where)
+        ending.fail(change, change.privacy().failure(failure), where)
 
 
 def leave(change: Change, way_out: Exit) -> None:

@@ -21,7 +21,7 @@ from ..store.queries import blobs, branches, definitions, events, jobs, runs, se
 from ..store.queries.snapshots import Snapshot
 from ..store.tables.job import Job, JobStatus
 from ..store.tables.run import Run
-from ..values import headers
+from ..values import codec, headers
 from ..values.clock import Clock, micros
 from ..values.state import Entries, Entry, long_digests, pack_entry
 from . import actors
@@ -269,7 +269,10 @@ class Change(View):
         about = log_context.about(self.run.id, step_name, attempt)
         if report:
             tags = {**about[log_context.ATTRIBUTE], "workflow_name": self.definition.plan.name}
-            what, run_headers = error or message % arguments, headers.decode(self.run.headers)
+            what, run_headers = (
+                error or message % arguments,
+                headers.decode(self.context.database.open_headers(self.run.headers)),
+            )
             self.tx.after_commit.append(partial(tracing.report, what, tags, run_headers))
         extra = {**about, tracing.REPORTED: True}
         self.tx.after_commit.append(partial(log.error, message, *arguments, extra=extra))
@@ -277,8 +280,8 @@ class Change(View):
     def write_run(self, packet: Packet) -> None:
         run, columns, details = self.run, runs.small_columns(self.run), runs.dump_details(self.run)
         values = {name: value for name, value in columns.items() if value != self._saved_columns[name]}
-        if self.definition.plan.search_paths:
-            self._find_search_terms(self.definition.plan.search_paths)
+        if self.definition.plan.search_paths or run.family.found_by:
+            self._find_search_terms(self.definition.plan.search_paths or ())
         if run.entries is not self._saved_entries:
             values["state"] = run.entries = self._saved_entries = self.pack(run.entries)
         if "step" in values:
@@ -296,6 +299,11 @@ class Change(View):
                 self._search_terms[place] = None
                 with suppress(LookupError):
                     self._search_terms[place] = search.term(path, self.state.at(path))
+        family = self.run.family
+        if self.lacks_search_rows and not family.ancestors:  # a leg or a child is erased with its root
+            for place, (path, value) in enumerate(family.found_by, len(paths)):
+                if path not in map(list, paths):
+                    self._search_terms[place] = search.term(path, codec.decode(value))
 
     def write_rows(self, packet: Packet) -> None:
         run_id, finished, new_jobs = self.run.id, self._finished, self.new_jobs

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from ..definition import Definition
 from ..errors import DefinitionError
 from ..handlers.registry import Registry
+from ..privacy import Privacy
 from ..settings import Settings
 from ..steps.base import Branch, Step
 from ..steps.fan_out import FanOutStep
@@ -142,6 +143,11 @@ class View:
     @property
     def replaceable(self) -> list[str]:
         return self.run.replaceable
+
+    def privacy(self) -> Privacy:
+        """For the engine's own errors. They spell values with ``repr``, which hides a secret."""
+        settings = self.context.settings
+        return Privacy(settings, [self.values(self.run.entries)] if settings.redactor else ())
 
     def other(self, run_id: int) -> "View | None":
         """Another run as it is stored, without its lock. None if it is gone."""

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
@@ -11,12 +11,21 @@ from ..values import records
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """From Python 3.14, ``signature`` evaluates annotations, also those that only a type checker can."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    return inspect.signature(function).parameters
+
+
 @lru_cache(maxsize=4096)
 def classes(target: Callable[..., Any], method: str) -> tuple[Any, Any]:
     """For the state, and for the item or the data. None where a plain value is wanted."""
     function: Any = getattr(target, method, None) if inspect.isclass(target) else target
     try:
-        declared = inspect.signature(function).parameters.values()
+        declared = parameters_of(function).values()
         parameters = [one for one in declared if one.kind in _POSITIONAL]
     except (TypeError, ValueError):
         return None, None

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import PermanentError
 from . import context, coroutines, middleware, timeouts
+from .annotations import parameters_of
 from .context import RunningStep
 from .middleware import Middleware
 from .registry import Handler
@@ -67,7 +68,7 @@ def _awaited(handler: Handler, value: Any, step: RunningStep) -> Any:
 
 
 def _stream_class(handler: Handler, instance: Any, state: Mapping[str, Any], step: RunningStep) -> Any:
-    resumes = len(inspect.signature(instance.stream).parameters) > 1
+    resumes = len(parameters_of(instance.stream)) > 1
     output = _stream(
         handler, instance.stream(state, step.chunks) if resumes else instance.stream(state), step
     )

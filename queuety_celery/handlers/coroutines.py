@@ -5,12 +5,15 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, cast
 
 from ..errors import QueuetyError
 from . import child_processes, context, timeouts
 from .context import RunningStep
+
+_MOST_THREADS = 100_000
 
 
 def run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeout: float | None) -> Any:
@@ -24,12 +27,18 @@ def run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeou
     gevent: Any = sys.modules["gevent"]
     hub = gevent.get_hub()
     timeouts.stop_greenlet_timer()
-    value, error = hub.threadpool.apply(
+    value, error = _threads_beside(hub).apply(
         _caught, (copy_context().run, _run, work, cast(RunningStep, _OnHub(step, gevent, hub)), timeout)
     )
     if error is not None:
         raise error
     return value
+
+
+@cache
+def _threads_beside(hub: Any) -> Any:
+    """Not the hub's own ten threads, which every name lookup needs. The worker's concurrency bounds these."""
+    return import_module("gevent.threadpool").ThreadPool(_MOST_THREADS, hub, idle_task_timeout=60)
 
 
 def _run(work: Callable[[RunningStep], Awaitable[Any]], step: RunningStep, timeout: float | None) -> Any:

@@ -1,18 +1,16 @@
 """Users' filters for a list of runs, checked."""
 
-import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import Any, get_args
-
-from dateutil.parser import isoparse
+from uuid import UUID
 
 from ..errors import DefinitionError, QueuetyError
 from ..model import COMPENSATION_STATES, WaitType, WorkflowStatus
 from ..store.queries import search
 from ..values import checks, clock
 
-SearchValue = str | int
+SearchValue = str | int | UUID
 Where = Mapping[Any, SearchValue | Sequence[SearchValue]]
 """Its keys are paths."""
 
@@ -60,7 +58,7 @@ def _terms(path: object, given: object) -> list[bytes]:
         raise QueuetyError(str(error)) from None
     terms = [search.term(keys, value) for value in values[: _MOST_VALUES + 1]]
     if None in terms or len(terms) > _MOST_VALUES:
-        expected = f"text, an integer, or a list of up to {_MOST_VALUES} of those"
+        expected = f"text, an integer, a UUID, or a list of up to {_MOST_VALUES} of those"
         raise checks.wrong(f"where[{path!r}]", expected, given, QueuetyError)
     return [term for term in terms if term]
 
@@ -71,29 +69,3 @@ def _moment(option: str, given: object) -> int | None:
     if not isinstance(given, datetime) or given.utcoffset() is None:
         raise checks.wrong(option, "a datetime with a time zone", given, QueuetyError)
     return clock.from_datetime(given)
-
-
-def parse_where(pairs: Sequence[str]) -> dict[tuple[str, ...], list[SearchValue]]:
-    """As people type them: ``customer=7`` or ``address.city=Oslo``.
-
-    Typed digits stand for the integer and for the text, and a path that comes twice takes either value.
-    """
-    where: dict[tuple[str, ...], list[SearchValue]] = {}
-    for pair in pairs:
-        path, equals, text = (part.strip() for part in pair.partition("="))
-        if not (path and equals and text):
-            expected = "like customer=7 or address.city=Oslo"
-            raise checks.wrong("A field to search by", expected, pair, QueuetyError)
-        keys = tuple(key.replace("\\.", ".") for key in re.split(r"(?<!\\)\.", path))
-        number = [int(text)] if re.fullmatch(r"0|-?[1-9][0-9]{0,99}", text) else []
-        where.setdefault(keys, []).extend([text, *number])
-    return where
-
-
-def parse_moment(text: str) -> datetime:
-    """As people type it: a date, or a date and a time, in UTC unless it has an offset."""
-    try:
-        moment = isoparse(text.strip())
-    except (ValueError, OverflowError):
-        raise checks.wrong("A moment", "like 2030-01-31 or 2030-01-31T14:00", text, QueuetyError) from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)

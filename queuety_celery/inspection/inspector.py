@@ -6,17 +6,20 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from ..definition import Definition
 from ..engine import unreadable
 from ..engine.core import Engine
-from ..errors import WorkflowNotFound
+from ..errors import QueuetyError, WorkflowNotFound
 from ..model import Explanation, WorkflowSummary
 from ..store.db.database import read_clock
-from ..store.queries import runs
+from ..store.queries import definitions, runs
 from ..values.clock import to_datetime
 from ..values.formats import Damaged, MissingKey, Unreadable
 from . import counts, filters, health, reading
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
+
+_MOST_DEFINITIONS = 1000
 
 
 class Inspector:
@@ -53,7 +56,21 @@ class Inspector:
 
     def runs(self, limit: int, before: int | None = None, **wanted: Any) -> list[WorkflowSummary]:
         """Newest first. It takes the arguments of ``filters.checked``."""
+        if wanted.get("key_prefix") and self._engine.database.keys:
+            raise QueuetyError(
+                "Idempotency keys are encrypted, so they cannot be searched by their start. Give the whole "
+                "key, or use a field of search_by."
+            )
         return reading.summaries(self._engine, filters.checked(**wanted), limit, before)
+
+    def search_paths(self) -> set[tuple[str, ...]] | None:
+        """Those that any stored workflow has in ``search_by``. None if they are too many, or unreadable."""
+        try:
+            texts = self._engine.database.run(partial(definitions.texts, most=_MOST_DEFINITIONS))
+        except (MissingKey, Damaged):
+            return None
+        paths = (Definition.from_text(text).plan.search_paths or () for text in texts)
+        return {tuple(path) for some in paths for path in some} if len(texts) < _MOST_DEFINITIONS else None
 
     def counts(self, **scope: Any) -> dict[str, counts.Count]:
         return self._engine.database.run(lambda db: counts.by_status(db, **scope))

@@ -10,6 +10,7 @@ from ..engine.view import View
 from ..store.queries import blobs
 from ..values import codec
 from ..values.redaction import HIDDEN, Redactor
+from ..values.secrets import hidden_in
 from ..values.state import Entries, State, long_digests
 from .wording import shorten
 
@@ -28,14 +29,14 @@ class Preview:
 
 
 def readable(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= _ONE_LINE else json.dumps(value, ensure_ascii=False, default=str, indent=2)
+    text = json.dumps(plain := codec.shown(value), ensure_ascii=False)
+    return text if len(text) <= _ONE_LINE else json.dumps(plain, ensure_ascii=False, indent=2)
 
 
 def brief(encoded: str) -> str:
     """For text that is already in memory, and may be long."""
     if len(encoded) > WHOLE_BYTES:
-        return shorten(encoded, _PREVIEW_CHARACTERS)
+        return shorten(hidden_in(encoded), _PREVIEW_CHARACTERS)
     return readable(codec.decode(encoded))
 
 
@@ -69,7 +70,7 @@ def shown(entries: Entries, begun: Mapping[str, bytes], redactor: Redactor) -> l
         if len(data) == size or 0 < len(data) < WHOLE_BYTES:
             found.append(Preview(key, brief(codec.from_bytes(data))))
         else:
-            beginning = data.decode(errors="replace")[:_PREVIEW_CHARACTERS]
+            beginning = hidden_in(data.decode(errors="replace"))[:_PREVIEW_CHARACTERS]
             found.append(Preview(key, f"{beginning}…", digest, size))
     return found
 

@@ -9,6 +9,7 @@ from ..engine.core import Engine
 from ..engine.transaction import Transaction
 from ..errors import DatabaseBusy
 from ..operations.held_signals import FIRST_LOOK, RunKey, deliver
+from ..privacy import Privacy
 from ..store.db.columns import Row
 from ..store.queries import held_signals, runs
 from ..values.clock import SECOND
@@ -31,11 +32,12 @@ def _sweep_one(row: Row, now: int, tx: Transaction) -> None:
         return
     tx.waits_for_runs = False
     key = RunKey(row.workflow, row.key_digest)
+    name = Privacy(tx.context.settings).name_for_log(row.name)
     run = runs.by_key(tx.db, key.workflow, key.digest)
     try:
         change = run and tx.try_lock(run.id)
     except (Damaged, Unreadable) as error:
-        report_error(f"deliver the held signal {row.name!r}", run.id, error)
+        report_error(f"deliver the held signal {name}", run.id, error)
         held_signals.check_again(tx.db, row.id, now + 60 * SECOND)
         return
     if change:
@@ -43,8 +45,8 @@ def _sweep_one(row: Row, now: int, tx: Transaction) -> None:
             advance.proceed(change)
     elif now >= row.expires_at:
         held_signals.delete(tx.db, row.id)
-        message = "The signal %r was dropped: no run of %r with its key was dispatched while it was held."
-        tx.after_commit.append(partial(log.warning, message, row.name, row.workflow))
+        message = "The signal %s was dropped: no run of %r with its key was dispatched while it was held."
+        tx.after_commit.append(partial(log.warning, message, name, row.workflow))
     else:
         pause = max((now - row.held_at) // 2, FIRST_LOOK)
         held_signals.check_again(tx.db, row.id, min(now + pause, row.expires_at))

@@ -57,7 +57,7 @@ def dispatch_all(tx: Transaction, launches: Sequence[Launch]) -> list[int]:
     firsts: dict[bytes, Launch] = {}
     for digest, new in zip(digests, launches, strict=True):
         firsts.setdefault(digest, new)
-    ids, order, clock = {}, list(firsts), read_clock(tx.db)
+    ids, order, clock = {}, list(firsts), keys.clock_for(tx, launches)
     for start in range(0, len(order), _RUNS_AT_ONCE):
         some = order[start : start + _RUNS_AT_ONCE]
         rows = [firsts[one].row(clock) for one in some]

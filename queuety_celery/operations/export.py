@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from typing import Any, cast
@@ -13,10 +14,12 @@ from ..engine.transaction import Change
 from ..engine.visits import wait
 from ..errors import InvalidPayload, describe
 from ..model import WorkflowStatus
+from ..store.db import encryption
+from ..store.db.database import Database
 from ..store.queries import links, run_rows, runs
 from ..store.queries.links import Link, LinkStatus
 from ..store.tables.migrations import earlier_formats
-from ..values.formats import FORMAT
+from ..values.formats import FORMAT, Damaged, MissingKey
 
 _FORMAT_NAME = "queuety_celery.export"
 COLUMNS = (
@@ -33,9 +36,24 @@ def _checksum(run: Any) -> str:
     return sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()
 
 
-def export(engine: Engine, run_id: int) -> dict[str, Any]:
+def export(engine: Engine, run_id: int, *, plaintext: bool) -> dict[str, Any]:
     run = engine.write(lambda tx: _dump(tx.lock(run_id)))
-    return {"format": _FORMAT_NAME, "version": FORMAT, "checksum": _checksum(run), "run": run}
+    content = {"checksum": _checksum(run), "run": run}
+    if (keys := engine.database.keys) and not plaintext:
+        content = {"encrypted": b64encode(keys.encrypt(json.dumps(content).encode())).decode()}
+    return {"format": _FORMAT_NAME, "version": FORMAT, **content}
+
+
+def _decrypted(token: Any, database: Database) -> Any:
+    try:
+        with database.using_keys():
+            return json.loads(encryption.decrypt(b64decode(token)))
+    except MissingKey as error:
+        raise InvalidPayload(
+            f"The export is encrypted. {error} Or export it again with plaintext=True."
+        ) from None
+    except (Damaged, TypeError, ValueError):
+        raise damaged("what is encrypted in it is truncated or edited") from None
 
 
 def _dump(change: Change) -> dict[str, Any]:
@@ -47,7 +65,7 @@ def _dump(change: Change) -> dict[str, Any]:
         "workflow_id": run.id,
         **{column: getattr(row, column) for column in COLUMNS},
         "error": run.shown_error,
-        "headers": run.headers,
+        "headers": change.context.database.open_headers(run.headers),
         "payload_digest": runs.payload_digests(db, [run.id])[run.id],
         "state": dict(run.entries),
         "details": runs.dump_details(run),
@@ -75,7 +93,7 @@ def uids(db: Connection, run_ids: list[int]) -> dict[str, str | None]:
     return {str(run_id): found[run_id].uid if run_id in found else None for run_id in run_ids}
 
 
-def open_document(data: object) -> Mapping[str, Any]:
+def open_document(data: object, database: Database) -> Mapping[str, Any]:
     """The run inside an export, in today's format. It refuses one that is not whole, not ours or too new."""
     if isinstance(data, str | bytes):
         try:
@@ -89,9 +107,10 @@ def open_document(data: object) -> Mapping[str, Any]:
             f"The export has version {data.get('version')!r:.20}, and this release reads up to version "
             f"{FORMAT}. Replay it with the release that made it, or a newer one."
         )
-    run: Any = data.get("run")
+    content = _decrypted(data["encrypted"], database) if "encrypted" in data else data
+    run: Any = content.get("run") if isinstance(content, Mapping) else None
     try:
-        intact = data.get("checksum") == _checksum(run)
+        intact = run is not None and content.get("checksum") == _checksum(run)
     except (TypeError, ValueError):  # json.dumps, for what is not JSON
         intact = False
     if not intact:

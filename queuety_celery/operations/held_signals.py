@@ -14,6 +14,7 @@ from ..engine import advance
 from ..engine.core import Engine
 from ..engine.transaction import Change, Transaction
 from ..errors import DatabaseUnavailable, InvalidTransition, WorkflowNotFound
+from ..store.db import hash_keys
 from ..store.db.columns import Row
 from ..store.db.database import read_clock
 from ..store.queries import held_signals, purged_keys, runs
@@ -50,6 +51,7 @@ def send(tx: Transaction, key: RunKey, new: NewSignal, hold_for: float | None) -
     if run := find(tx.db) or (tx.outside and tx.outside(find)):
         return _send_to(tx, run, key, new)
     if hold_for is None:
+        hash_keys.require_ours(hash_keys.oldest(tx.db))
         raise WorkflowNotFound(
             f"No run of {key.workflow!r} has this idempotency key. "
             "If the signal can come before the dispatch, pass hold_for=."
@@ -97,6 +99,6 @@ def deliver(change: Change, key: RunKey, dispatched_at: int) -> bool:
             new = NewSignal(row.name, row.data, None, row.signal_id, row.token)
             delivered |= signalling.store(change, new)
         else:
-            message = "Workflow %s ended before it could be given the held signal %r."
-            change.log_error(None, message, run.id, row.name)
+            message = "Workflow %s ended before it could be given the held signal %s."
+            change.log_error(None, message, run.id, change.privacy().name_for_log(row.name))
     return delivered

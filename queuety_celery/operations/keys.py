@@ -6,8 +6,10 @@ from functools import partial
 from ..engine.launch import Launch
 from ..engine.transaction import Change, Transaction
 from ..errors import IdempotencyConflict
+from ..store.db.database import read_clock
 from ..store.queries import held_signals as held_signal_rows
 from ..store.queries import runs
+from ..values.clock import Clock
 from . import held_signals
 
 
@@ -25,6 +27,16 @@ def create_run(tx: Transaction, new: Launch) -> tuple[int, Change | None]:
     if any_held:
         held_signals.deliver(change, key, clock.reading)
     return run_id, change
+
+
+def clock_for(tx: Transaction, launches: Sequence[Launch]) -> Clock:
+    """The time for many dispatches. If any has a key, that query also checks that keys can be compared."""
+    for new in launches:
+        if new.idempotency_key:
+            return held_signal_rows.clock_and_any(
+                tx.db, new.definition.plan.name, new.key_digest, lock=False
+            )[0]
+    return read_clock(tx.db)
 
 
 def first_run(tx: Transaction, new: Launch) -> int | None:

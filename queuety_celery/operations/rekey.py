@@ -9,6 +9,7 @@ from sqlalchemy import Table
 
 from ..errors import DatabaseBusy, SetupError
 from ..store.db.database import Database
+from ..store.db.encryption import Keys
 from ..store.queries import rekeying
 
 _MOST_PASSES = 10
@@ -29,7 +30,7 @@ def rekey(database: Database) -> Iterator[Progress]:
         time.sleep(number * _PAUSE_SECONDS)
         stale = []
         for table in rekeying.TABLES:
-            for rewritten, found in _one_pass(database, table, database.keys.prefixes[0]):
+            for rewritten, found in _one_pass(database, table, database.keys):
                 stale += [table.name] * bool(found)
                 yield Progress(table.name, rewritten)
         if not stale:
@@ -40,10 +41,10 @@ def rekey(database: Database) -> Iterator[Progress]:
     )
 
 
-def _one_pass(database: Database, table: Table, prefix: bytes) -> Iterator[tuple[int, int]]:
+def _one_pass(database: Database, table: Table, ours: Keys) -> Iterator[tuple[int, int]]:
     after = None
     while True:
-        after, groups = database.run(partial(rekeying.page, table=table, after=after, prefix=prefix))
+        after, groups = database.run(partial(rekeying.page, table=table, after=after, keys=ours))
         if after is None:
             return
         counts = [database.transact(partial(rekeying.rewrite, table=table, keys=keys)) for keys in groups]

@@ -134,6 +134,7 @@ def fork(source: Change, uid: str) -> int:
         return run_id
     run = change.run
     run.step, run.usage, run.replaceable = old.step, deepcopy(old.usage), list(old.replaceable)
+    run.family.found_by = old.family.found_by
     run.visit.due_at, run.visit.is_paid = old.visit.due_at, old.visit.is_paid
     for key, group in old.groups.items():
         run.groups[key] = {**group, **change.pack({"ids": source.state.text(group["ids"])})}

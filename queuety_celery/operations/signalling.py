@@ -13,7 +13,7 @@ from ..steps.outcomes import Signal
 from ..steps.signals import match_key_of
 from ..store.queries import runs, signals
 from ..store.tables.run import Answer
-from ..values import checks, codec, records
+from ..values import checks, codec
 from ..values.state import NEXT_STEP, misplaced_jump
 from . import gates
 
@@ -47,7 +47,7 @@ class NewSignal:
 
 
 def _encode_data(data: Any) -> str | None:
-    if isinstance(fields := records.as_dict(data), Mapping) and NEXT_STEP in fields:
+    if isinstance(data := codec.as_stored(data, "signal"), Mapping) and NEXT_STEP in data:
         raise misplaced_jump("signal")
     return None if data is None else codec.encode(data, "signal")
 

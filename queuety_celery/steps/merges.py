@@ -4,10 +4,10 @@ Such a merge never picks one of two values, unless its step says ``overwrite=Tru
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ..failure import Failure, FailureKind
 from ..values import codec
+from ..values.equality import is_same
 from ..values.state import Entries
 from .base import RunView
 
@@ -16,16 +16,7 @@ _NONE = "null"
 
 def _differ(one: str, other: str) -> bool:
     """Equal values can be spelled differently, as two dicts with their keys in another order are."""
-    return one != other and not _is_same(codec.decode(one), codec.decode(other))
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    """As ``==``, except that True is not 1."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_is_same, one, other))
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+    return one != other and not is_same(codec.decode(one), codec.decode(other))
 
 
 def clash_between(step: str, sources: Mapping[str, Mapping[str, str]], remedy: str) -> Failure | None:

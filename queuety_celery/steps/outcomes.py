@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..errors import InvalidPayload
 from ..failure import Failure
+from ..values import records
 from ..values.state import NEXT_STEP, Entries, State, output_entries
 
 
@@ -24,7 +25,7 @@ class Advance(Struct, frozen=True, omit_defaults=True):
     replaces_aggregate: bool = False
     """A reducer has put a value of its own under its fan-out's ``result_key``."""
     replaceable: Sequence[str] = ()
-    """The keys of the output that a wait wrote."""
+    """The keys of the output that a wait wrote, or that hold a typed default."""
 
     @classmethod
     def returning(cls, value: Any, state: State) -> "Advance":
@@ -32,7 +33,8 @@ class Advance(Struct, frozen=True, omit_defaults=True):
         goto = value.get(NEXT_STEP) if isinstance(value, Mapping) else None
         if not isinstance(goto, str | None):
             raise InvalidPayload(f"_next_step must be a step's name, NEXT, END or CANCEL, got {goto!r:.80}.")
-        return cls(output, None if goto is None else str.__str__(goto))
+        defaults = () if value is None or type(value) is dict else records.defaulted_keys(value)
+        return cls(output, None if goto is None else str.__str__(goto), replaceable=defaults)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import DefinitionError
 from ..failure import Failure, FailureKind
 from ..values import checks, codec
+from ..values.equality import is_same
 from ..values.state import entries_of
 from .base import RunView, Step
 from .outcomes import Advance, AwaitSignals, Signal
@@ -22,7 +23,7 @@ _MATCHES_NOTHING = -1
 def _contains(whole: Any, part: Any) -> bool:
     if isinstance(part, dict):
         return isinstance(whole, dict) and all(k in whole and _contains(whole[k], v) for k, v in part.items())
-    return bool(whole == part) and isinstance(whole, bool) == isinstance(part, bool)
+    return is_same(whole, part)
 
 
 def _canonical(value: Any) -> Any:
@@ -121,7 +122,7 @@ class WaitForSignal(Waiting):
         if not expected:
             return True
         data, key = codec.decode(signal.data), self.correlation_key
-        return _contains(data, expected) and (key is None or data[key] == expected[key])
+        return _contains(data, expected) and (key is None or is_same(data[key], expected[key]))
 
     def finish(self, run: RunView, value: Sequence[Signal]) -> Advance | Failure:
         if self.result_key:

@@ -8,7 +8,8 @@ from typing_extensions import Self
 
 from ..errors import DefinitionError
 from ..failure import Failure, FailureKind
-from ..values import checks
+from ..values import checks, codec
+from ..values.equality import is_same
 from ..values.state import entries_of
 from . import merges
 from .base import RunView, Step
@@ -53,6 +54,10 @@ class Waiting(Step):
                 if clash := merges.clash_with_state(self.name, run, source, texts, remedy):
                     return clash
         output = {key: text for texts in sources.values() for key, text in texts.items()}
+        for key in output.keys() & run.state.entries.keys():
+            # The text of a UUID, as a webhook sends it, must not take the place of the UUID.
+            if output[key].startswith('"') and is_same(run.state.get(key), codec.decode(output[key])):
+                output[key] = run.state.text(run.state.entries[key])
         return Advance(output, replaceable=list(output))
 
     def timing(self) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry import propagate, trace
 
+from ..errors import describe
 from ..handlers.context import StepContext
+from . import Conceal
 
 _tracer = trace.get_tracer("queuety_celery")
 
@@ -25,7 +27,7 @@ def headers(workflow_name: str) -> dict[str, str]:
     return found
 
 
-def middleware(step: StepContext) -> Iterator[None]:
+def middleware(conceal: Conceal, step: StepContext) -> Iterator[None]:
     texts = {name: value for name, value in step.headers.items() if isinstance(value, str)}
     of_run, of_task = propagate.extract(texts), trace.get_current_span()
     # Celery's instrumentation has begun a span for the task, from the same headers.
@@ -36,8 +38,14 @@ def middleware(step: StepContext) -> Iterator[None]:
     token = otel_context.attach(of_run)
     try:
         kind = trace.SpanKind.CONSUMER
-        with _tracer.start_as_current_span(step.task_name, kind=kind, attributes=attributes):
-            yield
+        quiet: dict[str, Any] = {"record_exception": False, "set_status_on_exception": False}
+        with _tracer.start_as_current_span(step.task_name, kind=kind, attributes=attributes, **quiet) as span:
+            try:
+                yield
+            except Exception as error:
+                span.record_exception(shown := conceal(error))
+                span.set_status(trace.StatusCode.ERROR, describe(shown))
+                raise
     finally:
         otel_context.detach(token)
 

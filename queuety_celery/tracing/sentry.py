@@ -9,7 +9,7 @@ import sentry_sdk
 from sentry_sdk.scope import add_global_event_processor
 
 from ..handlers.context import StepContext
-from . import REPORTED
+from . import REPORTED, Conceal
 
 _HEADER = "sentry-trace"
 
@@ -22,16 +22,22 @@ def headers(workflow_name: str) -> dict[str, str]:
     return {_HEADER: parent} if (parent := sentry_sdk.get_traceparent()) else {}
 
 
-def middleware(step: StepContext) -> Iterator[None]:
+def middleware(conceal: Conceal, step: StepContext) -> Iterator[None]:
     """For the events that a handler sends by itself."""
     tags = {name: getattr(step, name) for name in ("workflow_id", "workflow_name", "step_name", "attempt")}
-    with _scope_of_run(tags, step.headers):
+    with _scope_of_run(tags, step.headers) as scope:
+        scope.add_error_processor(_unless_of_task)
         yield
 
 
+def _unless_of_task(event: Any, error: Any) -> Any:
+    """Sentry's Celery integration reports what a ``task_step`` raises, before the run has dealt with it."""
+    mechanisms = (value.get("mechanism") or {} for value in event.get("exception", {}).get("values", ()))
+    return None if any(one.get("type") == "celery" for one in mechanisms) else event
+
+
 def report(error: BaseException | str, tags: Mapping[str, Any], run_headers: Mapping[str, Any]) -> None:
-    with _scope_of_run(tags, run_headers) as scope:
-        scope.add_event_processor(_without_variables)
+    with _scope_of_run(tags, run_headers):
         if isinstance(error, str):
             sentry_sdk.capture_message(error, level="error")
         else:
@@ -42,6 +48,7 @@ def report(error: BaseException | str, tags: Mapping[str, Any], run_headers: Map
 @contextmanager
 def _scope_of_run(tags: Mapping[str, Any], run_headers: Mapping[str, Any]) -> Iterator[Any]:
     with sentry_sdk.isolation_scope() as scope:
+        scope.add_event_processor(_without_variables)
         for name, value in tags.items():
             if value is not None:
                 scope.set_tag(name, str(value))
@@ -67,7 +74,18 @@ def _without_variables(event: Any, hint: Any) -> Any:
 def _unless_reported(event: Any, hint: Any) -> Any:
     """Sentry's own integrations would send the task's error, with its variables, and the log's line too."""
     source = hint.get("log_record") or (hint.get("exc_info") or (None, None))[1]
-    return None if getattr(source, REPORTED, False) else event
+    if getattr(source, REPORTED, False):
+        return None
+    return _without_variables(event, hint) if str(event.get("logger")).startswith("queuety_celery") else event
+
+
+def _without_our_parameters(event: Any, hint: Any) -> Any:
+    """Sentry keeps the parameters of each query as a breadcrumb, and those of ours are users' values."""
+    for crumb in (event.get("breadcrumbs") or {}).get("values", ()):
+        if "queuety_" in str(crumb.get("message")):
+            (crumb.get("data") or {}).pop("db.params", None)
+    return event
 
 
 add_global_event_processor(_unless_reported)
+add_global_event_processor(_without_our_parameters)

@@ -13,7 +13,7 @@ from .. import log_context
 from ..errors import SetupError
 from ..store.queries.workers import Worker
 from ..values.formats import FORMAT
-from . import pool_process, stopping
+from . import pool_process, sealed_headers, stopping
 from .heartbeat import Heartbeat
 from .loop import RelayLoop
 from .messages import JOB_TASK
@@ -61,7 +61,12 @@ class _RelayStep(bootsteps.StartStopStep):
         else:
             _outlast_global_time_limits(worker, self._runtime)
             signals.worker_shutdown.connect(self._finish_backlog)
+            if self._runtime.settings.encryption_keys:
+                signals.task_received.connect(self._open_headers)
         pool_process.announce(self._prefork_pool() if isinstance(worker.pool, prefork.TaskPool) else None)
+
+    def _open_headers(self, request: Any, **_: Any) -> None:
+        sealed_headers.open_on_receipt(self.runtime().database, request)
 
     def _prefork_pool(self) -> pool_process.Pool:
         runtime = self._runtime

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from celery import Celery
 
+from .. import tracing
 from ..engine.core import Engine
 from ..engine.view import Context
 from ..errors import SetupError
@@ -33,6 +34,7 @@ class Runtime:
         self.engine = Engine(Context(self.settings, registry, self.database), self.relay)
         self.executor = Executor(self.engine)
         self._app = app
+        tracing.in_use()  # before the first query, whose parameters Sentry would keep
 
     def refuse_late_keys(self) -> None:
         if not self.settings.encryption_keys and self._app.conf.get("queuety_encryption_keys"):

@@ -7,6 +7,7 @@ from uuid import uuid4
 from .. import log_context
 from ..errors import DatabaseUnavailable, SetupError
 from ..store.queries import identity
+from ..values.headers import SEALED
 from .messages import DATABASE_HEADER, Message
 from .reminders import Reminders
 from .runtime import Runtime
@@ -41,6 +42,8 @@ def turn_away(runtime: Runtime, request: Any) -> bool:
         headers = {DATABASE_HEADER: theirs, _PASSED_ON_HEADER: passes + 1}
         priority = route.get("priority") or 0
         of_run = runtime.relay.host.run_headers.hosts_among(request.headers or {})
+        if sealed := request.get(SEALED):
+            of_run = {SEALED: sealed}  # and not what was opened from it
         address = (str(uuid4()), queue, priority)
         arguments = tuple(request.args)
         message = Message(request.task, arguments, *address, own_headers=headers, run_headers=of_run)

@@ -14,6 +14,7 @@ from celery.app.autoretry import add_autoretry_behaviour
 from celery.exceptions import Retry
 
 from ..errors import DefinitionError, PermanentError, RetryAfter
+from ..handlers.annotations import parameters_of
 from ..handlers.calling import AttemptFailed
 from ..handlers.context import step_context
 from ..handlers.registry import Handler, Registry
@@ -103,7 +104,7 @@ class TaskStep:
 
     def _arguments(self, state: Mapping[str, Any], branch: dict[str, Any]) -> dict[str, Any]:
         arguments = {}
-        for name, parameter in inspect.signature(self.task.run).parameters.items():
+        for name, parameter in parameters_of(self.task.run).items():
             if parameter.kind not in _BY_NAME:
                 continue
             if name in branch or name in state:

@@ -10,9 +10,12 @@ from celery.utils.serialization import get_pickleable_exception
 
 from .. import log_context, tracing
 from ..errors import DatabaseUnavailable, QueuetyError, describe
+from ..privacy import Concealed, Privacy
 from ..process import PerProcess
+from ..settings import Settings
+from ..values.headers import SEALED
 from ..worker.delivery import Delivery, TaskResult
-from . import chords, pool_process, probes, shared_queues, stopping, task_base
+from . import chords, pool_process, probes, sealed_headers, shared_queues, stopping, task_base
 from .bootstep import SPARE_SECONDS
 from .messages import JOB_TASK, PROBE_TASK
 from .runtime import GetRuntime
@@ -52,11 +55,13 @@ def register(app: Celery, get_runtime: GetRuntime) -> None:
         delivery.call = partial(task_base.call_in_base, task, run_id, job_id)
         delivery.ends_the_process = stopping.ends_the_process
         delivery.may_go_on = partial(_may_go_on, task, time.monotonic())
+        if request.get(SEALED):
+            delivery.unreadable = sealed_headers.why_unopened(runtime().database, request)
         with log_context.working_on(run_id) as log_fields:
             setattr(request, log_context.ATTRIBUTE, log_fields)
             relay, run_job = runtime().relay, partial(runtime().executor.execute, delivery)
             result = chords.execute(task, run_id, run_job, relay.host, runtime().database, relay.send)
-        return _end(result, hides_text=bool(runtime().settings.encryption_keys))
+        return _end(result, runtime().settings)
 
     @app.task(name=PROBE_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
     def probe(task: "Task[Any, Any]", queue: str, priority: str, sent_at: int) -> str:
@@ -76,13 +81,13 @@ def _may_go_on(task: "Task[Any, Any]", started: float) -> bool:
     return not (is_late or stopping.is_stopping() or pool_process.is_told_to_stop())
 
 
-def _end(result: TaskResult, *, hides_text: bool) -> str:
+def _end(result: TaskResult, settings: Settings) -> str:
     """Celery sends the task's error over the broker as an event, which is why its text may be hidden."""
     error = result.error
     if error is None:
         return result.summary
-    if hides_text:
-        error = QueuetyError(f"{type(error).__name__}. Its text is encrypted, and is in the run's timeline.")
+    if not isinstance(error, Concealed):
+        error = Privacy(settings).exception(error)
     # Celery takes these as orders: to ignore the task, to requeue it, or to stop the worker.
     if isinstance(error, TaskPredicate | MemoryError) or not isinstance(error, Exception):
         error = QueuetyError(describe(error))

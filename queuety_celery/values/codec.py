@@ -21,8 +21,9 @@ from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from ..errors import InvalidPayload
-from . import records
+from . import equality, records
 from .formats import Damaged
+from .secrets import SecretBytes, SecretText, hidden_in
 
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 100
@@ -79,9 +80,26 @@ def encode_trusted(value: Any) -> str:
 
 def digest_as_given(value: Any) -> str:
     """The same for equal payloads, whatever the order of their keys and whatever their models filled in."""
-    encoder = Encoder("payload", max_bytes=sys.maxsize, max_depth=2 * MAX_DEPTH)
-    encoder.without_unset = True
+    encoder = Encoder("payload", max_bytes=sys.maxsize, max_depth=2 * MAX_DEPTH, only_set=True, checks=False)
     return digest(json.dumps(json.loads(encoder.text(value)), sort_keys=True))
+
+
+def as_stored(value: Any, path: str, *, only_set: bool = False, checks: bool = True) -> Any:
+    """A model or a dataclass as the plain value that stands for it. Anything else is returned as it is."""
+    if not records.is_class(type(value)):
+        return value
+    return decode(Encoder(path, only_set=only_set, checks=checks).text(value))
+
+
+def shown(value: Any) -> Any:
+    """As JSON values for an operator: its types are spelled out, so it can be typed back."""
+    return json.loads(hidden_in(encode_trusted(value)))
+
+
+def from_envelope(plain: dict[str, Any]) -> Any:
+    """For JSON from outside, in which ``$type`` may be somebody else's key."""
+    is_ours = plain.keys() == {_TAG, "value"} and isinstance(plain[_TAG], str) and plain[_TAG] in _READERS
+    return _unwrap(plain) if is_ours else plain
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -102,13 +120,23 @@ def decode(text: str) -> Any:
 class Encoder:
     """Encodes values against one size budget, so oversized input is refused before it is all walked."""
 
-    def __init__(self, root: str, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> None:
+    def __init__(
+        self,
+        root: str,
+        max_bytes: int = MAX_BYTES,
+        max_depth: int = MAX_DEPTH,
+        *,
+        only_set: bool = False,
+        checks: bool = True,
+    ) -> None:
+        """With ``checks``, it refuses a model or a dataclass that its class would not read back equal."""
+        self._only_set, self._checks = only_set, checks
         self._max_bytes = max_bytes
         self._max_depth = max_depth
         self._root = root
         self._path: list[str | int] = []
         self._least_bytes = 0
-        self.is_in_model = self.without_unset = False
+        self._is_in_record = False
 
     def text(self, value: Any, *under: str) -> str:
         self._path = list(under)
@@ -138,7 +166,7 @@ class Encoder:
     def _plain(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
             self._spend(len(value) + 2)
-            return value
+            return _wrap("secret", value) if type(value) is SecretText else value
         self._spend(1)
         if value is None or isinstance(value, bool):
             return value
@@ -161,13 +189,26 @@ class Encoder:
             return [self._member(index, item, depth + 1) for index, item in enumerate(value)]
         if isinstance(value, Enum):
             return self._plain(value.value, depth)
-        if (fields := records.as_dict(value, without_unset=self.without_unset)) is not value:
-            outside = self.is_in_model
-            self.is_in_model |= hasattr(value, "model_dump")
-            plain = self._plain(fields, depth)
-            self.is_in_model = outside
-            return plain
+        if records.is_class(type(value)):
+            return self._record(value, depth)
         return self._envelope(value, depth)
+
+    def _record(self, record: Any, depth: int) -> Any:
+        if not records.can_be_read(records.class_of(record)):
+            return self._plain(records.fields_of(record), depth)
+        spent, is_nested, problems = self._least_bytes, self._is_in_record, []
+        for dumped in records.dumps(record, only_set=self._only_set):
+            self._least_bytes, self._is_in_record = spent, True
+            plain = self._plain(dumped, depth)
+            self._is_in_record = is_nested
+            if not (problem := self._checks and equality.change_on_reading(record, decode(dump_json(plain)))):
+                return plain
+            problems.append(problem)
+        raise self._refuse(
+            f"is a {type(record).__name__} that a step would not get back as it is: "
+            f"{problems[0] if problems else 'Pydantic cannot write it'}. Declare its fields so that the "
+            "class reads what it writes, or use a dict."
+        )
 
     def _takes_as_numbers(self, values: Sequence[Any]) -> bool:
         """Numbers are the shortest members, so walking them one by one would take longest."""
@@ -192,7 +233,7 @@ class Encoder:
     def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
         plain = {}
         for given, item in value.items():
-            key = records.as_json_key(given) if self.is_in_model and not isinstance(given, str) else given
+            key = records.as_json_key(given) if self._is_in_record and not isinstance(given, str) else given
             if not isinstance(key, str):
                 message = f"has the key {key!r:.80}, and keys must be strings. Pass it through str()."
                 raise self._refuse(message)
@@ -221,8 +262,14 @@ class Encoder:
             return self._wrap("uuid", str(value))
         if isinstance(value, bytes):
             self._spend(len(value))
-            return _wrap("bytes", b64encode(value).decode("ascii"))
-        if self.is_in_model:
+            return _wrap("secret_bytes" if type(value) is SecretBytes else "bytes", b64encode(value).decode())
+        if self._is_in_record and hasattr(value, "get_secret_value"):
+            if not isinstance(content := value.get_secret_value(), str | bytes):
+                raise self._refuse("is a secret that holds neither text nor bytes. Use a SecretStr.")
+            return self._plain(
+                SecretText(content) if isinstance(content, str) else SecretBytes(content), depth
+            )
+        if self._is_in_record:
             with suppress(ValueError):  # Pydantic cannot write it either
                 return self._plain(records.as_json(value), depth)
         raise self._refuse(
@@ -252,6 +299,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "decimal": Decimal,
     "uuid": UUID,
     "bytes": b64decode,
+    "secret": SecretText,
+    "secret_bytes": lambda value: SecretBytes(b64decode(value)),
 }
 
 

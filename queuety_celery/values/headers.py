@@ -1,6 +1,6 @@
 """The message headers that are stored with a run."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from ..errors import InvalidPayload
@@ -8,6 +8,8 @@ from . import checks, codec
 
 MAX_BYTES = 8 * 1024
 NONE = "{}"
+SEALED = "queuety_sealed"
+"""With encryption, the one header that has all the others inside it."""
 
 
 def check(given: object) -> Mapping[str, Any]:
@@ -42,6 +44,15 @@ def encode(headers: Mapping[str, Any]) -> str:
             "Put large values in the payload."
         )
     return text
+
+
+def fitting(headers: Mapping[str, Any], to_spare: Iterable[str], keep: Container[str]) -> dict[str, Any]:
+    """Without as many of the names ``to_spare`` as it takes to be within the limit."""
+    rest = dict(headers)
+    for name in to_spare:
+        if name in rest and name not in keep and codec.byte_length(codec.encode(rest, "headers")) > MAX_BYTES:
+            del rest[name]
+    return rest
 
 
 def decode(text: str | None) -> dict[str, Any]:

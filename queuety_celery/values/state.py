@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import log_context
 from ..errors import InvalidPayload
-from . import codec, records
+from . import codec
 
 log = log_context.get_logger(__name__)
 
@@ -30,13 +30,12 @@ def entries_of(values: object, what: str) -> dict[str, str]:
     if values is None:
         return {}
     if type(values) is not dict:
-        values = records.as_dict(values, only_set=what == "output")
+        values = codec.as_stored(values, what)
     if not isinstance(values, Mapping):
         raise InvalidPayload(f"{what} must be a dict or None, got {type(values).__name__}.")
     if NEXT_STEP in values:
         raise misplaced_jump(what)
     encoder = codec.Encoder(what)
-    encoder.is_in_model = isinstance(values, records.FromModel)
     entries = {}
     for key, value in values.items():
         if not isinstance(key, str):
@@ -163,6 +162,9 @@ class LazyState(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def loaded(self) -> dict[str, Any]:
+        return {key: value for key, value in self._values.items() if value is not self._UNREAD}
 
     def __repr__(self) -> str:
         return f"<state with keys {list(self._values)}>"

@@ -73,6 +73,8 @@ class Attempt:
 
     def _perform(self) -> Result:
         job, run, clock = self._claimed
+        if self._delivery.unreadable:
+            raise self._delivery.unreadable
         if not self._kind.may_start(run, job, clock.reading):
             return NotStarted()
         try:
@@ -162,7 +164,14 @@ class Attempt:
         if isinstance(error, _Unwanted):
             return results.Dropped(self._caller.duration)
         now, caller = self._clock.now(), self._caller
-        return results.of_engine_error(job, error, now, caller.duration, has_returned=caller.has_returned)
+        return results.of_engine_error(
+            job,
+            error,
+            now,
+            caller.privacy(self._claimed.run),
+            caller.duration,
+            has_returned=caller.has_returned,
+        )
 
     def _commit(self, result: Result, shared: SharedTransaction | None) -> TaskResult:
         engine, job = self._engine, self._job

@@ -84,7 +84,7 @@ def _attempt(caller: HandlerCaller, view: View, item: BranchJob, handler: Handle
     except Exception as error:  # never the handler's own
         caller.close()
         return results.of_engine_error(
-            item, error, view.now, caller.duration, has_returned=caller.has_returned
+            item, error, view.now, caller.privacy(view.run), caller.duration, has_returned=caller.has_returned
         )
 
 

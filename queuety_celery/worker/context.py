@@ -62,7 +62,7 @@ class JobContext:
 
     @cached_property
     def headers(self) -> Mapping[str, Any]:
-        return MappingProxyType(headers.decode(self._view.run.headers))
+        return MappingProxyType(headers.decode(self._engine.database.open_headers(self._view.run.headers)))
 
     @property
     def item_index(self) -> int | None:

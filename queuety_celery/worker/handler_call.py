@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -14,13 +14,18 @@ from sqlalchemy import Connection
 from .. import tracing
 from ..engine.core import Engine
 from ..engine.view import View
-from ..errors import PermanentError, RetryAfter, StepTimeout
+from ..errors import PermanentError, RetryAfter, StepTimeout, members_of
 from ..failure import Doubt, Failure, FailureKind
-from ..handlers import annotations, backoff, calling, timeouts
+from ..handlers import annotations, backoff, calling, error_groups, timeouts
 from ..handlers.registry import Handler, class_names
-from ..store.tables.job import VISIT_JOBS, Job, SignalJob, StepJob
+from ..privacy import Privacy
+from ..store.tables.job import VISIT_JOBS, BranchJob, Job, SignalJob, StepJob
+from ..store.tables.run import Run
+from ..values import codec
 from ..values.checks import MAX_SECONDS
+from ..values.formats import Damaged
 from ..values.records import Mismatch
+from ..values.state import LazyState
 from . import faults, results
 from .backlog import through_outage
 from .context import JobContext
@@ -45,6 +50,7 @@ class HandlerCaller:
         self.duration: float | None = None
         """Of the last call."""
         self.has_returned = False
+        self._given: tuple[Any, tuple[Any, ...], str | None] = ({}, (), None)
         self.shared: SharedTransaction | None = None
         """Open from the return of a transactional handler until ``close``, for the commit of its result."""
 
@@ -53,6 +59,17 @@ class HandlerCaller:
         shared, self.shared = self.shared, None
         if shared:
             shared.close()
+
+    def privacy(self, run: Run) -> Privacy:
+        """For an error of the last call. It reads nothing, since the database may be what has failed."""
+        state, extra, name = self._given
+        values = [state.loaded() if isinstance(state, LazyState) else state, {name: extra[:1]}]
+        # The handler may have taken values out of its own copy.
+        with suppress(Damaged):
+            values.append(
+                {key: codec.decode(one) for key, one in run.entries.items() if isinstance(one, str)}
+            )
+        return Privacy(self._engine.context.settings, values)
 
     def read(self, work: Callable[[Connection], T], /) -> T:
         """Once the handler is running, sitting out a short outage is better than starting it again."""
@@ -63,6 +80,11 @@ class HandlerCaller:
         self, view: View, job: Job, handler: Handler, arguments: Arguments
     ) -> Returned | Failed | Interrupted | NotStarted:
         state, extra, method = arguments
+        self._given = (
+            state,
+            extra,
+            getattr(view.step, "items_key", None) if isinstance(job, BranchJob) else job.step,
+        )
         if isinstance(job, StepJob) and view.step.may_stream and handler.is_streaming_class:
             method = "stream"
         try:
@@ -73,7 +95,10 @@ class HandlerCaller:
             raise Refused(failure) from problem.__cause__
         self.shared = SharedTransaction(self._engine.database) if handler.transactional else None
         context = JobContext(self._engine, view, job, self.lease, self.shared.db if self.shared else None)
-        chain = tracing.middleware() + view.context.registry.middleware
+        chain = (
+            tracing.middleware(lambda error: self.privacy(view.run).exception(error))
+            + view.context.registry.middleware
+        )
         untimed = partial(calling.call, handler, method, state, extra, context, chain)
         call = partial(self._timed, handler, context, untimed)
         started, self._is_in_handler = time.monotonic(), True
@@ -122,7 +147,8 @@ class HandlerCaller:
             raise error
         if unreadable := faults.unreadable_behind(error):  # a branch reads its state as it goes
             raise unreadable
-        cause = error.error if isinstance(error, calling.AttemptFailed) else error
+        raised = error.error if isinstance(error, calling.AttemptFailed) else error
+        cause = error_groups.agreed(raised)
         fault = faults.of_handler_error(cause, job, view.now, transactional=handler.transactional)
         if fault is Fault.ENVIRONMENT:
             if behind := faults.database_error_behind(cause):
@@ -134,12 +160,13 @@ class HandlerCaller:
             return result
         has_attempts = job.attempt < (handler.max_attempts or view.definition.plan.max_attempts)
         is_free = isinstance(cause, RetryAfter) and not cause.use_attempt
-        goes_on = is_free or (has_attempts and not isinstance(cause, handler.no_retry_on))
+        is_final = all(isinstance(one, handler.no_retry_on) for one in members_of(cause) or [cause])
+        goes_on = is_free or (has_attempts and not is_final)
         # No error route catches a time-out by its class, because the step's effect may have happened.
         failure = Failure.of(cause, raised=() if isinstance(cause, StepTimeout) else class_names(type(cause)))
-        pause = _pause_after(error, handler, job.attempt) if goes_on else None
-        failed = results.failed(job, cause, failure, pause, self.duration)
-        failed.doubt = None if handler.transactional else faults.doubt_after(cause)
+        pause = _pause_after(cause if error is raised else error, handler, job.attempt) if goes_on else None
+        failed = results.failed(job, cause, failure, pause, self.duration, self.privacy(view.run))
+        failed.doubt = None if handler.transactional else faults.doubt_after(raised)
         return failed
 
 

@@ -224,7 +224,13 @@ class CompensationKind(Kind[CompensationJob]):
         shown = f"The {job.kind} for {job.step!r} ({job.handler}) failed: {failure}"
         snapshots.settle(change.db, job.run_id, job.snapshot, SnapshotStatus.FAILED, shown)
         change.record(f"{job.kind}_failed", **self.about(change, job), error=str(failure))
-        change.log_error(job.step, "Workflow %s (%s): %s", job.run_id, change.definition.plan.name, shown)
+        change.log_error(
+            job.step,
+            "Workflow %s (%s): %s",
+            job.run_id,
+            change.definition.plan.name,
+            change.privacy().for_log(shown),
+        )
 
 
 KINDS: dict[type[Job], Kind[Any]] = {

@@ -10,6 +10,7 @@ from msgspec import Struct
 from .. import log_context
 from ..errors import PermanentError, RetryAfter, describe
 from ..failure import Doubt, Failure
+from ..privacy import Privacy
 from ..store.tables.job import BranchJob, Job
 from ..values.clock import micros
 from . import faults
@@ -98,15 +99,20 @@ class Refused(PermanentError):
 
 
 def failed(
-    job: Job, error: BaseException, failure: Failure, retry_in: float | None, duration: float | None
+    job: Job,
+    error: BaseException,
+    failure: Failure,
+    retry_in: float | None,
+    duration: float | None,
+    privacy: Privacy,
 ) -> Failed:
     """The result for an error, which this also logs."""
     uses_attempt = not isinstance(error, RetryAfter) or error.use_attempt
     level, verb = (logging.WARNING, "failed") if uses_attempt else (logging.INFO, "was postponed")
-    facts = (job.run_id, job.label, job.attempt, verb, job.task_id, str(failure))
+    facts = (job.run_id, job.label, job.attempt, verb, job.task_id, privacy.for_log(str(failure)))
     log.log(level, "Workflow %s, %s: attempt %s %s in task %s. %s", *facts, extra=log_context.about_job(job))
-    lines = "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:]
-    return Failed(failure, retry_in, error, lines, uses_attempt, duration)
+    lines = privacy.redacted("".join(traceback.format_exception(error)))[-_TRACEBACK_CHARACTERS:]
+    return Failed(privacy.failure(failure), retry_in, privacy.exception(error), lines, uses_attempt, duration)
 
 
 def interrupted(job: Job, error: BaseException, now: int) -> Interrupted:
@@ -123,7 +129,13 @@ def interrupted(job: Job, error: BaseException, now: int) -> Interrupted:
 
 
 def of_engine_error(
-    job: Job, error: Exception, now: int, duration: float | None = None, *, has_returned: bool = False
+    job: Job,
+    error: Exception,
+    now: int,
+    privacy: Privacy,
+    duration: float | None = None,
+    *,
+    has_returned: bool = False,
 ) -> Failed | Interrupted:
     """For an error outside the handler. Another attempt would meet it too, unless it is the environment's."""
     fault = faults.of_engine_error(error)
@@ -132,6 +144,6 @@ def of_engine_error(
     if fault is Fault.OURS:
         faults.report_error(f"finish job {job.id!r}", job.run_id, error)
     failure = error.failure if isinstance(error, Refused) else Failure.of(error, undo=fault is Fault.HANDLER)
-    result = failed(job, error, failure, None, duration)
+    result = failed(job, error, failure, None, duration, privacy)
     result.doubt = Doubt.OUTPUT_REFUSED if has_returned and job.handler else None
     return result

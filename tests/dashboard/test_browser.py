@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.app.markup import MARKUP, raise_markup, return_markup
 from tests.app.order import charge, order_saga, ship
-from tests.support.browser import address_of, chromium, start_dashboard
+from tests.support.browser import address_of, chromium, start_dashboard, token_of
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
@@ -22,16 +22,22 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def dashboard(browser, shared_site):
+def served(browser, shared_site):
     process = start_dashboard(shared_site("mariadb"), f"--flower-url={FLOWER}/", "--url-prefix=ops")
-    yield address_of(process)
+    yield address_of(process), token_of(process)
     process.kill()
 
 
 @pytest.fixture
-def page(browser, dashboard):
+def dashboard(served):
+    return served[0]
+
+
+@pytest.fixture
+def page(browser, dashboard, served):
     """Fails the test if a page breaks its own policy, opens a dialog or asks another server for anything."""
     with browser.new_context(base_url=f"{dashboard}/") as context:
+        context.request.get(f"{dashboard}/?token={served[1]}")  # which sets its cookie
         complaints = []
         context.on("console", lambda line: "status of 4" in line.text or complaints.append(line.text))
         context.on("dialog", lambda dialog: complaints.append(dialog.message))

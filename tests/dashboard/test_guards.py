@@ -1,5 +1,6 @@
 """Who the dashboard answers, and whose actions it takes."""
 
+import re
 import socket
 import sys
 from base64 import b64encode
@@ -10,12 +11,13 @@ import flask
 import pytest
 from click.testing import CliRunner
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.test import Client
 
 from queuety_celery import SetupError
 from queuety_celery.cli.dashboard import dashboard
 from queuety_celery.dashboard import create_app
 from queuety_celery.testing import WorkflowKit
-from tests.support.browser import address_of, start_dashboard
+from tests.support.browser import address_of, start_dashboard, token_of
 from tests.support.dashboards import form_of, text_of
 
 USER, PASSWORD = "QUEUETY_DASHBOARD_USER", "QUEUETY_DASHBOARD_PASSWORD"
@@ -174,7 +176,7 @@ def test_the_command_takes_its_credentials_from_the_environment(private_site, mo
         connection.close()
         return response.status, "read-only" in body
 
-    assert get(local) == (200, False)
+    assert (get(local)[0], get(local, Authorization=f"Bearer {token_of(local)}")) == (401, (200, False))
     assert get(local, Forwarded="for=192.0.2.1")[0] == 403
     assert get(guarded)[0] == 401
     assert get(guarded, Host="ops.test", Authorization=f"Basic {b64encode(b'ada:hunter2').decode()}") == (
@@ -182,3 +184,15 @@ def test_the_command_takes_its_credentials_from_the_environment(private_site, mo
         True,
     )
     assert "hunter2" not in guarded.log()
+
+
+def test_with_no_login_a_local_visitor_needs_the_token_that_was_printed(desk, capsys):
+    app = create_app(desk.queuety)
+    token = re.search(r"token=(\S+)", capsys.readouterr().err)[1]
+    behind_a_proxy = Client(app)
+
+    def status(address, **options):
+        return behind_a_proxy.get(address, environ_base={"REMOTE_ADDR": "127.0.0.1"}, **options).status_code
+
+    assert [status("/"), status("/?token=guess"), status("/runs/1/state")] == [401, 401, 401]
+    assert [status("/", auth=("", token)), status(f"/?token={token}"), status("/")] == [200, 200, 200]

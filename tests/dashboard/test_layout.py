@@ -57,7 +57,7 @@ def pages(desk):
 
 @pytest.fixture
 def address(desk, pages):
-    server = make_server("127.0.0.1", 0, create_app(desk.queuety))
+    server = make_server("127.0.0.1", 0, create_app(desk.queuety, authenticate=lambda environ: "ada"))
     thread = threading.Thread(target=server.serve_forever)
     thread.start()
     yield f"http://127.0.0.1:{server.port}"

@@ -173,7 +173,7 @@ def test_of_many_presses_across_gunicorns_processes_one_counts(private_site):
     (site.directory / "web.py").write_text(
         "from queuety_celery.dashboard import create_app\n"
         "from tests.support.site_app import queuety\n"
-        "application = create_app(queuety)\n"
+        "application = create_app(queuety, authenticate=lambda environ: 'ada')\n"
         "application.test_client().get('/')  # so that the fork inherits threads and connections\n"
     )
     options = ["--workers=3", "--preload", "--access-logfile=-", "--access-logformat=%(m)s by %(p)s"]
@@ -189,7 +189,7 @@ def test_of_many_presses_across_gunicorns_processes_one_counts(private_site):
         with ThreadPoolExecutor(6) as pool:
             answers = list(pool.map(lambda _: fetch(port, f"/runs/{run}/{name}", form, cookie), range(6)))
         assert sorted(answer.status for answer in answers) == [303, *[409] * 5]
-        assert sum("by dashboard at" in answer.text for answer in answers) == 5
+        assert sum("by ada (dashboard) at" in answer.text for answer in answers) == 5
 
     press_at_once("approve")
     press_at_once("update-state", values='{"amount": 5}', reason="typo")

@@ -37,19 +37,6 @@ WITH_VALUES = {
 }
 
 
-@pytest.fixture
-def process(lab, bench):
-    """Makes another process on the bench's database, with these keys."""
-
-    def start(*keys):
-        settings = {"queuety_encryption_keys": keys}
-        other = Workbench(lab.site(url=bench.site.database_url, migrate=False, settings=settings))
-        marked.register(other.queuety)
-        return other
-
-    return start
-
-
 def everything_read(queuety, runs):
     reads = (queuety.workflow_timeline, queuety.workflow_signals, queuety.workflow_artifacts)
     return [[queuety.workflow_status(run).state, *(read(run) for read in reads)] for run in runs]
@@ -174,11 +161,11 @@ def test_a_limit_holds_for_its_key_through_a_rotation(process):
     assert other.counts("customer") == (1, 3)
 
 
-def test_an_export_is_plain_and_is_encrypted_again_when_replayed(bench, process):
+def test_a_plaintext_export_is_encrypted_again_when_replayed(bench, process):
     source = process(OLD)
     run = marked.saga(source.queuety).dispatch(PAYLOAD)
     source.drain()
-    export, target = json.dumps(source.queuety.export_workflow(run)), process(NEW)
+    export, target = json.dumps(source.queuety.export_workflow(run, plaintext=True)), process(NEW)
     copy = target.queuety.replay_workflow(export)
 
     assert MARKER in export

@@ -20,10 +20,15 @@ def address_of(process):
     """Waits until the dashboard says where it listens."""
 
     def announcement():
-        return re.search(r"The dashboard is at (http\S+)/\n", process.log())
+        return re.search(r"The dashboard is at (http\S+)/(?:\?token=\S+)?\n", process.log())
 
     process.wait_until(announcement)
     return announcement()[1]
+
+
+def token_of(process):
+    address_of(process)
+    return re.search(r"\?token=(\S+)", process.log())[1]
 
 
 def start_dashboard(site, *options):

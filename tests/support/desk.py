@@ -14,7 +14,7 @@ Call = namedtuple("Call", "run name state key")
 class Desk(WorkflowKit):
     def __init__(self):
         super().__init__(Queuety(Celery("desk", set_as_current=False)))
-        self.calls = []
+        self.app, self.calls = self.queuety.app, []
         self._interruptions = {}
 
     def step(self, name, output=None):

@@ -16,7 +16,7 @@ from sqlalchemy import TypeDecorator
 from ...errors import describe
 from ...values import codec
 from ...values.formats import Damaged, MissingKey
-from . import encryption
+from . import encryption, sealed_headers
 from .dialects import BYTES, short_bytes
 
 E = TypeVar("E", bound=Enum)
@@ -90,8 +90,8 @@ class Text(Name):
             return super().process_result_value(value, dialect)
 
 
-class ErrorText(Text):
-    """It may quote users' values, so it is encrypted as they are."""
+class PrivateText(Text):
+    """It is a user's, or may quote their values, so it is encrypted."""
 
     cache_ok = True
 
@@ -102,7 +102,7 @@ class ErrorText(Text):
         return None if value is None else super().process_result_value(encryption.decrypt(value), dialect)
 
 
-class ListedError(ErrorText):
+class ListedError(PrivateText):
     """For a list, which one run that cannot be read must not fail."""
 
     cache_ok = True
@@ -112,6 +112,28 @@ class ListedError(ErrorText):
             return super().process_result_value(value, dialect)
         except (MissingKey, Damaged) as error:
             return describe(error)
+
+
+class ListedText(PrivateText):
+    """As ``ListedError``, for text that a list can do without."""
+
+    cache_ok = True
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        with suppress(MissingKey, Damaged):
+            return super().process_result_value(value, dialect)
+        return None
+
+
+class Headers(Text):
+    """They are read as they are stored, since only a handler's side has to open them."""
+
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> bytes | None:
+        if value and (keys := encryption.in_use.get()):
+            value = sealed_headers.seal(value, keys)
+        return super().process_bind_param(value, dialect)
 
 
 class Encoded(TypeDecorator[str]):
@@ -157,10 +179,13 @@ class JobDocument(PlainDocument):
     """Only users' values in it are encrypted, so that a relay needs no key to publish the job."""
 
     cache_ok = True
-    VALUES = ("item", "failure", "interruption", "unrecorded")
+    VALUES = ("item", "failure", "interruption", "unrecorded", "key")
 
     def process_bind_param(self, value: Any, dialect: Any) -> bytes | None:
-        if encryption.in_use.get() and (values := {key: value[key] for key in self.VALUES if key in value}):
+        if (keys := encryption.in_use.get()) and value.get("headers"):
+            with suppress(MissingKey):
+                value = {**value, "headers": sealed_headers.seal(value["headers"], keys)}
+        if keys and (values := {key: value[key] for key in self.VALUES if key in value}):
             if "encrypted" in value:  # it could not be read, and must not be written over
                 values = {**self.decrypt(value["encrypted"]), **values}
             encrypted = b64encode(seal(codec.dump_json(values))).decode()

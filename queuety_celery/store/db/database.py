@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from ...errors import DatabaseBusy, DatabaseUnavailable, QueuetyError, SetupError
 from ...process import PerProcess
 from ...values.clock import Clock, system_clock
-from . import causes, encryption, hash_keys, packets, urls
+from . import causes, encryption, hash_keys, packets, sealed_headers, urls
 from .causes import Cause
 from .dialects import Now
 from .encryption import Keys
@@ -75,6 +75,18 @@ def _savepoint(db: Connection) -> Iterator[None]:
     db.exec_driver_sql("RELEASE SAVEPOINT queuety")
 
 
+@contextmanager
+def _in_own_schema(db: Connection) -> Iterator[None]:
+    """A caller's ``schema_translate_map`` is for its own tables, such as those of a tenant."""
+    if theirs := db.get_execution_options().get("schema_translate_map"):
+        db.execution_options(schema_translate_map=None)
+    try:
+        yield
+    finally:
+        if theirs:
+            db.execution_options(schema_translate_map=theirs)
+
+
 class Database:
     def __init__(
         self,
@@ -87,6 +99,10 @@ class Database:
     ) -> None:
         self.keys = Keys(keys) if keys else None
         host_engine = target if isinstance(target, Engine) else None
+        if hasattr(target, "sync_engine"):
+            raise SetupError("Workers cannot use an AsyncEngine. Pass its URL, engine.url, instead.")
+        if host_engine:
+            urls.require_usable(host_engine.url, "The Engine")
         given = target.url if isinstance(target, Engine) else target
         address = given if isinstance(given, urls.Address) else urls.Address(urls.parse(given))
         self.url = address.url
@@ -121,6 +137,13 @@ class Database:
     def conceal(self, digest: str) -> str:
         """A hash of users' values as it may be stored. With keys, nobody can check a guess against it."""
         return self.keys.conceal(digest) if self.keys else digest
+
+    def seal_headers(self, text: str) -> str:
+        """A run's encoded headers as they are stored and sent."""
+        return sealed_headers.seal(text, self.keys) if self.keys else text
+
+    def open_headers(self, text: str | None) -> str | None:
+        return text and sealed_headers.opened(text, self.keys)
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """For reads, and for writes that are safe to repeat.
@@ -319,7 +342,7 @@ class Database:
             message = "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
             raise SetupError(message)
         try:
-            with _savepoint(db), self.using_keys():
+            with _savepoint(db), _in_own_schema(db), self.using_keys():
                 yield db
         except DBAPIError as error:
             # A deadlock has undone the caller's writes too, and their own retry loop knows that error.
@@ -334,6 +357,7 @@ class Database:
                 f"connection= must be a SQLAlchemy Connection or Session, or a Django connection; "
                 f"got {type(given).__name__}."
             )
+        urls.require_usable(db.engine.url, "connection=", may_be_async=True)
         theirs, ours = db.engine.url.database, self.url.database
         if self._is_sqlite:
             theirs, ours = os.path.realpath(theirs or ""), os.path.realpath(ours or "")

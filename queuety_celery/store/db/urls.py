@@ -11,6 +11,9 @@ from ...errors import SetupError
 from .dialects import MYSQL
 
 EXAMPLE = "mysql+pymysql://user:password@host/database"
+_ASYNC_DRIVERS = {"aiomysql", "asyncmy"}
+_OTHER_DRIVERS = {*_ASYNC_DRIVERS, "mysqlconnector", "mariadbconnector", "cymysql", "pyodbc"}
+_COMMON_OPTIONS = {"charset", "unix_socket", "connect_timeout", "ssl_ca", "ssl_cert", "ssl_key"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def parse(target: object) -> URL:
     if url.get_backend_name() == "sqlite":
         if url.database in (None, "", ":memory:"):
             raise SetupError("Workers cannot share an in-memory database. Name a file: sqlite:///queuety.db.")
-        return url
+        return url.set(drivername="sqlite") if url.drivername == "sqlite+aiosqlite" else url
     if url.get_backend_name() not in MYSQL:
         raise SetupError(
             f"The database must be MySQL, MariaDB or SQLite, not {url.get_backend_name()}. "
@@ -42,7 +45,22 @@ def parse(target: object) -> URL:
     if not url.database:
         raise SetupError(f"The URL {show(url)} names no database. Write it like {EXAMPLE}.")
     # The mysql dialect serves MariaDB too, and PyMySQL is the driver that is always installed.
-    return url.set(drivername=f"mysql+{url.drivername.partition('+')[2] or 'pymysql'}")
+    driver = url.drivername.partition("+")[2]
+    if driver in _OTHER_DRIVERS and (foreign := url.query.keys() - _COMMON_OPTIONS):
+        raise SetupError(
+            f"Workflows connect with PyMySQL in place of {driver}, and it may not know the URL's option "
+            f"{min(foreign)!r}. Give queuety_url as {EXAMPLE}, with PyMySQL's own options."
+        )
+    return url.set(drivername=f"mysql+{'pymysql' if not driver or driver in _OTHER_DRIVERS else driver}")
+
+
+def require_usable(url: URL, what: str, *, may_be_async: bool = False) -> None:
+    """For an engine or a connection of the host's, whose driver cannot be exchanged."""
+    driver = url.get_driver_name()
+    if driver in _OTHER_DRIVERS and not (may_be_async and driver in _ASYNC_DRIVERS):
+        raise SetupError(
+            f"{what} uses the driver {driver}. Use PyMySQL or mysqlclient for it, as in {EXAMPLE}."
+        )
 
 
 def show(url: URL) -> str:

@@ -56,6 +56,10 @@ def read(db: Connection, digest: str, afresh: Query | None) -> str:
     return unseal(max(copies, key=lambda copy: copy[0] in readable)[1])
 
 
+def texts(db: Connection, most: int) -> list[str]:
+    return list(db.scalars(select(_c.content).limit(most)))
+
+
 def unused(db: Connection) -> list[str]:
     """The hashes of those that no committed run has."""
     a_run = _RUNS.where(runs.c.definition_hash == _c.hash)

@@ -4,21 +4,36 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, LargeBinary, bindparam, select, type_coerce
 
 from ...values.clock import Clock
-from ..db.columns import Row
+from ..db import hash_keys
+from ..db.columns import ListedText, Row
 from ..db.dialects import Now, using_index
+from ..db.lookups import among, as_stored, by_form, forms_of
 from ..tables.schema import held_signals, runs
 from . import purged_keys
 
 _c = held_signals.c
-_FOR_KEY = (_c.key_digest == bindparam("digest"), _c.workflow == bindparam("of_workflow"))
+_FOR_KEY = (
+    as_stored(_c.key_digest).in_([bindparam(name, type_=LargeBinary) for name in ("digest", "plain")]),
+    _c.workflow == bindparam("of_workflow"),
+)
 _IDS = using_index(select(_c.id), held_signals, "queuety_held_signals_key").where(*_FOR_KEY)
 _CLOCK_AND_ANY = {
-    lock: select(Now(), ids.limit(1).scalar_subquery(), purged_keys.HAS_KEY.scalar_subquery())
+    lock: select(
+        Now(),
+        ids.limit(1).scalar_subquery(),
+        purged_keys.HAS_KEY.limit(1).scalar_subquery(),
+        hash_keys.OLDEST.scalar_subquery(),
+    )
     for lock, ids in ((False, _IDS), (True, _IDS.with_for_update()))
 }
+
+
+def _key(workflow: str, digest: bytes) -> dict[str, Any]:
+    forms = forms_of(_c.key_digest, digest)
+    return {"digest": forms[0], "plain": forms[-1], "of_workflow": workflow}
 
 
 def insert(db: Connection, **values: Any) -> None:
@@ -31,21 +46,23 @@ def clock_and_any(db: Connection, workflow: str, digest: bytes, *, lock: bool) -
     A dispatch reads the clock anyway, so asking costs it no round trip.
     """
     asked_at = time.monotonic()
-    now, held, purged = db.execute(_CLOCK_AND_ANY[lock], {"digest": digest, "of_workflow": workflow}).one()
+    now, held, purged, secret_since = db.execute(_CLOCK_AND_ANY[lock], _key(workflow, digest)).one()
+    hash_keys.require_ours(secret_since)
     return Clock(now, asked_at), held is not None, purged is not None
 
 
 def keys_with_any(db: Connection, workflow: str, digests: Sequence[bytes], *, lock: bool) -> set[bytes]:
     query = using_index(select(_c.key_digest), held_signals, "queuety_held_signals_key")
-    query = query.where(_c.key_digest.in_(digests), _c.workflow == workflow)
-    return set(db.scalars(query.with_for_update() if lock else query))
+    query = query.where(among(_c.key_digest, digests), _c.workflow == workflow)
+    given = by_form(_c.key_digest, digests)
+    return {given[stored] for stored in db.scalars(query.with_for_update() if lock else query)}
 
 
 def take(db: Connection, workflow: str, digest: bytes, *, lock: bool) -> list[Row]:
     """Oldest first. Without ``lock`` it takes those that it sees, by key, and so locks no gap."""
     query = select(held_signals).where(*_FOR_KEY).order_by(_c.id)
     query = query.with_for_update() if lock else query
-    rows = db.execute(query, {"digest": digest, "of_workflow": workflow}).all()
+    rows = db.execute(query, _key(workflow, digest)).all()
     return [row for row in rows if delete(db, row.id)]
 
 
@@ -65,7 +82,14 @@ def forget(db: Connection, run_ids: Sequence[int]) -> None:
 
 
 def due(db: Connection, now: int, most: int) -> Sequence[Row]:
-    columns = (_c.id, _c.workflow, _c.key_digest, _c.name, _c.held_at, _c.expires_at)
+    columns = (
+        _c.id,
+        _c.workflow,
+        _c.key_digest,
+        type_coerce(_c.name, ListedText).label("name"),
+        _c.held_at,
+        _c.expires_at,
+    )
     query = select(*columns).where(_c.check_at <= now)
     return db.execute(query.order_by(_c.check_at).limit(most)).all()
 

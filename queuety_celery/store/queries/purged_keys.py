@@ -7,23 +7,24 @@ from sqlalchemy import Connection, LargeBinary, bindparam, select, type_coerce
 from ..db.columns import Row
 from ..db.database import read_clock
 from ..db.dialects import Now, straight_join
+from ..db.lookups import among, as_stored, by_form
 from ..tables.schema import purged_keys, runs
 
 _c = purged_keys.c
 _MOST_AT_ONCE = 500
 
 HAS_KEY = select(_c.workflow_id).where(
-    _c.key_digest == bindparam("digest"), _c.name == bindparam("of_workflow")
+    as_stored(_c.key_digest).in_([bindparam(name, type_=LargeBinary) for name in ("digest", "plain")]),
+    _c.name == bindparam("of_workflow"),
 )
 
 
 def find(db: Connection, workflow: str, digests: Sequence[bytes], retention: int) -> dict[bytes, Row]:
     """The run's id and its payload's digest, for those that were purged within ``retention``."""
     query = select(_c.key_digest, _c.workflow_id, _c.payload_digest).where(_c.purged_at > Now() - retention)
-    return {
-        row.key_digest: row
-        for row in db.execute(query.where(_c.key_digest.in_(digests), _c.name == workflow))
-    }
+    rows = db.execute(query.where(among(_c.key_digest, digests), _c.name == workflow))
+    given = by_form(_c.key_digest, digests)
+    return {given[row.key_digest]: row for row in rows}
 
 
 def forget(db: Connection, run_ids: Sequence[int]) -> None:
@@ -34,13 +35,16 @@ def forget(db: Connection, run_ids: Sequence[int]) -> None:
 
 
 def keep(db: Connection, run_ids: Sequence[int]) -> None:
-    """The keys of these runs, which are about to be deleted. An encrypted digest is copied as it is."""
+    """The keys of these runs, which are about to be deleted. What is hashed or encrypted stays as it is."""
     digest = type_coerce(runs.c.payload_digest, LargeBinary)
     query = select(runs.c.key_digest, runs.c.name, runs.c.id, Now(), digest).where(runs.c.id.in_(run_ids))
     if rows := db.execute(query.where(runs.c.idempotency_key.is_not(None))).all():
         forget(db, run_ids)
-        statement = purged_keys.insert().values(payload_digest=bindparam("stored", type_=LargeBinary))
-        names = ("key_digest", "name", "workflow_id", "purged_at", "stored")
+        statement = purged_keys.insert().values(
+            key_digest=bindparam("digest", type_=LargeBinary),
+            payload_digest=bindparam("stored", type_=LargeBinary),
+        )
+        names = ("digest", "name", "workflow_id", "purged_at", "stored")
         db.execute(statement, [dict(zip(names, row, strict=True)) for row in rows])
 
 
@@ -57,7 +61,7 @@ def forget_expired(db: Connection, retention: int) -> bool:
 def _delete(db: Connection, keys: Sequence[Row]) -> bool:
     if keys:
         statement = purged_keys.delete().where(
-            _c.key_digest == bindparam("digest"), _c.name == bindparam("workflow")
+            as_stored(_c.key_digest) == bindparam("digest"), _c.name == bindparam("workflow")
         )
         db.execute(statement, [{"digest": digest, "workflow": name} for digest, name in keys])
     return bool(keys)

@@ -3,6 +3,7 @@
 It never waits for a lock, so it is never part of a deadlock. A row that is locked is left for a later pass.
 """
 
+import secrets
 from base64 import b64decode
 from collections.abc import Sequence
 from operator import eq
@@ -10,11 +11,14 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection, Table, and_, bindparam, func, or_, select
+from sqlalchemy.exc import IntegrityError
 
 from ...values import codec
-from ..db import encryption
-from ..db.columns import Document, Encoded, ErrorText, JobDocument, PlainDocument, Row, unseal
+from ..db import encryption, sealed_headers
+from ..db.columns import Document, Encoded, Headers, JobDocument, PlainDocument, PrivateText, Row, unseal
 from ..db.dialects import using_index
+from ..db.encryption import Keys
+from ..db.lookups import Digest, HexDigest, PrivateName, as_stored
 from ..db.prepared import Packet
 from ..tables import schema
 from . import blobs, definitions, runs
@@ -23,40 +27,55 @@ Key = tuple[Any, ...]
 
 _ROWS_PER_PAGE = 200
 _BYTES_AT_ONCE = 4 * 1024 * 1024
-_ENCRYPTED = Document | Encoded | ErrorText | JobDocument
+_BEGINNING = 40
+_PROTECTED = Document | Encoded | PrivateText | JobDocument | Headers | PrivateName | Digest | HexDigest
 _COLUMNS = {
-    table: [column for column in table.c if isinstance(column.type, _ENCRYPTED)]
+    table: [column for column in table.c if isinstance(column.type, _PROTECTED)]
     for table in schema.metadata.sorted_tables
 } | {schema.blobs: [schema.blobs.c.content]}
 TABLES = [table for table, columns in _COLUMNS.items() if columns]
 
 
+def _key_of(table: Table) -> list[Any]:
+    return [as_stored(one) if isinstance(one.type, _PROTECTED) else one for one in table.primary_key]
+
+
 def page(
-    db: Connection, table: Table, after: Key | None, prefix: bytes
+    db: Connection, table: Table, after: Key | None, keys: Keys, *, from_end: bool = False
 ) -> tuple[Key | None, list[list[Key]]]:
     """The last key that was looked at, and the stale rows in groups that fit in memory."""
-    key, columns = list(table.primary_key), _COLUMNS[table]
+    key, columns = _key_of(table), _COLUMNS[table]
     beginnings = [
         sa.type_coerce(column, PlainDocument)
         if isinstance(column.type, JobDocument)
-        else func.substr(column, 1, encryption.PREFIX_BYTES, type_=sa.LargeBinary)
+        else func.substr(column, 1, _BEGINNING, type_=as_stored(column).type)
         for column in columns
     ]
     size: Any = sum(func.coalesce(func.length(column), 0) for column in columns)
-    query = select(size, *key, *beginnings).where(_follows(key, after))
+    query = select(size, *(one.label(None) for one in (*key, *beginnings))).where(_follows(key, after))
     if table is schema.blobs:
         query = query.where(table.c.part == 0)
-    rows = db.execute(using_index(query, table, "PRIMARY").order_by(*key).limit(_ROWS_PER_PAGE)).all()
+    order = [one.desc() if from_end else one for one in table.primary_key]
+    rows = db.execute(using_index(query, table, "PRIMARY").order_by(*order).limit(_ROWS_PER_PAGE)).all()
     groups: list[list[Key]] = []
     total = _BYTES_AT_ONCE
     for length, *rest in rows:
-        if any(_is_stale(beginning, prefix) for beginning in rest[len(key) :]):
+        found = zip(columns, rest[len(key) :], strict=True)
+        if any(
+            beginning is not None and _is_stale(column.type, beginning, keys) for column, beginning in found
+        ):
             if total + length > _BYTES_AT_ONCE:
                 groups.append([])
                 total = 0
             groups[-1].append(tuple(rest[: len(key)]))
             total += length
     return tuple(rows[-1][1 : 1 + len(key)]) if rows else None, groups
+
+
+def stale_tables(db: Connection, keys: Keys) -> list[str]:
+    """Going by the first and the last rows of each, which is where ``rekey`` begins and ends."""
+    ends = [(table, from_end) for table in TABLES for from_end in (False, True)]
+    return sorted({table.name for table, end in ends if page(db, table, None, keys, from_end=end)[1]})
 
 
 def _follows(key: Sequence[Any], after: Key | None) -> Any:
@@ -66,11 +85,19 @@ def _follows(key: Sequence[Any], after: Key | None) -> Any:
     return or_(*(and_(*map(eq, key[:place], after), key[place] > after[place]) for place in range(len(key))))
 
 
-def _is_stale(beginning: Any, prefix: bytes) -> bool:
-    if not isinstance(beginning, dict):
-        return beginning is not None and beginning != prefix
+def _is_stale(kind: Any, beginning: Any, keys: Keys) -> bool:
+    if isinstance(kind, Digest):
+        return len(beginning) == kind.plain_length
+    if isinstance(kind, HexDigest):
+        return not beginning.startswith(kind.MARK)
+    if isinstance(kind, Headers):
+        return sealed_headers.is_stale(beginning.decode(errors="replace"), keys)
+    if not isinstance(kind, JobDocument):
+        return not beginning.startswith(keys.prefixes[0])
+    if beginning.get("headers") and sealed_headers.is_stale(beginning["headers"], keys):
+        return True
     if "encrypted" in beginning:
-        return not b64decode(beginning["encrypted"]).startswith(prefix)
+        return not b64decode(beginning["encrypted"]).startswith(keys.prefixes[0])
     return any(name in beginning for name in JobDocument.VALUES)
 
 
@@ -80,27 +107,38 @@ def rewrite(db: Connection, table: Table, keys: Sequence[Key]) -> int:
         return _rewrite_blobs(db, keys)
     if table is schema.definitions:
         return _rewrite_definitions(db, keys)
-    if table is schema.signals:  # a wait looks for them by match_key, in two statements under its run's lock
+    if table in (schema.signals, schema.artifacts):  # their run's lock keeps writers from changing the form
         locked = runs.statuses(db, list({run_id for run_id, _ in keys}), lock=True, wait=False)
         keys = [one for one in keys if one[0] in locked]
-    key, columns = list(table.primary_key), _COLUMNS[table]
+    key, columns = _key_of(table), _COLUMNS[table]
     listed = or_(sa.false(), *(and_(*map(eq, key, one)) for one in keys))
-    query = using_index(select(*key, *columns), table, "PRIMARY").where(listed)
+    query = select(*(one.label(f"key_{place}") for place, one in enumerate(key)), *columns)
+    query = using_index(query, table, "PRIMARY").where(listed)
     rows = db.execute(query.with_for_update(skip_locked=True)).all()
-    statement = table.update().where(*(column == bindparam(f"key_{column.name}") for column in key))
+    its_row = [one == bindparam(f"key_{place}") for place, one in enumerate(key)]
+    statement = table.update().where(*its_row)
     if table is schema.signals:
         statement = statement.values(match_key=None)  # a hash of its data
-    if rows:
-        db.execute(statement, [_parameters(row, key, columns) for row in rows])
+    if table is schema.runs:  # so that no worker copies headers from a row that it read before
+        statement = statement.values(revision=table.c.revision + 1)
+    for values in (_readable(table, row) for row in rows):
+        try:
+            db.execute(statement, values)
+        except IntegrityError:  # its key has been used again since, and the newer row counts
+            if table is schema.runs:
+                db.execute(statement, {**values, "key_digest": secrets.token_bytes(16)})
+            else:
+                db.execute(table.delete().where(*its_row), values)
     return len(rows)
 
 
-def _parameters(row: Row, key: Sequence[Any], columns: Sequence[Any]) -> dict[str, Any]:
-    names = [*(f"key_{one.name}" for one in key), *(one.name for one in columns)]
-    values = dict(zip(names, row, strict=True))
-    if isinstance(columns[0].type, JobDocument) and "encrypted" in values["details"]:
-        JobDocument.decrypt(values["details"]["encrypted"])  # which raises, and names the key
-    return values
+def _readable(table: Table, row: Row) -> dict[str, Any]:
+    """Raises, and names the key, for a job that could be written back without being opened."""
+    if table is schema.jobs:
+        if "encrypted" in row.details:
+            JobDocument.decrypt(row.details["encrypted"])
+        sealed_headers.opened(row.details.get("headers") or "", encryption.in_use.get())
+    return dict(row._mapping)
 
 
 def _rewrite_blobs(db: Connection, keys: Sequence[Key]) -> int:

@@ -11,7 +11,7 @@ from ..db.columns import unpack
 from ..db.dialects import delete_listed
 from ..db.prepared import Packet
 from ..tables import schema
-from . import blobs
+from . import blobs, runs
 
 _OWNED = {
     table.name.removeprefix("queuety_"): table
@@ -38,6 +38,9 @@ def read(db: Connection, run_id: int, name: str) -> list[dict[str, Any]]:
     columns = [column for column in table.c if column.name != "run_id"]
     query = select(*columns).where(table.c.run_id == run_id).order_by(*table.primary_key)
     rows = [dict(row) for row in db.execute(query).mappings()]
+    for row in rows if name == "signals" else ():
+        if row["signal_id"]:  # the stored hash may need this database's secret
+            row["id_digest"] = runs.key_digest(row["signal_id"])
     if binary := _BINARY.get(name):
         rows = [{**row, binary: b64encode(row[binary]).decode()} for row in rows]
     return rows

@@ -14,8 +14,9 @@ from ...values import codec
 from ...values.clock import Clock
 from ...values.formats import FORMAT, Damaged, Unreadable, wrong_format
 from ...values.state import Entries
-from ..db.columns import ListedError, Row, load_document, member
+from ..db.columns import ListedError, ListedText, Row, load_document, member
 from ..db.dialects import CommaJoined, Now, delete_listed, in_batches, insert_if_absent, using_index
+from ..db.lookups import among, as_stored, forms_of
 from ..db.prepared import Packet, Prepared
 from ..tables.run import Run
 from ..tables.schema import runs
@@ -41,11 +42,12 @@ _NOT_LISTED = (
     "headers",
     "format",
     "has_lost_slots",
-    "error",
 )
+_LISTED_AS = {"error": ListedError, "idempotency_key": ListedText, "definition_version": ListedText}
 SUMMARY_COLUMNS = [
-    *(one for one in _c if one.name not in _NOT_LISTED),
-    type_coerce(_c.error, ListedError).label("error"),
+    type_coerce(one, _LISTED_AS[one.name]).label(one.name) if one.name in _LISTED_AS else one
+    for one in _c
+    if one.name not in _NOT_LISTED
 ]
 INDEX_OF = {frozenset(index.columns.keys()): index.name for index in runs.indexes}
 _IS_THIS = _c.id == bindparam("run_id")
@@ -132,6 +134,8 @@ def mark_slots_lost(db: Connection, run_id: int) -> None:
 
 def insert_unless_key_taken(db: Connection, values: dict[str, Any]) -> tuple[int, bool]:
     """The run's id, and whether this call made it."""
+    if values["idempotency_key"] and (earlier := _from_before_encryption(db, [values])):
+        return earlier[values["key_digest"]], False
     try:
         packet = Packet(db).add(_INSERT if "created_at" in values else _INSERT_NOW, values)
         return packet.send()[0].generated_id, True
@@ -140,9 +144,28 @@ def insert_unless_key_taken(db: Connection, values: dict[str, Any]) -> tuple[int
         return found.scalar_one(), False
 
 
+def _from_before_encryption(db: Connection, rows: Sequence[dict[str, Any]]) -> dict[bytes, int]:
+    """The runs that have these keys under a plain hash, which the unique index takes for another key."""
+    plain = [form for row in rows for form in forms_of(_c.key_digest, row["key_digest"])[1:]]
+    if not plain:
+        return {}
+    query = using_index(select(_c.key_digest, _c.id), runs, "queuety_runs_key")
+    query = query.where(as_stored(_c.key_digest).in_(plain), _c.name == rows[0]["name"])
+    return {row.key_digest: row.id for row in db.execute(query)}
+
+
 def insert_those_not_taken(db: Connection, rows: Sequence[dict[str, Any]]) -> list[tuple[int, bool]]:
     """As ``insert_unless_key_taken``, for some hundred runs of one workflow whose keys differ."""
-    name, digests = rows[0]["name"], [row["key_digest"] for row in rows]
+    earlier = _from_before_encryption(db, rows)
+    rest = [row for row in rows if row["key_digest"] not in earlier]
+    stored = iter(_insert_those_not_taken(db, rest) if rest else ())
+    return [
+        (earlier[row["key_digest"]], False) if row["key_digest"] in earlier else next(stored) for row in rows
+    ]
+
+
+def _insert_those_not_taken(db: Connection, rows: Sequence[dict[str, Any]]) -> list[tuple[int, bool]]:
+    name, digests = rows[0]["name"], [forms_of(_c.key_digest, row["key_digest"])[0] for row in rows]
     _INSERT_IF_ABSENT.insert(db, rows)
     query = using_index(select(_c.key_digest, _c.id), runs, "queuety_runs_key").where(_c.name == name)
     # A run is saved again before it is committed, so only the new ones have revision 0.
@@ -159,7 +182,7 @@ def insert_those_not_taken(db: Connection, rows: Sequence[dict[str, Any]]) -> li
 
 def by_key(db: Connection, name: str, digest: bytes, *, lock: bool = False) -> Row:
     """Its id and creation time, or None. With ``lock``, it waits for a dispatch that has not committed."""
-    query = select(_c.id, _c.created_at).where(_c.key_digest == digest, _c.name == name)
+    query = select(_c.id, _c.created_at).where(among(_c.key_digest, [digest]), _c.name == name)
     return db.execute(query.with_for_update() if lock else query).first()
 
 
@@ -283,7 +306,11 @@ def matching(query: Any, equal: dict[str, Any]) -> Any:
         given["key_digest"] = key_digest(given.pop("idempotency_key"))
     if index := INDEX_OF.get(frozenset(given)):
         query = using_index(query, runs, index)
-    return query.where(*(_c[column] == value for column, value in given.items()))
+    return query.where(*(has(column, value) for column, value in given.items()))
+
+
+def has(column: str, value: Any) -> Any:
+    return among(_c.key_digest, [value]) if column == "key_digest" else _c[column] == value
 
 
 def one_per_unfinished_definition(db: Connection) -> list[int]:

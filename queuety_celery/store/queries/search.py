@@ -10,6 +10,7 @@ from hashlib import sha256
 from heapq import merge
 from itertools import groupby, islice
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from sqlalchemy import Connection, LargeBinary, Table, bindparam, func, literal, select, type_coerce
 
@@ -17,10 +18,11 @@ from ...model import LIVE, WaitType, WorkflowStatus
 from ...values import codec
 from ..db.columns import Row
 from ..db.dialects import straight_join, using_index
+from ..db.lookups import among, as_stored, forms_of
 from ..db.prepared import Packet, Prepared
 from ..tables.job import DelayJob, StartJob
 from ..tables.schema import jobs, runs, search, tickets
-from .runs import INDEX_OF, SUMMARY_COLUMNS, key_digest
+from .runs import INDEX_OF, SUMMARY_COLUMNS, has, key_digest
 
 _RARE = 2000
 # A run gets its id just after its time is read, so the two orders can differ by the runs made in between.
@@ -35,8 +37,9 @@ _UPDATE = Prepared(
 
 def term(path: Sequence[str], value: object) -> bytes | None:
     """None for what cannot be searched by."""
-    if isinstance(value, bool) or not isinstance(value, str | int):
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
         return None
+    value = value if isinstance(value, int) else str.__str__(str(value) if isinstance(value, UUID) else value)
     return sha256(codec.to_bytes(codec.encode_trusted([*path, value]))).digest()[:16]
 
 
@@ -120,13 +123,14 @@ def _choices(filters: Filters) -> Iterator[list[_Way]]:
     for columns in rarest_first:
         if equal.keys() >= set(columns):
             index = "queuety_runs_key" if columns == ["key_digest"] else str(INDEX_OF[frozenset(columns)])
-            where = [_run[column] == equal[column] for column in columns]
+            where = [has(column, equal[column]) for column in columns]
             yield [_Way(runs, index, _run.id, where)]
             if columns[-1] in ("status", "key_digest"):
                 break
     for terms in filters.terms:
-        where = [search.c.term.in_(terms)]
-        yield [_Way(search, "queuety_search_term", search.c.run_id, where, len(terms) < 2)]
+        by_form = zip(*(forms_of(search.c.term, one) for one in terms), strict=True) if terms else [()]
+        wheres = ([as_stored(search.c.term).in_(forms)] for forms in by_form)
+        yield [_Way(search, "queuety_search_term", search.c.run_id, one, len(terms) < 2) for one in wheres]
     if filters.key_prefix is not None:
         where = _starts_with(filters.key_prefix)
         yield [_Way(runs, "queuety_runs_key_start", _run.id, where, is_in_order=False)]
@@ -157,10 +161,10 @@ def _page(way: _Way, conditions: Sequence[Any], lowest: int, highest: int) -> An
 
 
 def _conditions(filters: Filters) -> Iterator[Any]:
-    yield from (_run[column] == value for column, value in filters.equal.items())
+    yield from (has(column, value) for column, value in filters.equal.items())
     for terms in filters.terms:
         own = search.alias()
-        yield _any_row(own, own.c.term.in_(terms))
+        yield _any_row(own, among(own.c.term, terms))
     if filters.key_prefix is not None:
         yield from _starts_with(filters.key_prefix)
     if filters.created_after is not None:

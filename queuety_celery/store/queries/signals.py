@@ -9,6 +9,7 @@ from sqlalchemy.exc import IntegrityError
 from ..db import encryption
 from ..db.columns import Row
 from ..db.dialects import using_index
+from ..db.lookups import among, as_stored, forms_of
 from ..tables.schema import events, signals
 
 _c = signals.c
@@ -19,6 +20,8 @@ _COLUMNS = (_c.number, _c.name, _c.data, _c.rejects)
 def insert_unless_seen(db: Connection, **values: Any) -> bool:
     if encryption.in_use.get():
         values["match_key"] = None  # it is a hash of the data. Without one, every wait reads the signal.
+        if values["signal_id"] and _is_seen_in_any_form(db, values):
+            return False
     try:
         db.execute(_INSERT, {**values, "consumed": False})
     except IntegrityError:
@@ -26,15 +29,21 @@ def insert_unless_seen(db: Connection, **values: Any) -> bool:
     return True
 
 
+def _is_seen_in_any_form(db: Connection, values: dict[str, Any]) -> bool:
+    """The unique index misses one from before encryption, or under another key."""
+    its = (among(_c.id_digest, [values["id_digest"]]), among(_c.name, [values["name"]]))
+    return db.scalar(select(_c.number).where(_c.run_id == values["run_id"], *its).limit(1)) is not None
+
+
 def has_id(db: Connection, run_id: int, id_digest: bytes, names: Collection[str]) -> bool:
     """A locking read, which sees it from a caller's old snapshot too."""
-    query = select(_c.name).where(_c.run_id == run_id, _c.id_digest == id_digest)
+    query = select(_c.name).where(_c.run_id == run_id, among(_c.id_digest, [id_digest]))
     return any(name in names for name in db.scalars(query.with_for_update(read=True)).all())
 
 
 def waiting(db: Connection, run_id: int, names: Collection[str], after: int, most: int) -> Sequence[Row]:
     """The oldest of any name, so that no more than ``most`` are read. Other names come without data."""
-    data = case((_c.name.in_(names), _c.data))
+    data = case((among(_c.name, names), _c.data))
     query = select(_c.number, _c.name, data, _c.rejects).where(_c.run_id == run_id, _c.consumed == false())
     query = using_index(query, signals, "queuety_signals_waiting")
     return db.execute(query.where(_c.number > after).order_by(_c.number).limit(most)).all()
@@ -44,9 +53,12 @@ def waiting_under(
     db: Connection, run_id: int, name: str, match_key: int | None, after: int, most: int
 ) -> Sequence[Row]:
     query = using_index(select(*_COLUMNS), signals, "queuety_signals_match").where(
-        _c.run_id == run_id, _c.consumed == false(), _c.name == name, _c.match_key == match_key
+        _c.run_id == run_id, _c.consumed == false(), _c.match_key == match_key
     )
-    return db.execute(query.where(_c.number > after).order_by(_c.number).limit(most)).all()
+    query = query.where(_c.number > after).order_by(_c.number).limit(most)
+    # One form at a time, so that the index gives them in order.
+    pages = [db.execute(query.where(as_stored(_c.name) == form)).all() for form in forms_of(_c.name, name)]
+    return sorted((row for page in pages for row in page), key=lambda row: row.number)[:most]
 
 
 def oldest_waiting(db: Connection, run_id: int, names: Collection[str]) -> Row:
@@ -75,7 +87,7 @@ def match_afresh(db: Connection, run_id: int, handled: Collection[str]) -> int:
     """Match keys hold for one definition only. Returns how many waiting signals have one of these names."""
     unconsumed = (_c.run_id == run_id, _c.consumed == false())
     db.execute(signals.update().where(*unconsumed).values(match_key=None))
-    return db.execute(select(func.count()).where(*unconsumed, _c.name.in_(list(handled)))).scalar_one()
+    return db.execute(select(func.count()).where(*unconsumed, among(_c.name, handled))).scalar_one()
 
 
 def any_consumed(db: Connection, run_id: int, numbers: Collection[int]) -> bool:

@@ -1,10 +1,13 @@
 """Creating and upgrading the tables, under a version table of our own."""
 
+import re
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 
+import alembic
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -14,6 +17,7 @@ from sqlalchemy.exc import DBAPIError
 from ... import log_context
 from ...errors import DatabaseUnavailable, SetupError
 from ..db import causes, server
+from ..db.causes import Cause
 from ..db.database import Database
 from ..db.version import REVISION, VERSION_TABLE
 
@@ -22,17 +26,18 @@ log = log_context.get_logger(__name__)
 # Alembic's `op` and `context` are process-wide.
 _one_thread = threading.Lock()
 _WAIT_SECONDS = 3600
+_TRY_SECONDS, _PAUSE_SECONDS = 1, 4
 _LOCK_TABLE = "queuety_migration_lock"
 
 
-def migrate(database: Database, report: Callable[[str], None] = log.info) -> None:
-    """``report`` gets a sentence for each batch of runs that is converted."""
+def migrate(database: Database, report: Callable[[str], None] = log.warning) -> None:
+    """``report`` gets a sentence for each batch of runs that is converted, and for each wait."""
     setting = None
     try:
-        with _one_thread, database.connect(database.pools.long_work) as db:
+        with _one_thread, _apart_from_hosts_alembic(), database.connect(database.pools.long_work) as db:
             setting = server.setting_against_writes(db)
             with _one_process(database, db), database.using_keys():
-                _upgrade(database, db, report)
+                _upgrade_between_transactions(database, db, report)
     except DBAPIError as error:
         remedy = setting or "Check that the user may create and alter tables."
         raise SetupError(
@@ -42,6 +47,50 @@ def migrate(database: Database, report: Callable[[str], None] = log.info) -> Non
     if setting:
         # Not an error: an app that migrates as it starts must be able to start during a switchover.
         log.warning("The workflow tables are up to date, but may not be writable. %s", setting)
+
+
+@contextmanager
+def _apart_from_hosts_alembic() -> Iterator[None]:
+    """Inside a revision of the host's, ``op`` and ``context`` are in use, and ours would clear them."""
+    before = [(vars(module), dict(vars(module))) for module in (alembic.op, alembic.context)]
+    try:
+        yield
+    finally:
+        for names, saved in before:
+            names.update(saved)
+
+
+def _upgrade_between_transactions(database: Database, db: Connection, report: Callable[[str], None]) -> None:
+    """DDL that waits for a table holds up every later statement on it, so each try is short."""
+    if database.has_one_writer:
+        _upgrade(database, db, report)
+        return
+    db.exec_driver_sql(f"SET SESSION lock_wait_timeout = {_TRY_SECONDS}")
+    give_up_at = time.monotonic() + _WAIT_SECONDS
+    while True:
+        try:
+            _upgrade(database, db, report)
+            return
+        except DBAPIError as error:
+            if causes.of_our_statement(error) is not Cause.CONTENTION or time.monotonic() > give_up_at:
+                raise
+            db.rollback()
+            table = re.search(r"queuety_\w+", error.statement or "")
+            report(
+                f"Waiting for an open transaction, such as a backup's, to let go of "
+                f"{table[0] if table else 'a table'}. {_oldest_transaction(db)}Trying again in "
+                f"{_PAUSE_SECONDS} s."
+            )
+            time.sleep(_PAUSE_SECONDS)
+
+
+def _oldest_transaction(db: Connection) -> str:
+    """Nothing, for a user without the PROCESS privilege."""
+    query = "SELECT trx_mysql_thread_id, trx_started FROM information_schema.innodb_trx ORDER BY 2 LIMIT 1"
+    with suppress(DBAPIError):
+        for thread, started in db.exec_driver_sql(query).all():
+            return f"The oldest is that of connection {thread}, open since {started}. "
+    return ""
 
 
 def _upgrade(database: Database, db: Connection, report: Callable[[str], None]) -> None:

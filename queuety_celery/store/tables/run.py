@@ -155,6 +155,8 @@ class Family(_Part):
     """The root first. Empty for a run of ``start_workflows``, which is independent."""
     item_index: int | None = None
     is_leg: bool = False
+    found_by: list[tuple[list[str], str]] = []
+    """The ``search_by`` paths of the runs above it, each with its encoded value when this run started."""
     returned: list[str] = []
     """For a leg: the keys that its steps have returned."""
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
 
-from ..db.columns import Document, Encoded, ErrorText, JobDocument, Name, PlainDocument, Text
-from ..db.dialects import BYTES, SERIAL, short_bytes
+from ..db.columns import Document, Encoded, Headers, JobDocument, Name, PlainDocument, PrivateText, Text
+from ..db.dialects import BYTES, SERIAL
+from ..db.lookups import Digest, HexDigest, PrivateName, ShortDigest
 from ..db.version import REVISION, VERSION_TABLE
 
 metadata = MetaData()
@@ -38,16 +39,16 @@ runs = _table(
     Column("step_name", Name),
     _required("total_steps", Integer),
     _required("definition_hash", String(64)),
-    Column("definition_version", Name),
-    _required("key_digest", short_bytes(32)),
-    Column("idempotency_key", Text),
+    Column("definition_version", PrivateName),
+    _required("key_digest", Digest),
+    Column("idempotency_key", PrivateText),
     Column("parent_id", BigInteger),
-    Column("error", ErrorText),
+    Column("error", PrivateText),
     _required("state", Document),
     _required("details", Encoded),
     _required("created_at", BigInteger),
     Column("finished_at", BigInteger),
-    Column("headers", Text),
+    Column("headers", Headers),
     Column("format", Integer),
     Column("payload_digest", Encoded),
     Column("has_lost_slots", Integer),
@@ -66,7 +67,7 @@ runs = _table(
 # What is left of a purged run that had an idempotency key.
 purged_keys = _table(
     "purged_keys",
-    _key("key_digest", short_bytes(32)),
+    _key("key_digest", Digest),
     _key("name", Name),
     _required("workflow_id", BigInteger),
     _required("purged_at", BigInteger),
@@ -111,7 +112,7 @@ search = _table(
     "search",
     _key("run_id"),
     _key("place", Integer),
-    Column("term", short_bytes(16)),
+    Column("term", ShortDigest),
     Index("queuety_search_term", "term", "run_id"),
 )
 
@@ -138,7 +139,7 @@ branches = _table(
     _key("position", Integer),
     Column("item", Encoded),
     Column("output", Document),
-    Column("error", ErrorText),
+    Column("error", PrivateText),
 )
 
 # The branches that succeeded after their step had enough, and those in doubt, which have no output.
@@ -149,7 +150,7 @@ stray_branches = _table(
     _key("position", Integer),
     Column("item", Encoded),
     Column("output", Encoded),
-    Column("error", ErrorText),
+    Column("error", PrivateText),
 )
 
 # From a run to each of its legs and children, and to the runs that it waits for.
@@ -166,7 +167,7 @@ links = _table(
     _required("queue", Name),
     _required("priority", String(8)),
     _required("label", Text),
-    Column("headers", Text),
+    Column("headers", Headers),
     Index("queuety_links_news", "run_id", "has_news"),
     Index("queuety_links_status", "run_id", "status", "visit", "position"),
     Index("queuety_links_target", "target_id"),
@@ -181,12 +182,12 @@ snapshots = _table(
     _required("step_name", Name),
     _required("handler", Name),
     _required("state", Document),
-    Column("error", ErrorText),
+    Column("error", PrivateText),
     Column("hook", String(12)),
     Column("failure", Document),
     Column("doubt", String(16)),
     Column("is_partial", Boolean),
-    Column("aggregate_key", Text),
+    Column("aggregate_key", PrivateText),
     Index("queuety_snapshots_owed", "run_id", "status", "position"),
 )
 
@@ -194,12 +195,12 @@ signals = _table(
     "signals",
     _key("run_id"),
     _key("number"),
-    _required("id_digest", short_bytes(32)),
-    _required("name", Name),
+    _required("id_digest", Digest),
+    _required("name", PrivateName),
     _required("data", Encoded),
     _required("rejects", Boolean),
     _required("consumed", Boolean),
-    Column("signal_id", Text),
+    Column("signal_id", PrivateText),
     Column("match_key", BigInteger),
     Index("queuety_signals_once", "run_id", "id_digest", "name", unique=True),
     Index("queuety_signals_waiting", "run_id", "consumed", "number"),
@@ -210,11 +211,11 @@ signals = _table(
 held_signals = _table(
     "held_signals",
     Column("id", SERIAL, primary_key=True),
-    _required("key_digest", short_bytes(32)),
+    _required("key_digest", Digest),
     _required("workflow", Name),
-    _required("name", Name),
+    _required("name", PrivateName),
     Column("data", Encoded),
-    Column("signal_id", Text),
+    Column("signal_id", PrivateText),
     _required("token", String(32)),
     _required("held_at", BigInteger),
     _required("expires_at", BigInteger),
@@ -276,7 +277,7 @@ claims = _table(
 
 debounces = _table(
     "debounces",
-    _key("id", String(32)),
+    _key("id", HexDigest),
     Column("latest_run", BigInteger),
     Index("queuety_debounces_run", "latest_run"),
 )
@@ -295,8 +296,8 @@ chunks = _table(
 artifacts = _table(
     "artifacts",
     _key("run_id"),
-    _key("name", Name),
-    _required("kind", Name),
+    _key("name", PrivateName),
+    _required("kind", PrivateName),
     _required("body", Encoded),
     Column("step_name", Name),
     _required("updated_at", BigInteger),
@@ -326,7 +327,7 @@ identity = _table(
     Column("shared_at", BigInteger),
 )
 
-# The secret under which the keys of limits are hashed, encrypted once under each encryption key.
+# The secret under which keys and search values are hashed, encrypted once under each encryption key.
 hash_keys = _table(
     "hash_keys", _key("key_name", String(8)), _required("secret", BYTES), _required("since", BigInteger)
 )

@@ -23,9 +23,11 @@ def check_encryption(runtime: Runtime) -> Result:
             f"Runs are encrypted under keys that are not everywhere: {'; '.join(lacking)}. "
             "Put every key in queuety_encryption_keys of every process."
         )
-    if not ours:
+    if database.keys is None:
         return OK, "Stored values are not encrypted, since queuety_encryption_keys is not set."
     if older := sorted(used - {ours[0]}):
         remedy = "Run `queuety rekey` before you drop it."
         return WARNING, f"Some runs are still under the key {', '.join(older)}. {remedy}"
+    if stale := database.run(partial(rekeying.stale_tables, keys=database.keys)):
+        return WARNING, f"Some rows of {', '.join(stale)} are not under the first key. Run `queuety rekey`."
     return OK, f"New values are encrypted under the key {ours[0]}."

@@ -121,7 +121,7 @@ def _visit(run: Json, ledger: Json, events: Events) -> Json:
         visit["doubt"] = doubt
     if fan := old.get("fan"):
         visit["fan"] = {key: fan[key] for key in fan.keys() - {"handlers", "reducer", "chord", "reported"}}
-        visit["fan"]["has_legs"] = any(leg["activation"] == visit["number"] for leg in run["legs"])
+        visit["fan"]["has_legs"] = any(leg["activation"] == visit["number"] for leg in run.get("legs", []))
     if leaving := old.get("leaving"):
         outcome = {"output": leaving["output"], "goto": leaving["goto"]}
         visit["exit"] = {"event": leaving["kind"], "outcome": outcome, "facts": leaving["facts"]}
