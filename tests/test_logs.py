@@ -67,7 +67,7 @@ def test_users_text_forges_no_line_and_carries_no_control_character(logged_site)
     assert (str(run), "last", "1") in fields_of(logged_site, "raised unexpected")
     lines = logged_site.processes[0].log().split("\n")
     assert any(line.endswith(f"plain says {ESCAPED}") for line in lines)
-    assert "  [forged] paid" in [line.partition("\\r")[0] for line in lines]  # from the traceback
+    assert any("Concealed" in line and line.endswith(ESCAPED) for line in lines)  # from the traceback
     assert not [line for line in lines if line.startswith("[forged]") or not line.isprintable()]
 
 

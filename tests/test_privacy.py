@@ -1,7 +1,7 @@
 """Redacted values and secrets in errors, and the copies of a customer's values in other runs."""
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr, field_serializer
 
 from queuety_celery import END
 from queuety_celery.dashboard import create_app
@@ -82,3 +82,21 @@ def test_a_search_finds_the_runs_that_a_customers_run_started(desk, inherit_stat
         return [run.workflow_id for run in desk.queuety.list_workflows(where={"customer": customer})]
 
     assert (found(7), found(8)) == ([3, 1], [4])
+
+
+class Aliased(BaseModel, populate_by_name=True):
+    api_key: SecretStr = Field(alias="apiKey")
+    name: str = None
+
+
+class Serialized(Login):
+    @field_serializer("password")
+    def reveal(self, secret):
+        return secret.get_secret_value()
+
+
+def test_a_secret_stays_one_under_another_key_and_after_a_serializer(desk, caplog):
+    typed = desk.run(desk.queuety.workflow("typed", state=Aliased).delay(1), {"api_key": "hunter2"})
+    plain = desk.run(desk.flow().delay(1), Serialized(password="hunter2"))
+
+    assert "hunter2" not in "".join(shown_of(desk, run.workflow_id, caplog) for run in (typed, plain))

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,9 @@ class Typed(click.ParamType):  # type: ignore[type-arg]  # older releases of cli
             self.fail(output.printable(str(error)), param, ctx)
 
 
-def one_of(options: Collection[str]) -> Typed:
-    return Typed(functools.partial(parsing.choice, options=options))
+class OneOf(click.Choice):  # type: ignore[type-arg]  # as above
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return Typed(functools.partial(parsing.choice, options=self.choices)).convert(value, param, ctx)
 
 
 def find_run(queuety: Queuety, given: str) -> int:

@@ -17,7 +17,7 @@ from ..model import COMPENSATION_STATES, WaitType, WorkflowStatus, WorkflowSumma
 from ..values import parsing
 from . import output
 from .app import pass_queuety
-from .arguments import Typed, json_option, one_of
+from .arguments import OneOf, Typed, json_option
 
 _MOMENT = "As in 2030-01-31 or 2030-01-31T14:00, in UTC unless it has an offset."
 _WIDTH_WITH_ERRORS = 110
@@ -47,12 +47,10 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command ``wanted``. Goes below ``pass_queuety``."""
     statuses = [status.value for status in WorkflowStatus]
 
-    @click.option("--status", type=one_of(statuses), metavar="STATUS", help=", ".join(statuses) + ".")
+    @click.option("--status", type=OneOf(statuses), metavar="STATUS", help=", ".join(statuses) + ".")
     @click.option("--name", callback=_not_empty, help="The workflow's name.")
     @click.option("--key", callback=_not_empty, help="The exact idempotency key.")
-    @click.option(
-        "--compensation", type=one_of(COMPENSATION_STATES), help=", ".join(COMPENSATION_STATES) + "."
-    )
+    @click.option("--compensation", type=OneOf(COMPENSATION_STATES), help="Its status.")
     @click.option("--error", callback=_not_empty, help="Text that the run's error contains.")
     @click.option(
         "--where",
@@ -64,7 +62,7 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--key-prefix", callback=_not_empty, help="The start of the idempotency key.")
     @click.option("--created-after", metavar="TIME", type=Typed(parsing.moment), help=_MOMENT)
     @click.option("--created-before", metavar="TIME", type=Typed(parsing.moment), help=_MOMENT)
-    @click.option("--wait-type", type=one_of(get_args(WaitType)), help=", ".join(get_args(WaitType)) + ".")
+    @click.option("--wait-type", type=OneOf(get_args(WaitType)), help="What the run waits for.")
     @functools.wraps(command)
     def with_filter(queuety: Queuety, **arguments: Any) -> None:
         names = [field.name for field in fields(Filter) if field.name in arguments]

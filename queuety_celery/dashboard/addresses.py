@@ -20,7 +20,11 @@ def number(name: str, form: Mapping[str, str] | None = None) -> int | None:
 
 
 def choice(name: str, options: Collection[str]) -> str | None:
-    return parsing.choice(text, options) if (text := request.args.get(name)) else None
+    text = request.args.get(name)
+    try:
+        return parsing.choice(text, options) if text else None
+    except parsing.Unclear:
+        abort(400, f"{name} must be one of {', '.join(options)}, and it is {text!r:.80}.")
 
 
 def keep_origin(response: Response) -> Response:

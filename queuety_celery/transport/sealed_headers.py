@@ -19,7 +19,7 @@ def _opened(database: Database, sealed: str) -> dict[str, Any]:
 def open_on_receipt(database: Database, request: Any) -> None:
     """For ``task_received``. The pool makes the task's context from the request's dict."""
     fields = request.request_dict
-    if request.task_name == JOB_TASK and SEALED in fields:
+    if request.type == JOB_TASK and SEALED in fields:
         with suppress(MissingKey, Damaged):
             fields.update({**_opened(database, fields[SEALED]), _OPENED: True})
 

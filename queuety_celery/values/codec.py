@@ -23,7 +23,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from ..errors import InvalidPayload
 from . import equality, records
 from .formats import Damaged
-from .secrets import SecretBytes, SecretText, hidden_in
+from .secrets import SecretBytes, SecretText, hidden_in, marked
 
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 100
@@ -199,7 +199,7 @@ class Encoder:
         spent, is_nested, problems = self._least_bytes, self._is_in_record, []
         for dumped in records.dumps(record, only_set=self._only_set):
             self._least_bytes, self._is_in_record = spent, True
-            plain = self._plain(dumped, depth)
+            plain = self._plain(marked(dumped, records.secrets_in(record)), depth)
             self._is_in_record = is_nested
             if not (problem := self._checks and equality.change_on_reading(record, decode(dump_json(plain)))):
                 return plain
@@ -309,5 +309,11 @@ def _unwrap(plain: dict[str, Any]) -> Any:
         return plain
     try:
         return _READERS[plain[_TAG]](plain["value"])
-    except (LookupError, TypeError, ValueError, ArithmeticError):  # each reader is one library call
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        AttributeError,
+    ):  # each reader is a library call
         raise Damaged(f"a stored value is no valid {plain[_TAG]!r:.20}") from None

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
@@ -12,12 +13,17 @@ from . import parsing
 from .secrets import HIDDEN, SecretText
 from .state import State
 
+_ABSENT = object()
+
 
 def fitted(given: Any, state: State, *, insists: bool = True) -> Any:
     """Each value with the type that the state has in its place. Unless it ``insists``, a misfit stays."""
     if not isinstance(given, dict):
         return given
-    return {key: _fit(one, state.get(key), key, insists) for key, one in given.items()}
+    return {
+        key: _fit(one, state.get(key) if key in state else _ABSENT, key, insists)
+        for key, one in given.items()
+    }
 
 
 def applied(
@@ -59,18 +65,19 @@ def _fit(given: Any, current: Any, path: str, insists: bool, *, is_in_place: boo
     if isinstance(given, dict):
         members = current if isinstance(current, dict) else {}
         return {
-            key: _fit(one, members.get(key), f"{path}.{key}", insists, is_in_place=is_in_place)
+            key: _fit(one, members.get(key, _ABSENT), f"{path}.{key}", insists, is_in_place=is_in_place)
             for key, one in given.items()
         }
     if isinstance(given, list):
-        items = current if isinstance(current, list) and current else [None]
-        is_in_place &= len(items) == len(given)
+        items = current if isinstance(current, list) and current else [_ABSENT]
+        # With two items changed, they may have changed places.
+        is_in_place &= len(items) == len(given) and sum(map(_is_changed, given, items)) < 2
         return [
             _fit(one, items[min(at, len(items) - 1)], f"{path}[{at}]", insists, is_in_place=is_in_place)
             for at, one in enumerate(given)
         ]
     if given == HIDDEN:
-        if current is None or not is_in_place:
+        if current is _ABSENT or not is_in_place:
             raise InvalidPayload(
                 f"{path} is {HIDDEN}, and there is no telling which value that hides. Type it out."
             )
@@ -86,11 +93,25 @@ def _fit(given: Any, current: Any, path: str, insists: bool, *, is_in_place: boo
         ) from None
 
 
+def _is_changed(given: Any, current: Any) -> bool:
+    if isinstance(given, dict) and isinstance(current, dict):
+        return any(_is_changed(one, current.get(key)) for key, one in given.items())
+    with suppress(InvalidPayload):
+        return bool(_fit(given, current, "", insists=False) != current)
+    return True
+
+
 def _converted(given: Any, current: Any) -> Any:
     if isinstance(current, Decimal) and type(given) in (int, str, parsing.TypedNumber):
         return Decimal(getattr(given, "text", given))
+    if type(given) in (int, parsing.TypedNumber) and isinstance(current, SecretText):
+        return SecretText(getattr(given, "text", given))
+    if type(given) in (int, bool, parsing.TypedNumber) and isinstance(current, date | time | UUID | bytes):
+        raise ValueError
     if type(given) is not str:
         return given
+    if isinstance(current, bool):
+        raise ValueError
     if type(current) in (int, float) and given.strip().lstrip("-").replace(".", "", 1).isdigit():
         raise ValueError  # a number in quotes
     if isinstance(current, bytes) and given != b64encode(current).decode():

@@ -1,7 +1,7 @@
 """When two of a user's values count as the same."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any
 from uuid import UUID
@@ -39,10 +39,7 @@ def difference(given: Any, read: Any, path: str = "") -> str | None:
     if records.is_class(type(given)):
         if type(given) is not type(read) and not _is_parameterised(type(read), type(given)):
             return _changed(path, given, read)
-        ours, theirs = records.fields_of(given), records.fields_of(read)
-        pairs = (
-            (f"{path}.{name}".lstrip("."), ours.get(name), theirs.get(name)) for name in {**ours, **theirs}
-        )
+        pairs = ((f"{path}.{name}".lstrip("."), one, other) for name, one, other in field_pairs(given, read))
     elif isinstance(given, Mapping) and isinstance(read, Mapping) and given.keys() == read.keys():
         pairs = ((f"{path}[{key!r:.80}]", given[key], read[key]) for key in given)
     elif isinstance(given, _SEQUENCES) and isinstance(read, _SEQUENCES) and len(given) == len(read):
@@ -50,6 +47,21 @@ def difference(given: Any, read: Any, path: str = "") -> str | None:
     else:
         return None if _is_equal(given, read) else _changed(path, given, read)
     return next(filter(None, (difference(one, other, at) for at, one, other in pairs)), None)
+
+
+def field_pairs(given: Any, read: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Without plain defaults that were never set, which Pydantic converts only when it reads them."""
+    ours, theirs, kind = records.fields_of(given), records.fields_of(read), type(given)
+    converted = (str, int, float, *[Enum] * bool(getattr(kind, "model_config", {}).get("use_enum_values")))
+    for name in {**ours, **theirs}:
+        field, value = getattr(kind, "model_fields", {}).get(name), ours.get(name)
+        if not (
+            field
+            and name not in given.model_fields_set
+            and value is field.default
+            and isinstance(value, converted)
+        ):
+            yield name, value, theirs.get(name)
 
 
 def _is_parameterised(kind: type, generic: type) -> bool:
@@ -62,7 +74,7 @@ def _is_equal(given: Any, read: Any) -> bool:
     has_no_equality = type(given) is type(read) and not any(
         "__eq__" in vars(base) for base in type(given).__mro__[:-1]
     )
-    return (has_no_equality and not isinstance(given, Enum)) or (given == read) is True
+    return (has_no_equality and not isinstance(given, Enum | Iterator)) or (given == read) is True
 
 
 def _changed(path: str, given: Any, read: Any) -> str:

@@ -92,18 +92,17 @@ def moment(text: str) -> datetime:
 def local_moment(text: str) -> datetime:
     """Without a time zone, if the text has none."""
     # We add the age in brackets. dateutil would give "UTC+1" the opposite sign.
-    words = re.sub(
-        r"\s*\([^()]*\)$|\s*(UTC|GMT)(?=[+-])", "", text.strip()[: _LONGEST + 1], flags=re.IGNORECASE
-    )
+    words = re.sub(r"\s*\((in \d+ \w+|\d+ \w+ ago)\)$", "", text.strip()[: _LONGEST + 1])
+    words = re.sub(r"\s*(UTC|GMT)(?=[+-])", "", words, flags=re.IGNORECASE)
     if words.isdigit() and not re.fullmatch(r"20\d\d[01]\d[0-3]\d", words):
         raise Unclear(text, "could be a year, a time of day or a Unix timestamp", _MOMENT)
     if re.fullmatch(r"\d{4}-\d\d-\d\d\s*[+-]\d\d(:?\d\d)?", words):
         raise Unclear(text, "has an offset, and no time of day", _MOMENT)
-    if len(words) > _LONGEST or not re.search(r"\d{4}", words):
+    if len(words) > _LONGEST or "(" in words or not re.search(r"\d{4}", words):
         raise Unclear(text, "is no date with a year of four digits", _MOMENT)
 
     def zone(name: str | None, offset: int | None) -> tzinfo | None:
-        if offset is None and name:
+        if name and name.upper() not in ("UTC", "GMT", "Z"):
             raise Unclear(text, f"names the zone {name}, and such names are ambiguous", _MOMENT)
         return None if offset is None else timezone(timedelta(seconds=offset))
 

@@ -50,6 +50,24 @@ def fields_of(record: Any) -> dict[str, Any]:
     return {**{name: vars(record).get(name) for name in declared}, **(record.model_extra or {})}
 
 
+def secrets_in(value: Any) -> set[str | bytes]:
+    """The contents of the ``SecretStr`` and ``SecretBytes`` values inside a record."""
+    if isinstance(value, str | int | float | None):
+        return set()
+    if hasattr(type(value), "get_secret_value"):
+        content = value.get_secret_value()
+        return {content} if content and isinstance(content, str | bytes) else set()
+    value = fields_of(value) if is_class(type(value)) else value
+    members = (
+        value.values()
+        if isinstance(value, Mapping)
+        else value
+        if isinstance(value, list | tuple | set | frozenset)
+        else ()
+    )
+    return {content for member in members for content in secrets_in(member)}
+
+
 def defaulted_keys(value: Any) -> list[str]:
     """The keys under which a model or a dataclass stores the defaults of its own fields."""
     if not is_class(type(value)):
@@ -130,7 +148,7 @@ def as_json(value: Any) -> Any:
     """For a value inside a model, such as a URL or a ``timedelta``."""
     from pydantic_core import to_jsonable_python
 
-    return list(value) if isinstance(value, set | frozenset) else to_jsonable_python(value)
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else to_jsonable_python(value)
 
 
 def as_json_key(key: Any) -> str:

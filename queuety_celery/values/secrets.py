@@ -1,6 +1,7 @@
 """The content of a ``SecretStr`` or ``SecretBytes`` once it is stored. Operators never see it."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 HIDDEN = "[redacted]"
@@ -28,3 +29,16 @@ def is_secret(value: Any) -> bool:
 
 def hidden_in(encoded: str) -> str:
     return _ENCODED.sub(f'"{HIDDEN}"', encoded) if MARK in encoded else encoded
+
+
+def marked(value: Any, contents: Collection[str | bytes]) -> Any:
+    """With these contents secret wherever they stand, as under an alias or after a serializer."""
+    if not contents:
+        return value
+    if isinstance(value, dict):
+        return {key: marked(member, contents) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [marked(member, contents) for member in value]
+    if isinstance(value, str | bytes) and value in contents:
+        return SecretText(value) if isinstance(value, str) else SecretBytes(value)
+    return value

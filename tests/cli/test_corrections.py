@@ -21,6 +21,8 @@ class Card(BaseModel):
 STATE = {
     "total": Decimal("9.90"),
     "count": 2,
+    "paid": True,
+    "users": [{"n": 1, "pin": "a"}, {"n": 2, "pin": "b"}],
     "ref": uuid4(),
     "due": datetime(2030, 1, 31, 14, tzinfo=ZoneInfo("Europe/Oslo")),
     "raw": b"\x00",
@@ -81,6 +83,12 @@ def test_what_is_printed_can_be_fed_back(desk, run, correct):
         ({"values": '{"count": "3"}'}, "count is of type int"),
         ({"values": '{"due": "2030-02-01 14:00"}'}, "due is of type datetime"),
         ({"values": '{"new": "[redacted]"}'}, "no telling which value"),
+        ({"values": '{"ref": 5}'}, "ref is of type UUID"),
+        ({"values": '{"paid": "false"}'}, "paid is of type bool"),
+        (
+            {"values": '{"users": [{"n": 2, "pin": "[redacted]"}, {"n": 1, "pin": "[redacted]"}]}'},
+            "no telling",
+        ),
         ({"remove": "adress"}, "The state has no key"),
     ],
 )

@@ -151,8 +151,8 @@ def test_a_run_is_mended_with_who_and_why(desk):
     ("name", "fields", "message"),
     [
         ("update-state", {}, "Give values to set"),
-        ("update-state", {"values": "{"}, "must be valid JSON"),
-        ("update-state", {"values": "[" * 10_000}, "must be valid JSON"),
+        ("update-state", {"values": "{"}, "is not valid JSON"),
+        ("update-state", {"values": "[" * 10_000}, "is not valid JSON"),
         ("update-state", {"values": '{"a": 1, "a": 2}'}, "appears twice"),
         ("update-state", {"values": '{"a": 1}', "remove": "a"}, "both set and removed"),
         ("skip-step", {"output": "[1]"}, "must be a JSON object"),

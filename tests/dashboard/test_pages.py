@@ -80,7 +80,7 @@ def test_a_fan_out_is_paged_and_long_values_are_cut_short(site, monkeypatch):
 
     page = get(f"/runs/{run_id}")
     assert len(page.data) < 40_000
-    assert 'price "19.90"' in text_of(page)
+    assert 'price {"$type": "decimal", "value": "19.90"}' in text_of(page)
     assert "Of 1 branches, 0 succeeded and 1 failed." in text_of(page)
     assert "branch completed" not in text_of(page)
     assert get(re.search(r'href="([^"]+)">Show all 600.0 kB', page.text)[1]).json == long

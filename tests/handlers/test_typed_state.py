@@ -57,14 +57,14 @@ def run(desk, handler, payload):
     return desk.run(desk.queuety.workflow("typed").then(desk.queuety.handler(handler)), payload)
 
 
-def test_a_handler_gets_a_model_and_returns_the_fields_that_it_set(desk):
+def test_a_handler_gets_a_model_and_returns_all_the_fields_of_one(desk):
     def pay(state: Order) -> Receipt:
         assert (state.total, state.speed) == (Decimal("9.90"), Speed.FAST)
         return Receipt(paid=True, lines=[Line(sku="new")])
 
     state = run(desk, pay, {"orderTotal": Decimal("9.90"), "speed": Speed.FAST, "note": "mine"}).state
 
-    assert (state["paid"], state["note"], state["speed"]) == (True, "mine", 2)
+    assert (state["paid"], state["note"], state["speed"]) == (True, "unset", 2)
     assert isinstance(state["lines"][0]["id"], UUID)  # or each step would make another
 
 
@@ -177,4 +177,4 @@ def test_a_task_may_return_a_model_and_a_wait_may_match_one(desk):
     for note in ("other", "mine"):
         desk.queuety.signal(waiting.workflow_id, "paid", {"note": note})
 
-    assert desk.finish(waiting.workflow_id).state == {"paid": True, "note": "mine"}
+    assert desk.finish(waiting.workflow_id).state == {"paid": True, "note": "mine", "lines": []}

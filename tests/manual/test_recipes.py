@@ -183,7 +183,7 @@ def test_the_readmes_saga_charges_when_approved_and_releases_when_not(capsys):
         approved, ignored = (shop["checkout"].dispatch({"order": n, "customer": 7}) for n in (1, 2))
         queuety.approve_workflow(approved)
 
-        assert kit.finish(approved).state["paid"]
+        assert kit.finish(approved).state["payment"]
         assert kit.finish(ignored).compensation == "completed"
         assert len(queuety.list_workflows(where={"customer": 7})) == 2
     assert capsys.readouterr().out == "releasing R-2\n"

@@ -19,6 +19,10 @@ _RUN_ID = re.compile(r"\b(workflows?|leg|child|run) \d+", re.IGNORECASE)
 _OVER = ("completed", "failed", "cancelled")
 
 
+# A retry grants its deadline of three seconds again, so it must not queue behind the other runs.
+_IN_A_HURRY = {"late_step_to_be_retried"}
+
+
 def read_runs(queuety, directory):
     return [_read(queuety, name, run.workflow_id) for name, runs in families(queuety).items() for run in runs]
 
@@ -40,13 +44,14 @@ def _read(queuety, name, run):
     return shortened(plain(seen))
 
 
-def read_lists(queuety, directory, newest):
+def read_lists(queuety, directory, newest, without_prefixes=False):
     """``newest`` is the highest id in the recording. Later runs get theirs in any order."""
     found = {
         json.dumps(filters): [
             run.workflow_id for run in queuety.list_workflows(limit=ALL, before=newest + 1, **filters)
         ]
         for filters in SEARCHES
+        if not ("key_prefix" in filters and without_prefixes)
     }
     return {"limits": plain(queuety.list_limits()), "searches": found}
 
@@ -70,10 +75,12 @@ def finish_runs(queuety, directory, mains, newest, earlier_calls=0):
     scenes = [
         Scene(queuety, directory, name, run, earlier_calls=earlier_calls) for name, run in mains.items()
     ]
-    for scene in scenes:
-        scene.move_on()
-    for scene in scenes:
-        queuety.wait_until_finished(scene.run, PATIENCE_SECONDS)
+    for in_a_hurry in (False, True):
+        some = [scene for scene in scenes if (scene.name in _IN_A_HURRY) == in_a_hurry]
+        for scene in some:
+            scene.move_on()
+        for scene in some:
+            queuety.wait_until_finished(scene.run, PATIENCE_SECONDS)
     while unfinished := _unfinished(queuety.list_workflows(limit=ALL), mains):
         queuety.wait_until_finished(unfinished[-1], PATIENCE_SECONDS)
     found, effects = families(queuety), scenes[0].calls()

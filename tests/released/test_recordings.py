@@ -3,10 +3,12 @@
 import base64
 import json
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
 from queuety_celery import InvalidPayload
+from queuety_celery.admin import Admin
 from queuety_celery.testing import WorkflowKit
 from tests.released import observing, scenes, workflows
 from tests.released.changed_defaults import ending_today, expect_today, lists_today
@@ -49,12 +51,22 @@ def test_a_released_database_and_its_messages_are_migrated_read_and_finished(lab
     runs, mains, outcomes = recording.read("runs"), dict(recording.read("mains")), recording.read("outcomes")
     lists_before, lists_after = recording.read("lists")
     newest = max(run["id"] for run in runs)
+    is_encrypted = "queuety_encryption_keys" in recording.settings
+    read_lists = partial(observing.read_lists, queuety, site.directory, newest, without_prefixes=is_encrypted)
+    for lists in (lists_before, lists_after) if is_encrypted else ():  # where that search is now refused
+        lists["searches"] = {
+            key: found for key, found in lists["searches"].items() if "key_prefix" not in key
+        }
     for run in runs:
         if run["name"] == "debounce_queued":  # its quiet period has ended since
             run["status"].update(wait_type=None, wait_details=None)
 
     assert_same(runs, observing.read_runs(queuety, site.directory))
-    assert differences(lists_before, observing.read_lists(queuety, site.directory, newest)) == []
+    assert differences(lists_before, read_lists()) == []
+
+    if is_encrypted and database != "sqlite":  # so that its runs are finished both with and without
+        list(Admin(queuety).rekey())
+        assert differences(lists_before, read_lists()) == []
 
     start_worker_without_relay(site)
     for name in (name for name in mains if scenes.CONDITIONS[name].by_message):
@@ -64,7 +76,7 @@ def test_a_released_database_and_its_messages_are_migrated_read_and_finished(lab
     Release().start_relay(site)
     assert_same(outcomes, observing.finish_runs(queuety, site.directory, mains, newest))
     lists_after = lists_today(lists_after, mains)
-    assert differences(lists_after, observing.read_lists(queuety, site.directory, newest)) == []
+    assert differences(lists_after, read_lists()) == []
 
     waiting_for_others = observing.refused_in(recording.read("replays"), recording.read("exports"))
     keys = observing.keys_in(outcomes)

@@ -108,7 +108,7 @@ def test_a_marker_is_in_no_table_export_message_log_metric_or_event(lab, databas
         text[max(at.start() - 150, 0) : at.end()] for text in outside for at in re.finditer(forms, text)
     ] == []
     assert (tables_with(site, MARKER), guessable(site), path.stat().st_mode & 0o777) == (set(), set(), 0o600)
-    assert not (site.directory / "a task lacked its header").exists()
+    assert [path.read_text() for path in site.directory.glob("a task lacked its header")] == []
     reported = [json.dumps(json.loads(line).get("exception")) for line in events.splitlines()]
     assert (sum("ValueError" in one for one in reported), '"vars"' in events) == (1, False)
     assert_still_known(queuety, run)
@@ -128,6 +128,7 @@ def test_keys_and_searches_hold_before_during_and_after_rekey(bench, process):
         for level in ("warning", "ok"):
             assert doctor(other.site).level == level
             assert_still_known(other.queuety, run)
+            assert other.queuety.workflow("burst").delay(1).debounce(MARKER, 3600).dispatch(PAYLOAD) < run
             assert other.queuety.workflow("purged").goto(END).idempotency_key(MARKER).dispatch() == old_id
             list(Admin(other.queuety).rekey())
         assert (tables_with(bench.site, MARKER), guessable(bench.site)) == (set(), set())

@@ -15,7 +15,7 @@ traced.set_up_otel()
 @signals.task_prerun.connect
 def note_tenant(task, **_):
     if task.name == "queuety.job" and (task.request.headers or {}).get("tenant") != MARKER:
-        (site_directory() / "a task lacked its header").touch()
+        (site_directory() / "a task lacked its header").write_text(repr(vars(task.request)))
 
 
 @queuety.handler(name="store", limits=[Limit("fair", concurrency=5, per="customer", fair_by="customer")])

@@ -36,6 +36,8 @@ def test_a_moment_is_read(text):
         ("2030-01", "lacks its day"),
         ("14:00", "year of four digits"),
         ("2030-01-31 14:00 EST", "names the zone EST"),
+        ("2030-01-31 14:00 CET+1", "names the zone CET"),
+        ("2030-01-31 14:00 (CET)", "is no date"),
         ("2030-13-45", "is no date"),
     ],
 )

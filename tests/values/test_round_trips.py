@@ -285,3 +285,20 @@ def test_a_uuid_is_matched_and_found_by_its_text(desk, result_key):
     assert (desk.finish(run).status, desk.status(run).state["order"]) == ("completed", order)
     for value in (order, str(order)):
         assert [one.workflow_id for one in desk.queuety.list_workflows(where={"order": value})] == [run]
+
+
+class Loose(Order, use_enum_values=True):
+    name: str = None
+    home: pydantic.HttpUrl = "https://example.com/"
+
+
+class Defaults(BaseModel, use_enum_values=True):
+    colour: Colour = Colour.RED
+    price: Decimal = 0.1
+
+
+def test_a_default_that_pydantic_would_not_accept_spoils_nothing_else(desk):
+    run = desk.run(desk.queuety.workflow("typed", state=Loose).delay(1), {"account": "7"})
+
+    assert (run.state["account"], type(run.state["ref"])) == (7, UUID)
+    assert desk.run(desk.flow().delay(1), Defaults()).state == {"colour": 1, "price": 0.1}
