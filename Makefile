@@ -102,7 +102,7 @@ clean:
 		'celery==5.4.0' 'kombu==5.4.*' 'SQLAlchemy==2.0.0' 'alembic==1.12.0' 'pytimeparse2==1.7.0' \
 		hypothesis 'pydantic==2.7.0' 'cryptography==42.0.0' 'sentry-sdk==2.0.0' 'gevent==24.2.1' \
 		'opentelemetry-sdk==1.20.0' 'opentelemetry-instrumentation-celery==0.41b0' 'setuptools<81' \
-		'prometheus_client==0.20.0' 'Flask==2.3.0' 'waitress==3.0.0'
+		'prometheus_client==0.20.0' 'Flask==2.3.3' 'waitress==3.0.0'
 	touch $@
 
 .venv-3.%/installed: setup.cfg pyproject.toml

@@ -1,6 +1,7 @@
 """A span for each attempt, in the trace of the run's dispatcher."""
 
 from collections.abc import Iterator, Mapping
+from traceback import format_exception
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -43,7 +44,9 @@ def middleware(conceal: Conceal, step: StepContext) -> Iterator[None]:
             try:
                 yield
             except Exception as error:
-                span.record_exception(shown := conceal(error))
+                shown = conceal(error)
+                # Older releases would take the traceback of the error that is being handled.
+                span.record_exception(shown, {"exception.stacktrace": "".join(format_exception(shown))})
                 span.set_status(trace.StatusCode.ERROR, describe(shown))
                 raise
     finally:

@@ -21,7 +21,10 @@ def open_on_receipt(database: Database, request: Any) -> None:
     fields = request.request_dict
     if request.type == JOB_TASK and SEALED in fields:
         with suppress(MissingKey, Damaged):
-            fields.update({**_opened(database, fields[SEALED]), _OPENED: True})
+            opened = _opened(database, fields[SEALED])
+            fields.update({**opened, _OPENED: True})
+            if isinstance(fields.get("headers"), dict):  # Sentry's copy, which becomes request.headers
+                fields["headers"] = {**fields["headers"], **opened}
 
 
 def why_unopened(database: Database, context: Any) -> Exception | None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any, TypeVar
 
-from sqlalchemy import TypeDecorator
+from sqlalchemy import String, TypeDecorator
 
 from ...errors import describe
 from ...values import codec
@@ -203,3 +203,55 @@ class JobDocument(PlainDocument):
     @staticmethod
     def decrypt(encrypted: str) -> Any:
         return load_document(unseal(b64decode(encrypted)))
+
+
+class PrivateName(Name):
+    """A user's name for something. It is encrypted so that equal names stay equal."""
+
+    cache_ok = True
+
+    def forms(self, name: str) -> list[bytes]:
+        """The ways in which it may be stored. A new row gets the first."""
+        keys, data = encryption.in_use.get(), codec.to_bytes(name)
+        return [*keys.encrypt_comparably(data), data] if keys and data else [data]
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> bytes | None:
+        return None if value is None else self.forms(value)[0]
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> str | None:
+        return None if value is None else super().process_result_value(encryption.decrypt(value), dialect)
+
+
+class Digest(TypeDecorator[bytes]):
+    """A hash of a user's value. With encryption it is hashed again under a secret, and is a byte shorter."""
+
+    impl: Any = short_bytes(32)
+    cache_ok = True
+    plain_length = 32
+
+    def forms(self, digest: bytes) -> list[bytes]:
+        keys = encryption.in_use.get()
+        if keys is None or len(digest) != self.plain_length:
+            return [digest]
+        return [bytes.fromhex(keys.conceal(digest.hex()))[:-1], digest]
+
+    def process_bind_param(self, value: bytes | None, dialect: Any) -> bytes | None:
+        return None if value is None else self.forms(value)[0]
+
+
+class ShortDigest(Digest):
+    impl = short_bytes(16)
+    cache_ok = True
+    plain_length = 16
+
+
+class HexDigest(TypeDecorator[str]):
+    """As ``Digest``, in hex. One that is hashed under the secret starts with a letter that hex lacks."""
+
+    impl = String(32)
+    cache_ok = True
+    MARK = "k"
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
+        keys = encryption.in_use.get()
+        return self.MARK + keys.conceal(value)[1:] if keys and value and value[0] != self.MARK else value

@@ -15,10 +15,22 @@ from sqlalchemy.exc import IntegrityError
 
 from ...values import codec
 from ..db import encryption, sealed_headers
-from ..db.columns import Document, Encoded, Headers, JobDocument, PlainDocument, PrivateText, Row, unseal
+from ..db.columns import (
+    Digest,
+    Document,
+    Encoded,
+    Headers,
+    HexDigest,
+    JobDocument,
+    PlainDocument,
+    PrivateName,
+    PrivateText,
+    Row,
+    unseal,
+)
 from ..db.dialects import using_index
 from ..db.encryption import Keys
-from ..db.lookups import Digest, HexDigest, PrivateName, as_stored
+from ..db.lookups import as_stored
 from ..db.prepared import Packet
 from ..tables import schema
 from . import blobs, definitions, runs

@@ -8,9 +8,21 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Index, Integer, MetaData, String, Table
 
-from ..db.columns import Document, Encoded, Headers, JobDocument, Name, PlainDocument, PrivateText, Text
+from ..db.columns import (
+    Digest,
+    Document,
+    Encoded,
+    Headers,
+    HexDigest,
+    JobDocument,
+    Name,
+    PlainDocument,
+    PrivateName,
+    PrivateText,
+    ShortDigest,
+    Text,
+)
 from ..db.dialects import BYTES, SERIAL
-from ..db.lookups import Digest, HexDigest, PrivateName, ShortDigest
 from ..db.version import REVISION, VERSION_TABLE
 
 metadata = MetaData()
