@@ -13,8 +13,8 @@ from sqlalchemy import make_url
 
 from queuety_celery.store.db.dialects import Now
 
-TABLES = ("runs", "outbox", "events")
-_TEXT = "X'" + "20" * 110 + "'"  # about as long as a ledger, a job's details or an event's
+TABLES = ("runs", "jobs", "events")
+_TEXT = "X'" + "20" * 110 + "'"  # about as long as the details of a run, a job or an event
 
 
 def create_tables(db):
@@ -33,10 +33,10 @@ class _Process:
         self._commits = pymysql.connect(**address, **options).cursor()
         self._now, self._job = str(Now()), 0
         run = f"{self._id}, 'floor', 'running', 0, 0, 10, '', '{self._id}', '', '', 0"
-        columns = "id, name, status, revision, step, total_steps, definition_hash, key_digest, state, ledger"
+        columns = "id, name, status, revision, step, total_steps, definition_hash, key_digest, state, details"
         self._claims.execute(f"INSERT INTO floor_runs ({columns}, created_at) VALUES ({run})")
         job = f"{self._id}, '0', 'step', 'sent', 0, 0, 0, '', 'normal', 0, '', NULL, NULL, NULL, NULL"
-        self._claims.execute(f"INSERT INTO floor_outbox VALUES ({job})")
+        self._claims.execute(f"INSERT INTO floor_jobs VALUES ({job})")
 
     def _send(self, cursor, *statements):
         cursor.execute(";".join(statements))
@@ -47,8 +47,8 @@ class _Process:
         mine = f"run_id = {self._id} AND o.id = '{self._job}'"
         self._send(
             self._claims,
-            f"UPDATE floor_outbox o SET status = 'running', check_at = {self._now}, claim = 1 WHERE {mine}",
-            "SELECT details, state, ledger FROM floor_outbox o JOIN floor_runs r ON r.id = run_id "
+            f"UPDATE floor_jobs o SET status = 'running', check_at = {self._now}, claim = 1 WHERE {mine}",
+            "SELECT o.details, state, r.details FROM floor_jobs o JOIN floor_runs r ON r.id = run_id "
             f"WHERE {mine}",
         )
 
@@ -56,9 +56,9 @@ class _Process:
         run, done, self._job = self._id, self._job, next(self._numbers)
         self._send(
             self._commits,
-            f"UPDATE floor_runs SET revision = {self._job}, state = '{done}', ledger = {_TEXT} "
+            f"UPDATE floor_runs SET revision = {self._job}, state = '{done}', details = {_TEXT} "
             f"WHERE id = {run}",
-            f"UPDATE floor_outbox SET id = '{self._job}', status = '{status}', check_at = {self._now}, "
+            f"UPDATE floor_jobs SET id = '{self._job}', status = '{status}', check_at = {self._now}, "
             f"details = {_TEXT} WHERE run_id = {run} AND id = '{done}'",
             f"INSERT INTO floor_events VALUES ({run}, {self._job}, 'step_completed', 0, {_TEXT})",
         )
