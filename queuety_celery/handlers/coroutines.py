@@ -86,9 +86,25 @@ def _has_running_loop() -> bool:
         return False
 
 
+class _LoopAmongGreenlets(asyncio.SelectorEventLoop):
+    """Under gevent, an executor's threads are greenlets of the loop's own thread.
+
+    From Python 3.14, asyncio takes such a one for the loop itself, and does not wake the loop for its result.
+    """
+
+    def __init__(self) -> None:
+        self._current = sys.modules["gevent"].getcurrent
+        self._own = self._current()
+        super().__init__()
+
+    def call_soon(self, callback: Any, *arguments: Any, **options: Any) -> asyncio.Handle:
+        schedule = super().call_soon if self._current() is self._own else self.call_soon_threadsafe
+        return schedule(callback, *arguments, **options)
+
+
 def _run_on_new_loop(main: Coroutine[Any, Any, Any]) -> Any:
     """``asyncio.run`` would unset the thread's current loop, which the host's own tasks may be using."""
-    loop = asyncio.new_event_loop()
+    loop = _LoopAmongGreenlets() if timeouts.uses_gevent() else asyncio.new_event_loop()
     try:
         return loop.run_until_complete(main)
     finally:
