@@ -97,9 +97,9 @@ class _LoopAmongGreenlets(asyncio.SelectorEventLoop):
         self._own = self._current()
         super().__init__()
 
-    def call_soon(self, callback: Any, *arguments: Any, **options: Any) -> asyncio.Handle:
+    def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         schedule = super().call_soon if self._current() is self._own else self.call_soon_threadsafe
-        return schedule(callback, *arguments, **options)
+        return schedule(callback, *arguments, context=context)
 
 
 def _run_on_new_loop(main: Coroutine[Any, Any, Any]) -> Any:

@@ -46,7 +46,8 @@ def read(
     if after is not None:
         query = query.where(_c.number > after)
     rows = db.execute(query.order_by(_c.number.desc() if after is None else _c.number).limit(limit))
-    return sorted((Event(*row[:3], row[3] or {}) for row in rows), key=lambda event: event.number)
+    found = (Event(number, kind, at, details or {}) for number, kind, at, details in rows)
+    return sorted(found, key=lambda event: event.number)
 
 
 def details(db: Connection, run_id: int, number: int) -> dict[str, Any]:
