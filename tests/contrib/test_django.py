@@ -178,3 +178,10 @@ def test_a_handler_gets_a_live_orm_connection_after_the_last_was_killed(shop, it
 
     finished = site.finish(run)
     assert (finished.error, finished.state["counts"]) == (None, [0, 0])
+
+
+@pytest.mark.slow_on_mysql
+def test_outside_atomic_a_replay_whose_commit_goes_unanswered_is_not_repeated(shop):
+    error, runs = shop.call("replay_and_lose_the_answer")
+
+    assert ("may or may not be stored" in str(error), runs) == (True, 2)

@@ -202,7 +202,7 @@ def test_a_mistake_in_a_form_keeps_what_was_typed(site, page):
     page.get_by_label("Values to set").fill(typed)
     page.get_by_role("textbox", name="Reason").fill("wrong amount")
     press(page, f"Change the state of run {run_id}")
-    expect(page.get_by_role("alert")).to_contain_text("must be valid JSON")
+    expect(page.get_by_role("alert")).to_contain_text("is not valid JSON")
     expect(page.get_by_label("Values to set")).to_have_value(typed)
     page.get_by_label("Values to set").fill(typed + "}")
     press(page, f"Change the state of run {run_id}")

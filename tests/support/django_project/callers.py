@@ -169,3 +169,23 @@ def signal_in_opposite_orders(runs, item):
 
 def close_connections():
     connections.close_all()
+
+
+def replay_and_lose_the_answer():
+    """Returns the error, and how many runs there are afterwards."""
+    export = queuety.export_workflow(queuety.workflow("replayed once").wait_for_signal("go").dispatch())
+    dialect = queuety._engine.database.pools.transactions.dialect
+
+    def commit_and_lose_the_connection(raw):
+        del dialect.do_commit
+        raw.commit()
+        with suppress(Exception):
+            raw.cursor().execute("KILL CONNECTION_ID()")
+        raw.cursor().execute("SELECT 1")
+
+    dialect.do_commit, error = commit_and_lose_the_connection, None
+    try:
+        queuety.replay_workflow(export, connection=connection)
+    except QueuetyError as raised:
+        error = str(raised)
+    return error, len(queuety.list_workflows(name="replayed once"))
