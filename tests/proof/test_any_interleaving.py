@@ -172,11 +172,17 @@ class Deployment(RuleBasedStateMachine):
         return [run.workflow_id for run in runs if run.status not in ("completed", "cancelled", "failed")]
 
     def answer_gates(self):
-        waiting = self.runs(status="waiting_for_signal")
+        """Once each. A run whose signal handler's message was lost takes its answer only as time passes."""
+        queuety, waiting, has_answered = self.queuety, self.runs(status="waiting_for_signal"), False
         with self.world.process():
-            for run in waiting:
-                workload.answer(self.queuety, self.queuety.workflow_status(run))
-        return bool(waiting)
+            for status in map(queuety.workflow_status, waiting):
+                unused = {
+                    one.name for one in queuety.workflow_signals(status.workflow_id) if not one.consumed
+                }
+                if status.wait_details["remaining"][0] not in unused:
+                    workload.answer(queuety, status)
+                    has_answered = True
+        return has_answered
 
     def recover(self):
         """The faults are over. An operator resumes, retries twice and then cancels, and time passes."""

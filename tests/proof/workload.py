@@ -357,7 +357,7 @@ def build(queuety, recipe, name=None, sleep=300, depth=0, ends_in_refusal=False)
                 inlines=recipe.inlines,
             )
             child = build(queuety, inner, f"{name}.{step}", sleep, depth + 1, kind == "caught_legs")
-        sorry = queuety.workflow("sorry").then("work", "amends").compensate_with("undo")
+        sorry = queuety.workflow("sorry").then("work", "amends").compensate_with("undo", partial=False)
         if kind == "loop":
             flow = add_all(flow.then("work", step), part.inner, f"{step[4:]}.").then("count", f"{step}.count")
             flow = flow.repeat_while(step, "again", name=f"{step}.repeat")
