@@ -22,7 +22,7 @@ test-upgrade: .venv/installed
 
 # The core of the suite, on the oldest releases that setup.cfg allows.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \
-	child_workflows signals transactional task_step kit round_trips secrecy privacy parsing
+	child_workflows signals transactional task_step tasks sagas options results kit round_trips secrecy privacy parsing
 test-oldest: PYTEST_ARGS = -n 2 --dist worksteal
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest $(PYTEST_ARGS) -k 'not mysql' $(foreach name,$(CORE),$(shell find tests -name test_$(name).py))
@@ -47,7 +47,8 @@ docs: .venv-docs/installed
 SEED ?= 1
 proof: .venv/installed
 	QUEUETY_SEED=$(SEED) QUEUETY_EXAMPLES=300 QUEUETY_STORMS=24 QUEUETY_RACES=10 QUEUETY_SIGNAL_RACES=1000 \
-		.venv/bin/pytest $(PYTEST_ARGS) tests/proof tests/engine/transaction/test_signal_races.py
+		QUEUETY_CANVASES=2000 \
+		.venv/bin/pytest $(PYTEST_ARGS) tests/proof tests/engine/transaction/test_signal_races.py tests/canvas/test_oracle.py
 
 # Options: make chaos CHAOS_ARGS='--seed 7 --runs 1000 --faults 30 --database mariadb --broker rabbitmq'
 chaos: .venv/installed
@@ -69,7 +70,7 @@ demo-agent: .venv-demo/installed
 	cd examples && ../.venv-demo/bin/python -m fastapi_agent
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare bulk fitting scale search fan_out legs limits waits dashboard scrape purge
+BENCHMARKS ?= compare canvas bulk fitting scale search fan_out legs limits waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 

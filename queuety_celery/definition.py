@@ -7,6 +7,7 @@ from typing import Any
 
 from . import limit
 from .errors import DefinitionError
+from .steps import canvas  # noqa: F401  (no builder method imports its kinds)
 from .steps.base import Step, without_defaults
 from .steps.layout import Layout
 from .steps.run_workflow import RunWorkflow
@@ -79,6 +80,7 @@ class Definition:
     def _own_handlers(self) -> Iterator[str]:
         plan = self.plan
         yield from filter(None, [plan.on_cancel, plan.on_deadline, plan.on_failure, plan.on_complete])
+        yield from filter(None, [plan.link_error])
         yield from filter(None, (taking["handler"] for taking in self.signal_handlers.values()))
         for step in self.steps:
             yield from [*step.handlers(), *step.other_handlers()]
@@ -138,6 +140,10 @@ class Plan:
     """The ``limit`` and its ``when_full``, for each ``with_limit``."""
     inline_seconds: float | None = None
     search_paths: Sequence[Sequence[str]] | None = None
+    link_error: str | None = None
+    """As ``on_failure``, for a canvas's errbacks. It leaves ``queuety_failure_handler`` in force."""
+    returns: str | None = None
+    """The state key of a canvas's result. As a child or a leg, it counts as a handler that returned that."""
 
 
 @dataclass(frozen=True)

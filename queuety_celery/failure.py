@@ -86,6 +86,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     """It has failed a leg or a child already."""
     in_signal: bool = False
     """The handler of the oldest signal that waits for ``on_signal`` has failed."""
+    details: str | None = None
+    """If a canvas's task raised it: what it takes to raise it again in another process."""
 
     @classmethod
     def of(cls, error: BaseException, *, undo: bool = True, raised: Sequence[str] = ()) -> "Failure":
@@ -98,6 +100,10 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.message}" if self.message else self.name
+
+    def to_event(self) -> dict[str, Any]:
+        """What a canvas's result needs besides the text, to give the error of each member of a group."""
+        return {"raised": self.raised, "raised_with": self.details} if self.raised else {}
 
     def to_dict(self) -> dict[str, Any]:
         """The form that handlers get."""

@@ -26,7 +26,10 @@ class Privacy:
         return self._redactor.text(text, self._hidden)
 
     def failure(self, failure: Failure) -> Failure:
-        return msgspec.structs.replace(failure, message=self.redacted(failure.message))
+        message, details = self.redacted(failure.message), failure.details
+        if details and (message != failure.message or self.redacted(details) != details):
+            details = None
+        return msgspec.structs.replace(failure, message=message, details=details)
 
     def for_log(self, error: str) -> str:
         """With encryption, only what comes before the colon is left, which is the kind of error."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from typing_extensions import Self
 
+from ..errors import DefinitionError
 from ..handlers.registry import HandlerRef
 from ..model import ForEachMode, ForEachModeName
 from ..steps.delay import Delay
@@ -58,11 +59,17 @@ class WorkSteps(BuilderBase):
         batch_size: int = 1,
     ) -> Self:
         """Run ``handler(state, item, index)``, or a leg, for each item of ``state[items_key]``."""
+        branch = self._branch(handler)
+        if isinstance(branch, str) and (known := self._registry.get(branch)) and not known.takes_item:
+            raise DefinitionError(
+                f"{branch} would not get its item, so every branch would do the same. Give task_step "
+                'args=["item"], or give the task a parameter named item.'
+            )
         return self._add(
             ForEach,
             name,
             items_key=items_key,
-            handler=self._branch(handler),
+            handler=branch,
             item_key=item_key,
             result_key=result_key,
             mode=checks.choice("mode", mode, ForEachMode).value,

@@ -1,7 +1,8 @@
 """``Queuety``: the one object that users add to their Celery app."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, TypeVar, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from celery import Celery
 from sqlalchemy import URL, Engine
@@ -15,15 +16,22 @@ from ..handlers.middleware import Middleware
 from ..handlers.registry import Handler
 from ..limit import Limit
 from ..model import BackoffName, Priority, PriorityName
-from ..transport import bootstep, task_step, tasks
+from ..steps.canvas import HANDLER_PREFIXES
+from ..transport import bootstep, tasks
 from ..values import checks, records
 from ..values.checks import Seconds
 from .aio import AsyncQueuety
+from .base import as_run_id
 from .dispatcher import Dispatcher
 from .managing import Managing
 from .mending import Mending
 from .reading import Reading
 from .signalling import Signalling
+
+if TYPE_CHECKING:  # an app that has no canvas does not import them
+    from ..transport.canvas.canvases import Canvases
+    from ..transport.canvas.handlers import CanvasHandlers
+    from .durable import DurableCanvas, DurableResult
 
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=Middleware)
@@ -62,6 +70,7 @@ class Queuety(Reading, Signalling, Managing, Mending):
         super().__init__(app, url)
         self._templates: dict[str, WorkflowBuilder] = {}
         self._aio = AsyncQueuety(self, self._template)
+        self._registry.find = self._canvas_handler
         tasks.register(app, self._runtime)
         bootstep.install(app, self._runtime)
 
@@ -86,10 +95,53 @@ class Queuety(Reading, Signalling, Managing, Mending):
         return register if target is None else register(target)
 
     def task_step(
-        self, celery_task: Any, result_key: str | None = None, **options: Unpack[HandlerOptions]
+        self,
+        celery_task: Any,
+        result_key: str | None = None,
+        *,
+        args: Sequence[str | tuple[str, ...]] | None = None,
+        kwargs: Sequence[str] | None = None,
+        **options: Unpack[HandlerOptions],
     ) -> Callable[..., Any]:
-        """Register an existing Celery task as a handler. Its parameters are filled by name from the state."""
-        return task_step.register(self.app, self._registry, celery_task, result_key, dict(options)).target
+        """Register an existing Celery task as a handler. Its parameters are filled from the state.
+
+        ``args`` has the paths for its first parameters, and ``kwargs`` the keys for its ``**kwargs``. The
+        other parameters are filled by name.
+        """
+        from ..transport.task_step import register
+
+        given = {**options, "args": args, "kwargs": kwargs}
+        return register(
+            self.app, self._registry, lambda: self._canvases, celery_task, result_key, given
+        ).target
+
+    def durable(self, signature: Any, name: str | None = None) -> "DurableCanvas":
+        """A signature, chain, group or chord, to be started as a run with ``delay`` or ``apply_async``."""
+        from .durable import DurableCanvas
+
+        return DurableCanvas(self, self._canvases, signature, name)
+
+    def durable_result(self, workflow_id: int | str) -> "DurableResult":
+        """The result that starting a canvas returned, by its ``workflow_id`` or its ``id``."""
+        from .durable import DurableResult
+
+        is_text = isinstance(workflow_id, str) and workflow_id.isascii() and workflow_id.isdecimal()
+        return DurableResult(self, self._canvases, as_run_id(int(workflow_id) if is_text else workflow_id))
+
+    @cached_property
+    def _canvases(self) -> "Canvases":
+        from ..transport.canvas.canvases import Canvases
+
+        return Canvases(self.app, Dispatcher(self, None))
+
+    @cached_property
+    def _canvas_handlers(self) -> "CanvasHandlers":
+        from ..transport.canvas.handlers import CanvasHandlers
+
+        return CanvasHandlers(self._canvases, self._registry)
+
+    def _canvas_handler(self, name: str) -> Handler | None:
+        return self._canvas_handlers.find(name) if name.startswith(HANDLER_PREFIXES) else None
 
     def middleware(self, generator: M) -> M:
         """Register a generator that takes the step's context and yields once, around every handler call."""

@@ -129,6 +129,8 @@ def _apply_outcome(change: Change, question: Callable[[], Outcome | None]) -> No
 def _apply(change: Change, outcome: Outcome) -> Outcome | None:
     """Do what the step asked. If that is over at once, return what the step answers then."""
     match outcome:
+        case outcomes.Call() if change.run.visit.child and child.resumes(change):
+            return child.look_again(change)
         case outcomes.Call():
             call.start(change, outcome)
         case outcomes.Sleep():

@@ -50,7 +50,7 @@ def pay(view: View, outcome: Outcome) -> Failure | None:
             step, total = view.fan_step, len(outcome.items)
             if _is_over(total - outcome.items.count(None), plan.max_for_each_items):
                 return _exceeded(view, "max_for_each_items", f"has {total:,} items")
-            copies = total // len(step.work())
+            copies = total and total // len(step.work())
             new_runs = copies * len(step.legs())
             cost += copies * sum(_units(view, handler) for handler in step.branch_handlers().values())
             cost += _units(view, step.reducer) if step.reducer else 0

@@ -7,6 +7,7 @@ all of them or none.
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 from uuid import UUID, uuid5
 
 import msgspec
@@ -20,7 +21,7 @@ from ..store.queries import branches, links, runs
 from ..store.queries.links import BEING_UNDONE, STANDING, Link, LinkStatus
 from ..store.tables.run import Run
 from ..values import codec
-from ..values.state import Entries, State, long_digests, size_of
+from ..values.state import Entries, long_digests, size_of
 from . import ending, limits, owed, strays, wakeups
 from .launch import Launch
 from .transaction import Change
@@ -89,6 +90,16 @@ def start(
     return child
 
 
+def start_leg(
+    parent: Change, definition: Definition, payload: Entries, position: int, *, has_item: bool
+) -> None:
+    fan = parent.run.visit.fan
+    assert fan is not None
+    leg = start(parent, definition, payload, is_part=True, position=position, window=fan.window)
+    leg.run.family.item_index = position if has_item else None
+    fan.has_legs = leg.run.family.is_leg = parent.run.undo.has_children = True
+
+
 def check_payload(parent: Change, definition: Definition, payload: Entries, index: int) -> None:
     what, size = f"the payload of child {index} of step {parent.step.name!r}", size_of(payload)
     if size > codec.MAX_BYTES:
@@ -103,8 +114,11 @@ def link_of_step(parent: Change) -> Link:
     return links.read(parent.db, run.id, run.visit.number, run.visit.child or 0)
 
 
-def changes_of(parent: Change, child: Change) -> State:
-    """The state of the current step's child, less what it started with if the parent's has changed since."""
+def value_of(parent: Change, child: Change) -> Any:
+    """What the current step's ``finish`` gets from its child, which has completed."""
+    if key := child.definition.plan.returns:
+        return child.state.get(key)
+    # Its state, less what it started with if the parent's has changed since.
     first = parent.run.visit.began_with or {}
     return child.state.without([key for key, entry in child.run.entries.items() if entry == first.get(key)])
 
@@ -147,14 +161,22 @@ def _note_late_legs(parent: Change) -> None:
             strays.note_late(parent, link.visit, parent.step.name, Branch(link.position, item, output, None))
 
 
+def failure_passed_on(run: Run) -> Failure | None:
+    if run.status is WorkflowStatus.FAILED and run.failure:
+        return msgspec.structs.replace(run.failure, is_passed_on=True, in_signal=False)
+    return None
+
+
 def result_of_leg(parent: Change, leg: Change) -> str | Failure:
     """The encoded output of a leg that has ended, or its failure."""
     run, state = leg.run, leg.state
-    if run.status is WorkflowStatus.FAILED and run.failure:
-        return msgspec.structs.replace(run.failure, is_passed_on=True, in_signal=False)
+    if failure := failure_passed_on(run):
+        return failure
     if run.status is not WorkflowStatus.COMPLETED:
         return Failure(FailureKind.CHILD_FAILED, f"the leg {run.id} was cancelled")
     try:
+        if key := leg.definition.plan.returns:
+            return parent.fan_step.branch_output(state.get(key), parent.state)
         returned = {key: state.get(key) for key in run.family.returned if key in state}
         return parent.fan_step.branch_output(returned, returned)
     except InvalidPayload as error:

@@ -2,6 +2,7 @@
 
 from ..failure import IN_DOUBT, Doubt, Failure, FailureKind
 from ..model import WorkflowStatus
+from ..steps.outcomes import Advance
 from ..store.db.columns import member
 from ..store.queries import jobs, links, snapshots
 from ..store.queries.links import LinkStatus
@@ -125,7 +126,8 @@ def close_visit(change: Change) -> None:
     if child_id := change.run.visit.child:
         child = change.tx.lock(child_id)
         if child.run.status is WorkflowStatus.COMPLETED:
-            output = children.changes_of(change, child).texts()
+            outcome = change.step.finish(change, children.value_of(change, child))
+            output = outcome.output if isinstance(outcome, Advance) else {}
             children.leave_behind(change)
     owed.unfinished_step(change, output)
     change.run.visit.phase = Phase.CLOSED

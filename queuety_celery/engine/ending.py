@@ -39,6 +39,8 @@ def fail(change: Change, failure: Failure, where: str) -> None:
     undoes = plan.compensate_on_failure and failure.undo
     if handler := plan.on_failure or (None if run.family.is_leg else change.context.settings.failure_handler):
         owed.hook(change, "on_failure", handler, at_once=not undoes)
+    if plan.link_error:
+        owed.hook(change, "link_error", plan.link_error, at_once=not undoes)
     if undoes:
         _begin_undoing(change)
 

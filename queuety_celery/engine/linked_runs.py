@@ -54,7 +54,7 @@ def _count_leg(change: Change, link: Link, leg: Change) -> bool:
         return False
     note = f"workflow {leg.run.id}"
     if isinstance(result, Failure):
-        change.record("leg_failed", error=str(result), branch=link.position, note=note)
+        change.record("leg_failed", error=str(result), branch=link.position, note=note, **result.to_event())
         if leg.run.status is WorkflowStatus.COMPLETED:
             strays.note_doubt(
                 change, link.visit, range(link.position, link.position + 1), Doubt.OUTPUT_REFUSED

@@ -51,7 +51,9 @@ def _park_step(change: Change) -> bool:
 def _is_waiting(view: View) -> bool:
     """Whether the step waits for a signal, other runs, a moment or legs."""
     visit = view.run.visit
-    waits_for_legs = visit.fan and view.fan_step.legs() and not visit.fan.has_settled()
+    waits_for_legs = (
+        visit.fan and (visit.fan.has_legs or view.fan_step.legs()) and not visit.fan.has_settled()
+    )
     return bool(visit.wait or visit.due_at or (visit.child and not visit.exit) or waits_for_legs)
 
 

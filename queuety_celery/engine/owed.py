@@ -147,7 +147,7 @@ def hook(change: Change, name: str, handler: str, *, at_once: bool) -> None:
     run, is_on_failure = change.run, name == "on_failure"
     # A deadline can owe two hooks for one event. The event before an ending is never one itself.
     position = -run.events + is_on_failure
-    failure = run.failure if is_on_failure else None
+    failure = run.failure if name in ("on_failure", "link_error") else None
     change.new_snapshots.append(Snapshot(position, name, handler, change.pack(run.entries), name, failure))
     run.compensation = "running"
     run.undo.has_snapshots |= name not in snapshots.NOTICES

@@ -2,6 +2,7 @@
 
 import secrets
 
+from ..handlers.job_options import NewJob
 from ..model import WorkflowStatus
 from ..store.db.database import read_clock
 from ..store.db.prepared import Packet
@@ -9,6 +10,7 @@ from ..store.queries import jobs
 from ..store.tables.job import (
     ATTEMPT_JOBS,
     PAUSED_JOBS,
+    CompensationJob,
     FollowUpJob,
     Job,
     JobStatus,
@@ -23,7 +25,8 @@ from .transaction import Change, Transaction
 
 def add(change: Change, job: Job, due_at: int = 0) -> None:
     """Queue a new job for the current visit. Its label gets the workflow's name in front."""
-    enqueue(change, _addressed(change, job), due_at)
+    job = _addressed(change, job)
+    enqueue(change, job, job.options.due_at if job.options else due_at)
 
 
 def add_time_limit(change: Change, job: Job, due_at: int) -> None:
@@ -36,9 +39,18 @@ def _addressed(change: Change, job: Job) -> Job:
     run = change.run
     job.run_id, job.visit, job.headers = run.id, run.visit.number, run.headers
     job.label = f"{change.definition.plan.name}.{job.label}"
-    job.queue, job.priority = change.lane(job.handler)
     job.task_number = secrets.randbits(62)
+    choose_lane(change, job)
     return job
+
+
+def choose_lane(change: Change, job: Job) -> None:
+    """For a job that is new, or has a new handler."""
+    handler, job.options = change.context.registry.get(job.handler) if job.handler else None, None
+    if handler and handler.choose_options:
+        new = NewJob(str(job.step), change.state_for(job), type(job) is CompensationJob, change.now)
+        job.options = handler.choose_options(new)
+    job.queue, job.priority = change.lane(job.handler, job.options)
 
 
 def enqueue(change: Change, job: Job, due_at: int = 0) -> None:

@@ -61,7 +61,7 @@ def problem_with_new_keys(view: View, state: State) -> Failure | None:
     if (name := limits.changed_by(view, state)) is None:
         return None
     visit = view.run.visit
-    if visit.child or (visit.fan and view.fan_step.legs()) or owed.anything(view):
+    if visit.child or (visit.fan and (visit.fan.has_legs or view.fan_step.legs())) or owed.anything(view):
         message = (
             f"the change would give the run another key of the limit {name!r}, and it has children or steps "
             "to undo under its present one. Cancel the run, and dispatch a new one."

@@ -8,13 +8,15 @@ from sqlalchemy import Connection
 
 from ..definition import Definition
 from ..errors import DefinitionError
+from ..handlers.job_options import JobOptions
 from ..handlers.registry import Registry
 from ..privacy import Privacy
 from ..settings import Settings
 from ..steps.base import Branch, Step
 from ..steps.fan_out import FanOutStep
 from ..store.db.database import Database, Query
-from ..store.queries import blobs, branches, definitions, runs, stray_branches
+from ..store.queries import blobs, branches, definitions, runs, snapshots, stray_branches
+from ..store.tables.job import BranchJob, CompensationJob, Job
 from ..store.tables.run import Run
 from ..values import codec
 from ..values.clock import Clock
@@ -197,8 +199,21 @@ class View:
             return getattr(local, option)
         return self.run.routes.get(handler, {}).get(option)
 
-    def lane(self, handler: str | None) -> tuple[str, str]:
-        """The queue and priority of a handler's jobs."""
+    def lane(self, handler: str | None, own: JobOptions | None = None) -> tuple[str, str]:
+        """The queue and priority of a handler's job."""
         plan = self.definition.plan
-        queue, priority = self.option(handler, "queue"), self.option(handler, "priority")
-        return queue or plan.queue or "", priority or plan.priority
+        queue = self.option(handler, "queue") or plan.queue or ""
+        priority = self.option(handler, "priority") or plan.priority
+        if own is None:
+            return queue, priority
+        return queue if own.queue is None else own.queue, own.priority or priority
+
+    def state_for(self, job: Job) -> State:
+        """As the job's handler will get it, with a branch's item under ``"item"``."""
+        if isinstance(job, BranchJob) and job.item is not None:
+            return self.state.merged({"item": job.item})
+        if isinstance(job, CompensationJob):
+            return State(
+                self.query(lambda db: snapshots.read(db, job.run_id, job.snapshot)).state, self.fetch
+            )
+        return self.state

@@ -8,6 +8,7 @@ reads the target under a lock, while a target that ends holds its own lock and t
 from collections.abc import Sequence
 
 from .. import log_context
+from ..handlers.job_options import NO_PRIORITY
 from ..model import Priority, WorkflowStatus
 from ..store.queries import jobs, links
 from ..store.queries.links import Address, Link, LinkStatus
@@ -20,7 +21,7 @@ from .transaction import Change, Transaction
 
 log = log_context.get_logger(__name__)
 
-_PRIORITIES = frozenset(priority.value for priority in Priority)
+_PRIORITIES = frozenset([NO_PRIORITY, *(priority.value for priority in Priority)])
 
 
 def link(change: Change, new: Sequence[Link], *, has_news: bool = False) -> None:

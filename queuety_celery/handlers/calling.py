@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..errors import PermanentError
 from . import context, coroutines, middleware, timeouts
 from .annotations import parameters_of
 from .context import RunningStep
+from .job_options import JobOptions
 from .middleware import Middleware
 from .registry import Handler
 
@@ -105,10 +107,22 @@ def _or_chunks(output: Any, step: RunningStep) -> Any:
     return {f"{step.step_name}_chunks": streamed} if output is None else output
 
 
+@dataclass(eq=False)
 class AttemptFailed(Exception):
-    """From an adapter that has its own retry rules: ``error`` failed this attempt; None is for good."""
+    """From an adapter that has its own retry rules: ``error`` failed this attempt."""
 
-    def __init__(self, error: Exception, retry_in: float | None) -> None:
-        super().__init__(error, retry_in)
-        self.error = error
-        self.retry_in = retry_in
+    error: Exception
+    retry_in: float | None
+    """None is for good."""
+    options: JobOptions | None = None
+    """For the next attempt."""
+    arguments: str | None = None
+    """Encoded, if they have changed. Every later attempt of the visit gets them."""
+    details: str | None = None
+    """For the ``Failure``."""
+    has_returned: bool = False
+    """The error is about its result."""
+
+
+class NotInThisProcess(Exception):
+    """From an adapter, if this process lacks the code that it calls."""

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from sqlalchemy import Connection
 
 from .. import log_context
 from ..errors import QueuetyError
+from ..failure import Failure
+from ..privacy import Privacy
+from .job_options import JobOptions
 
 
 class StepContext(Protocol):
@@ -73,8 +76,40 @@ class StepContext(Protocol):
         """Store a named output now, outside the state. It replaces one with the same key."""
 
 
+class JobFacts(NamedTuple):
+    """What a Celery task's request is made from, and what bounds the task."""
+
+    options: JobOptions | None
+    retries: int
+    retry_arguments: str | None
+    queue: str
+    priority: str
+    worker: str | None
+    now: int
+    root_id: int
+    depth: int
+    """How many runs are above this one."""
+    max_attempts: int
+    """The workflow's."""
+    is_saga: bool
+    is_compensation: bool
+    is_branch: bool
+    has_next_step: bool
+    may_be_replaced: bool
+
+
 class RunningStep(StepContext, Protocol):
-    """What the calling conventions need besides."""
+    """What the calling conventions and the adapters need besides."""
+
+    @property
+    def facts(self) -> JobFacts: ...
+
+    @property
+    def privacy(self) -> Privacy: ...
+
+    @property
+    def failure(self) -> Failure | None:
+        """The one that ``error`` describes."""
 
     @property
     def may_stream(self) -> bool: ...
@@ -93,6 +128,10 @@ def step_context() -> StepContext:
     if context is None:
         raise QueuetyError("step_context() works only inside a handler that a workflow is running.")
     return context
+
+
+def running_step() -> RunningStep:
+    return cast(RunningStep, step_context())
 
 
 @contextmanager

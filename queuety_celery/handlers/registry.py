@@ -15,6 +15,7 @@ from ..model import Priority
 from ..values import checks
 from . import backoff as backoffs
 from . import middleware
+from .job_options import JobOptions, NewJob
 from .middleware import Middleware
 
 HandlerRef = Callable[..., Any] | str
@@ -36,6 +37,12 @@ class Handler:
     no_retry_on: tuple[type[BaseException], ...] = ()
     limits: tuple[Limit, ...] = ()
 
+    # These are for Celery tasks.
+    choose_options: Callable[[NewJob], JobOptions] | None = None
+    retries_itself: bool = False
+    """It says when it has had enough attempts, so ``max_attempts`` bounds only its lost workers."""
+    takes_item: bool = True
+
     @classmethod
     def declare(cls, target: Callable[..., Any], name: str | None = None, **options: Any) -> "Handler":
         if not callable(target):
@@ -44,6 +51,12 @@ class Handler:
             raise DefinitionError(f"{unknown[0]} is no handler option. They are name, {', '.join(_CHECKS)}.")
         checked = {key: _CHECKS[key](value) for key, value in options.items() if value is not None}
         return cls(qualified_name(target) if name is None else checks.name("name", name), target, **checked)
+
+    def is_out_of_attempts(self, attempt: int, lost: int, default: int) -> bool:
+        """Whether this attempt is one too many. ``lost`` of those before it lost their workers."""
+        if self.retries_itself:
+            return lost >= max(self.max_attempts or 0, default)
+        return attempt > (self.max_attempts or default)
 
     @property
     def is_streaming_class(self) -> bool:
@@ -115,6 +128,8 @@ class Registry:
         self._registered_by: dict[str, CodeType | None] = {}
         self._limits: dict[str, Limit] = {}
         self.middleware: list[Middleware] = []
+        self.find: Callable[[str], Handler | None] = lambda name: None
+        """Gives the handlers that need no registering, which are those of canvases."""
         self.modules: list[str] = []
         """What a new interpreter has to import to have this registry."""
         self._note_module()
@@ -162,7 +177,7 @@ class Registry:
         return self._limits
 
     def get(self, name: str) -> Handler | None:
-        return self._by_name.get(name)
+        return self._by_name.get(name) or self.find(name)
 
     def all(self) -> list[Handler]:
         return list(self._by_name.values())

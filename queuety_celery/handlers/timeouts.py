@@ -78,6 +78,36 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
+def raising_after(seconds: float, error: Exception) -> Iterator[None]:
+    """A soft limit: the handler may catch ``error`` and go on, until its timeout."""
+    if uses_gevent():
+        with sys.modules["gevent"].Timeout(seconds, error):
+            yield
+        return
+    left, started = _alarm_seconds_left(), time.monotonic()
+    if not _has_signals() or 0 < left <= seconds or (not left and signal.getitimer(signal.ITIMER_REAL)[0]):
+        yield
+        return
+
+    def hand_back() -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_REAL, left and max(left - (time.monotonic() - started), 0.001))
+
+    def interrupt(signum: int, frame: FrameType | None) -> None:
+        hand_back()
+        raise error
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        if signal.getsignal(signal.SIGALRM) is interrupt:
+            hand_back()
+
+
+@contextmanager
 def _greenlet_timer(seconds: float) -> Iterator[None]:
     """A signal would land in whichever greenlet happens to be running."""
     gevent = sys.modules["gevent"]

@@ -132,8 +132,7 @@ def _failed_item(view: View, index: int, position: int, item: str | None, error:
     step, redactor = view.definition.steps[index], view.context.settings.redactor
     shown: str | None
     if not isinstance(step, ForEach):
-        work = view.fan_step.work()[position]
-        shown = work if isinstance(work, str) else work["name"]
+        shown = view.fan_step.describe_branch(position)
     elif any(map(redactor.hides, [step.items_key, step.item_key, step.aggregate_key])):
         shown = HIDDEN
     else:

@@ -7,7 +7,7 @@ from .. import log_context
 from ..engine import limits
 from ..engine.core import Engine
 from ..engine.transaction import Change, Transaction
-from ..errors import DatabaseBusy, DatabaseUnavailable
+from ..errors import DatabaseBusy, DatabaseUnavailable, StepTimeout
 from ..failure import Doubt, Failure, FailureKind
 from ..handlers import backoff
 from ..handlers.timeouts import timed_out
@@ -97,7 +97,10 @@ def _result_of(change: Change, job: Job) -> Failed:
         result = Failed(Failure(FailureKind.STEP_TIMEOUT, message, undo=False), None, doubt=doubt)
     elif job.overran:
         pause = backoff.seconds_after(change.option(job.handler, "backoff") or (0,), job.attempt)
-        result = Failed(Failure.of(timed_out(job.overran)), pause, doubt=Doubt.TIMED_OUT)
+        is_final = issubclass(StepTimeout, change.option(job.handler, "no_retry_on") or ())
+        result = Failed(
+            Failure.of(timed_out(job.overran)), None if is_final else pause, doubt=Doubt.TIMED_OUT
+        )
     else:
         message = f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired"
         pause = 0 if job.handler else min(max(job.attempt - 1, 0), 30)

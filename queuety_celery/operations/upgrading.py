@@ -189,7 +189,9 @@ def _queue_with_new_handlers(change: Change) -> None:
     for job in queued:
         if (handler := handler_for(job)) != job.handler:
             job.handler, job.attempt, job.failure, job.missing_since = handler, 0, None, None
-            job.queue, job.priority = change.lane(handler)
+            job.lost = 0
+            change.run.visit.retry_arguments.pop(job.id, None)
+            queueing.choose_lane(change, job)
             job.task_number += 1
         queueing.enqueue(change, job, job.due_at)
 

@@ -72,6 +72,8 @@ class Step:
     may_stream: ClassVar[bool] = False
     asks_yes_or_no: ClassVar[bool] = False
     """``finish`` gets the truth of the handler's value. An error in testing it is the handler's."""
+    reads_lazily: ClassVar[bool] = False
+    """Its handler gets a state that decodes only what is read."""
     falls_through: ClassVar[bool] = True
     """False if it only ever goes to its targets."""
     _kinds: ClassVar[dict[str, type["Step"]]] = {}

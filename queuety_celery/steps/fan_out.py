@@ -40,6 +40,10 @@ class FanOutStep(Step):
     def leg_state(self, state: State, item: str | None) -> State:
         return state
 
+    def describe_branch(self, position: int) -> str:
+        work = self.work()[self.place_of(position)]
+        return work if isinstance(work, str) else str(work["name"])
+
     def branch_output(self, value: Any, state: Container[str]) -> str:
         """Encode what a branch returned. ``state`` has the keys that are never control values."""
         return codec.encode(value, "output")

@@ -63,6 +63,8 @@ class FanOut:
     """How many must succeed. None waits for all, however they end."""
     window: int | None = None
     batch_size: int = 1
+    runs_all: bool = False
+    """Whether a failure waits for the other branches before it fails the step."""
 
 
 class Signal(NamedTuple):
@@ -120,6 +122,14 @@ class RunChild:
 
     is_part: bool
     """Whether the child is undone with the run even after it has completed."""
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A handler's value that means: run this definition as a child, and take its result as mine."""
+
+    document: Mapping[str, Any]
+    payload: Entries
 
 
 Outcome = Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | Advance | Failure

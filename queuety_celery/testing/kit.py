@@ -1,6 +1,5 @@
 """The kit plays the relay and the worker, one job at a time, on a clock that it can move."""
 
-import dataclasses
 import tempfile
 import time
 import warnings
@@ -164,8 +163,8 @@ class WorkflowKit:
         return outcome.result(timeout=0)
 
     def replace(self, handler: HandlerRef, stand_in: Callable[..., Any]) -> None:
-        """Run ``stand_in`` in the handler's place, with the handler's options."""
-        self._stand_ins.change(handler, lambda real: dataclasses.replace(real, target=stand_in))
+        """Run ``stand_in`` in the handler's place, with its options. A canvas's task can be replaced too."""
+        self._stand_ins.replace(handler, stand_in)
 
     def fail(self, handler: HandlerRef, error: Exception | None = None, *, times: int | None = None) -> None:
         """Make the handler raise instead of running: always, or on its next ``times`` attempts."""

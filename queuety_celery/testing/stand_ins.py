@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from celery import Task
+
 from ..errors import DefinitionError
 from ..handlers.registry import Handler, HandlerRef, Registry
 from ..limit import Limit
+from ..steps.canvas import TASK_PREFIX
 
 
 def _unreplaced(*arguments: Any) -> None:
@@ -40,8 +43,20 @@ class StandIns(Registry):
     def limits(self) -> Mapping[str, Limit]:
         return self._real.limits
 
+    def name_of(self, handler: HandlerRef) -> str:
+        """A Celery task stands for itself in canvases."""
+        return f"{TASK_PREFIX}{handler.name}" if isinstance(handler, Task) else self._real.name_of(handler)
+
+    def replace(self, handler: HandlerRef, stand_in: Callable[..., Any]) -> None:
+        def replaced(before: Handler) -> Handler:
+            real = self._real.get(before.name)
+            running = getattr(real.target, "running", None) if real and isinstance(handler, Task) else None
+            return replace(before, target=running(stand_in) if running else stand_in)
+
+        self.change(handler, replaced)
+
     def change(self, handler: HandlerRef, alter: Callable[[Handler], Handler]) -> None:
-        name = self._real.name_of(handler)
+        name = self.name_of(handler)
         self.unused.add(name)
         self._changed[name] = alter(self.get(name) or Handler(name, _unreplaced))
 

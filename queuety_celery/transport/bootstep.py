@@ -16,7 +16,7 @@ from ..values.formats import FORMAT
 from . import pool_process, sealed_headers, stopping
 from .heartbeat import Heartbeat
 from .loop import RelayLoop
-from .messages import JOB_TASK
+from .messages import JOB_TASK, LEAST_TIME_LIMIT, SPARE_SECONDS
 from .runtime import GetRuntime, Runtime
 from .watchdog import Watchdog
 
@@ -24,9 +24,6 @@ log = log_context.get_logger(__name__)
 
 _FORK_WAIT_SECONDS = 1
 _STOP_WAIT_SECONDS = 3
-_LEAST_TIME_LIMIT = 3600
-SPARE_SECONDS = 60
-"""By how much a task's time limit outlasts the longest timeout."""
 
 
 def install(app: Celery, get_runtime: GetRuntime) -> None:
@@ -160,7 +157,8 @@ def _outlast_global_time_limits(worker: Any, runtime: Runtime) -> None:
     if limits := [limit for limit in (worker.time_limit, worker.soft_time_limit) if limit]:
         timeouts = [handler.timeout or 0 for handler in runtime.engine.context.registry.all()]
         task = worker.app.tasks[JOB_TASK]
-        task.soft_time_limit = max(_LEAST_TIME_LIMIT, *limits, max(timeouts, default=0) + SPARE_SECONDS)
+        task.limits_of_worker = worker.time_limit, worker.soft_time_limit  # for canvases' tasks
+        task.soft_time_limit = max(LEAST_TIME_LIMIT, *limits, max(timeouts, default=0) + SPARE_SECONDS)
         task.time_limit = task.soft_time_limit + 60
 
 

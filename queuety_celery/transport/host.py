@@ -9,6 +9,7 @@ from kombu import Queue
 from kombu.serialization import prepare_accept_content
 
 from ..errors import SetupError
+from ..handlers.job_options import NO_PRIORITY
 from .run_headers import RunHeaders
 
 _LOWEST_FIRST = ("low", "normal", "high", "urgent")
@@ -54,6 +55,8 @@ class Host:
 
     def priority(self, queue: Any, priority: str) -> int | None:
         """Redis serves the lowest number first, and RabbitMQ the highest."""
+        if priority.isdecimal() or priority == NO_PRIORITY:  # a task's
+            return None if priority == NO_PRIORITY else int(priority)
         priority = priority if priority in _LOWEST_FIRST else "normal"
         if self.driver == "redis":
             return _REDIS_PRIORITIES[priority]

@@ -12,6 +12,12 @@ JOB_TASK = "queuety.job"
 PROBE_TASK = "queuety.probe"
 DATABASE_HEADER = "queuety_database"
 
+LEAST_TIME_LIMIT = 3600
+"""Of our task, in an app that has a global one."""
+SPARE_SECONDS = 60
+"""By how much a task's time limit outlasts the longest timeout."""
+_LONG_LIMIT = LEAST_TIME_LIMIT - SPARE_SECONDS
+
 
 @dataclass(frozen=True)
 class Message:
@@ -38,6 +44,9 @@ def for_job(job: Job, clock: Clock, database: str, **headers: Any) -> Message:
     # The wait is measured on the database's clock and added to this machine's, as a countdown is.
     # Counted from the reading, it errs late.
     wait = job.due_at - clock.reading if job.due_at > clock.now() else 0
+    name = job.options.name if job.options else job.label
+    if job.options and (limit := job.options.time_limit or job.options.soft_time_limit or 0) > _LONG_LIMIT:
+        headers.update(soft_time_limit=limit + SPARE_SECONDS, time_limit=limit + 2 * SPARE_SECONDS)
     return Message(
         JOB_TASK,
         (job.run_id, job.id),
@@ -45,7 +54,7 @@ def for_job(job: Job, clock: Clock, database: str, **headers: Any) -> Message:
         job.queue,
         job.priority,
         eta=datetime.now(timezone.utc) + timedelta(microseconds=wait) if wait > 0 else None,
-        headers={**labels(job.run_id, job.id, job.label), "retries": job.attempt, **headers},
+        headers={**labels(job.run_id, job.id, name), "retries": job.attempt, **headers},
         own_headers={DATABASE_HEADER: database},
         run_headers=None if job.headers is None else stored_headers.decode(job.headers),
     )

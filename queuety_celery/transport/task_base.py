@@ -10,7 +10,6 @@ from typing import Any
 from ..errors import QueuetyError
 from ..handlers.calling import AttemptFailed
 from ..handlers.registry import Handler
-from .task_step import TaskStep
 
 
 class Body(str):
@@ -48,7 +47,7 @@ def skip_base(task: Any, *arguments: Any, **options: Any) -> Any:
 
 def call_in_base(task: Any, run_id: int, job_id: str, handler: Handler, call: Callable[[], Any]) -> Any:
     """The base class can fail an attempt. It cannot hide or replace what the handler returned or raised."""
-    if isinstance(handler.target, TaskStep) and isinstance(handler.target.task, type(task).__bases__):
+    if handler.choose_options and isinstance(getattr(handler.target, "task", None), type(task).__bases__):
         return call()  # which goes through the same class, and that may not expect to be entered twice
     body = Body(job_id)
     body.handler = call

@@ -16,8 +16,7 @@ from ..settings import Settings
 from ..values.headers import SEALED
 from ..worker.delivery import Delivery, TaskResult
 from . import chords, pool_process, probes, sealed_headers, shared_queues, stopping, task_base
-from .bootstep import SPARE_SECONDS
-from .messages import JOB_TASK, PROBE_TASK
+from .messages import JOB_TASK, PROBE_TASK, SPARE_SECONDS
 from .runtime import GetRuntime
 
 # Whatever is not pinned here comes from the host's configuration. Leases recover a lost worker,

@@ -93,11 +93,11 @@ class Attempt:
         handler = view.context.registry.get(job.handler)
         if handler is None:
             return results.HandlerMissing()
-        if handler.queue and handler.queue != job.queue:
+        if handler.queue and view.lane(job.handler, job.options)[0] != job.queue:
             return NotStarted()  # it was queued by a process that did not know the handler's queue
         if isinstance(job, BatchJob):
             return batch.run(self._caller, view, job, handler)
-        if job.attempt > (handler.max_attempts or view.definition.plan.max_attempts):
+        if handler.is_out_of_attempts(job.attempt, job.lost, view.definition.plan.max_attempts):
             return results.OutOfAttempts()
         # It lacks its slots after a back-off, or if a caller or a process with other code queued it.
         if any(not job.ticket or limit.name not in job.ticket.allowances for limit in handler.limits):
@@ -126,8 +126,7 @@ class Attempt:
             shared = self._caller.shared
             try:
                 if isinstance(result := self._result, Returned):
-                    accepted = self._kind.accept(self._view, self._job, result.value)
-                    self._result = Succeeded(accepted, result.duration, result.is_cut_short)
+                    self._result = self._kind.accepted(self._view, self._job, result)
                 task_result = self._commit(self._result, shared)
             except (LeaseLost, WorkflowNotFound):
                 task_result = TaskResult("discarded: this worker no longer holds the job")

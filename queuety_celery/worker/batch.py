@@ -40,6 +40,7 @@ def item_of(job: BatchJob, position: int, item: str) -> BranchJob:
         step=job.step,
         handler=job.handler,
         headers=job.headers,
+        options=job.options,
         position=position,
         item=item,
     )
@@ -77,7 +78,7 @@ def _attempt(caller: HandlerCaller, view: View, item: BranchJob, handler: Handle
     try:
         result = caller.call(view, item, handler, kind.arguments(view, item))
         if isinstance(result, Returned):
-            return Succeeded(kind.accept(view, item, result.value), result.duration, result.is_cut_short)
+            return kind.accepted(view, item, result)
         return result
     except Unreadable:
         raise

@@ -16,6 +16,8 @@ from ..engine.transaction import LeaseLost, Transaction
 from ..engine.view import View
 from ..errors import DatabaseUnavailable, InvalidPayload, PermanentError
 from ..failure import Failure
+from ..handlers.context import JobFacts
+from ..privacy import Privacy
 from ..store.queries import chunks, jobs, runs, snapshots
 from ..store.tables.job import BranchJob, CompensationJob, HookJob, Job, StepJob
 from ..values import codec, headers
@@ -48,7 +50,7 @@ class JobContext:
         self.step_name = str(job.step)
         self.workflow_name = view.definition.plan.name
         self.definition_version = view.definition.plan.version
-        self.task_name = job.label
+        self.task_name = job.options.name if job.options else job.label
         self.attempt = job.attempt
         self.may_stream = isinstance(job, StepJob) and view.step.may_stream
 
@@ -74,13 +76,43 @@ class JobContext:
         )
 
     @property
+    def facts(self) -> JobFacts:
+        view, job, run = self._view, self._job, self._view.run
+        arguments, above = run.visit.retry_arguments.get(job.id), run.family.ancestors
+        is_step, is_branch = isinstance(job, StepJob), isinstance(job, BranchJob)
+        return JobFacts(
+            options=job.options,
+            retries=job.attempt - 1 - job.lost,
+            retry_arguments=None if arguments is None else view.state.text(arguments),
+            queue=job.queue,
+            priority=job.priority,
+            worker=job.worker,
+            now=view.now,
+            root_id=above[0] if above else run.id,
+            depth=len(above),
+            max_attempts=view.definition.plan.max_attempts,
+            is_saga=view.definition.plan.compensate_on_failure,
+            is_compensation=type(job) is CompensationJob,
+            is_branch=is_branch,
+            has_next_step=is_step and view.definition.step_after(run.step, None) < len(view.definition.steps),
+            may_be_replaced=is_branch or (is_step and not view.step.asks_yes_or_no),
+        )
+
+    @property
+    def privacy(self) -> Privacy:
+        return self._view.privacy()
+
+    @property
     def error(self) -> dict[str, Any] | None:
-        job, failure = self._job, None
-        if isinstance(job, HookJob):
-            failure = self._read(lambda db: snapshots.read(db, job.run_id, job.snapshot)).failure
-        elif isinstance(job, CompensationJob):
-            failure = self._why_undone()
+        failure = self.failure
         return failure.to_dict() if failure else None
+
+    @property
+    def failure(self) -> Failure | None:
+        job = self._job
+        if isinstance(job, HookJob):
+            return self._read(lambda db: snapshots.read(db, job.run_id, job.snapshot)).failure
+        return self._why_undone() if isinstance(job, CompensationJob) else None
 
     def _why_undone(self) -> Failure | None:
         """The run's own failure, or that of the nearest ancestor for which it is being undone."""

@@ -6,9 +6,11 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+import msgspec
 from sqlalchemy import Connection
 
 from .. import tracing
@@ -33,7 +35,7 @@ from .delivery import Delivery
 from .faults import Fault
 from .job_kinds import Arguments
 from .leases import Lease
-from .results import Failed, Interrupted, NotStarted, Refused, Returned
+from .results import Failed, NotStarted, Refused, Result, Returned
 from .shared_transaction import SharedTransaction
 
 T = TypeVar("T")
@@ -76,10 +78,10 @@ class HandlerCaller:
         patience = self._engine.context.settings.lease_seconds if self._is_in_handler else 0
         return through_outage(partial(self._engine.database.run_autocommit, work), patience)
 
-    def call(
-        self, view: View, job: Job, handler: Handler, arguments: Arguments
-    ) -> Returned | Failed | Interrupted | NotStarted:
+    def call(self, view: View, job: Job, handler: Handler, arguments: Arguments) -> Result:
         state, extra, method = arguments
+        if job.options and job.options.time_limit:
+            handler = replace(handler, timeout=job.options.time_limit)
         self._given = (
             state,
             extra,
@@ -142,12 +144,15 @@ class HandlerCaller:
             if handler.timeout:
                 self.lease.start_timeout(None)
 
-    def _raised(self, view: View, job: Job, handler: Handler, error: BaseException) -> Failed | Interrupted:
+    def _raised(self, view: View, job: Job, handler: Handler, error: BaseException) -> Result:
         if not isinstance(error, Exception) and self.delivery.ends_the_process(error):
             raise error
         if unreadable := faults.unreadable_behind(error):  # a branch reads its state as it goes
             raise unreadable
-        raised = error.error if isinstance(error, calling.AttemptFailed) else error
+        if isinstance(error, calling.NotInThisProcess):
+            return results.HandlerMissing()
+        of_task = error if isinstance(error, calling.AttemptFailed) else None
+        raised = of_task.error if of_task else error
         cause = error_groups.agreed(raised)
         fault = faults.of_handler_error(cause, job, view.now, transactional=handler.transactional)
         if fault is Fault.ENVIRONMENT:
@@ -159,14 +164,20 @@ class HandlerCaller:
             result.must_be_noted = is_undoable and not handler.transactional
             return result
         has_attempts = job.attempt < (handler.max_attempts or view.definition.plan.max_attempts)
+        has_attempts |= bool(of_task and handler.retries_itself)
         is_free = isinstance(cause, RetryAfter) and not cause.use_attempt
         is_final = all(isinstance(one, handler.no_retry_on) for one in members_of(cause) or [cause])
         goes_on = is_free or (has_attempts and not is_final)
         # No error route catches a time-out by its class, because the step's effect may have happened.
         failure = Failure.of(cause, raised=() if isinstance(cause, StepTimeout) else class_names(type(cause)))
+        if of_task and of_task.details:
+            failure = msgspec.structs.replace(failure, details=of_task.details)
         pause = _pause_after(cause if error is raised else error, handler, job.attempt) if goes_on else None
         failed = results.failed(job, cause, failure, pause, self.duration, self.privacy(view.run))
-        failed.doubt = None if handler.transactional else faults.doubt_after(raised)
+        doubt = Doubt.OUTPUT_REFUSED if of_task and of_task.has_returned else faults.doubt_after(raised)
+        failed.doubt = None if handler.transactional else doubt
+        if of_task:
+            failed.options, failed.arguments = of_task.options, of_task.arguments
         return failed
 
 

@@ -11,7 +11,7 @@ from ..engine.view import View
 from ..engine.visits import fan_out
 from ..failure import Failure, FailureKind
 from ..model import WorkflowStatus
-from ..steps.outcomes import Advance, Signal
+from ..steps.outcomes import Advance, Replacement, Signal
 from ..store.queries import signals, snapshots
 from ..store.queries.snapshots import SnapshotStatus
 from ..store.tables import job as jobs
@@ -19,7 +19,7 @@ from ..store.tables.job import BatchJob, BranchJob, CompensationJob, Job, Remind
 from ..store.tables.run import Run
 from ..values import codec
 from ..values.state import NEXT_STEP, LazyState
-from .results import Refused
+from .results import Refused, Returned, Succeeded
 
 J = TypeVar("J", bound=Job)
 
@@ -59,6 +59,11 @@ class Kind(Generic[J]):
     def arguments(self, view: View, job: J) -> Arguments:
         return Arguments(view.values(view.run.entries))
 
+    def accepted(self, view: View, job: J, returned: Returned) -> Succeeded:
+        value = returned.value
+        accepted = value if isinstance(value, Replacement) else self.accept(view, job, value)
+        return Succeeded(accepted, returned.duration, returned.is_cut_short)
+
     def accept(self, view: View, job: J, value: Any) -> Any:
         """Check and encode the handler's value, before any lock is taken."""
         return None
@@ -82,7 +87,8 @@ class StepKind(Kind[Job]):
 
     def arguments(self, view: View, job: Job) -> Arguments:
         extra = (view.fan_step.aggregate(view),) if isinstance(job, jobs.JoinJob) else ()
-        return Arguments(view.values(view.run.entries), extra, view.step.method)
+        state = LazyState(view.state) if view.step.reads_lazily else view.values(view.run.entries)
+        return Arguments(state, extra, view.step.method)
 
     def accept(self, view: View, job: Job, value: Any) -> Advance:
         outcome = view.step.finish(view, value)

@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 
 from .. import log_context
-from ..engine import deadline, limits, queueing, strays
+from ..engine import deadline, limits, queueing, replacing, strays
 from ..engine.transaction import Change
 from ..engine.visits import fan_out
 from ..errors import QueuetyError
 from ..failure import Doubt, Failure, FailureKind
 from ..steps.base import Branch
+from ..steps.outcomes import Replacement
 from ..store.tables.job import VISIT_JOBS, BatchJob, BranchJob, Job, JoinJob, StepJob
 from ..values.clock import SECOND, micros
 from . import results
@@ -50,11 +51,19 @@ def _apply(change: Change, job: Job, result: Result) -> TaskResult:
             _note_attempt(change, job)
             if result.is_cut_short or change.run.visit.doubt is Doubt.CUT_SHORT:
                 _note_cut_short(change, job, result.is_cut_short)
-            kind.succeed(change, job, result.value, _facts(job, result.duration))
+            facts = _facts(job, result.duration)
+            if not result.is_cut_short:
+                change.run.visit.retry_arguments.pop(job.id, None)
+            if isinstance(result.value, Replacement):
+                replacing.start(change, job, result.value, {**kind.about(change, job), **facts})
+            else:
+                kind.succeed(change, job, result.value, facts)
             return TaskResult("done", is_final=True)
         case results.Succeeded() | results.Dropped():
             change.record("result_dropped", **kind.about(change, job), **_facts(job, result.duration))
-            if isinstance(job, BranchJob) and isinstance(result, results.Succeeded):
+            if isinstance(result, results.Succeeded) and isinstance(result.value, Replacement):
+                strays.note_doubt_of_job(change, job, Doubt.CUT_SHORT)
+            elif isinstance(job, BranchJob) and isinstance(result, results.Succeeded):
                 strays.note_late(
                     change, job.visit, job.step, Branch(job.position, job.item, result.value, None)
                 )
@@ -116,17 +125,24 @@ def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
     about, facts = kind.about(change, job), _facts(job, result.duration)
     change.tx.raised = result.error
     if result.uses_attempt:
-        change.record("attempt_failed", **about, **facts, error=str(failure), traceback=result.traceback)
+        facts.update(failure.to_event(), error=str(failure), traceback=result.traceback)
+        change.record("attempt_failed", **about, **facts)
     else:
         change.record("attempt_postponed", **{"note": str(failure), **about}, **facts)
     _note_attempt(change, job)
     if result.doubt:
         strays.note_doubt_of_job(change, job, result.doubt)
+    if result.arguments and job.visit == change.run.visit.number:
+        change.run.visit.retry_arguments.update(change.pack({job.id: result.arguments}))
     if result.retry_in is None:
         return TaskResult("failed", result.error, is_final=_give_up(change, job, failure))
     again = job.changed(attempt=job.attempt - (not result.uses_attempt), failure=failure, interruptions=0)
     again.missing_since = again.lacks_key = again.overran = again.unrecorded = again.interruption = None
     again.is_still_running = False
+    again.lost += failure.kind is FailureKind.WORKER_LOST
+    if result.options:
+        again.options = result.options
+        again.queue, again.priority = change.lane(job.handler, result.options)
     _queue_again(change, again, change.now + micros(result.retry_in) if result.retry_in else 0)
     return TaskResult("failed", result.error, retry=True)
 
@@ -141,7 +157,7 @@ def _give_up(change: Change, job: Job, failure: Failure) -> bool:
 
 def _put_back(change: Change, job: Job, due_at: int = 0) -> None:
     """The job never started, so its attempt is given back."""
-    queue, priority = change.lane(job.handler)
+    queue, priority = change.lane(job.handler, job.options)
     _queue_again(change, job.changed(attempt=job.attempt - 1, queue=queue, priority=priority), due_at)
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from .. import log_context
 from ..errors import PermanentError, RetryAfter, describe
 from ..failure import Doubt, Failure
+from ..handlers.job_options import JobOptions
 from ..privacy import Privacy
 from ..store.tables.job import BranchJob, Job
 from ..values.clock import micros
@@ -47,6 +48,9 @@ class Failed(Struct):
     uses_attempt: bool = True
     duration: float | None = None
     doubt: Doubt | None = None
+    options: JobOptions | None = None
+    """A task's for its next attempt, as are the ``arguments``."""
+    arguments: str | None = None
 
 
 class Interrupted(Struct):

@@ -22,7 +22,7 @@ _PAST_THE_LEASE = LEASE_SECONDS + 2.5
 _AIM_SECONDS = 0.3
 _MOST_AT_ONCE = 3
 _SHORT_WAIT = 0.05
-_LONGEST_WAIT_FOR_A_BITE = 20
+_LONGEST_WAIT_FOR_A_BITE = 60
 _SMALL_PACKET_BYTES = 16_384
 _READ_ONLY_SERVER, _READ_ONLY_SESSION, _NO_PRIVILEGE = 1290, 1792, 1142
 # No result can be recorded; no job can be claimed or lease renewed; no transactional handler can write.

@@ -8,8 +8,10 @@ import pytest
 
 from queuety_celery import END, NEXT, InvalidTransition
 from queuety_celery.steps.base import Step
+from queuety_celery.steps.canvas import Group, Task
 from tests.app import basic, fanning, nesting, order
 from tests.engine.test_deadlines import expire_when, retry_until_completed
+from tests.support.registration import name_of
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
@@ -103,6 +105,8 @@ KINDS = {
     "stream": Work(lambda flow: flow.then(nesting.charge_as_stream)),
     "parallel": Work(lambda flow: flow.parallel([order.charge])),
     "for_each": Work(lambda flow: flow.for_each("items", fanning.shout)),
+    "task": Work(lambda flow: flow._add(Task, None, handler=name_of(order.charge))),
+    "group": Work(lambda flow: flow._add(Group, "items", shapes=[name_of(fanning.shout)])),
     "repeat": Work(lambda flow: flow.repeat_until("reserve", condition=nesting.charge_as_condition)),
     "run_workflow": Child(lambda flow, child: flow.run_workflow("1", child)),
     "choose": Work(lambda flow: flow.choose(order.charge, {"never": END}, otherwise=NEXT)),

@@ -86,7 +86,7 @@ def prepared(self, tenant):
 
 @app.task(name="legacy.replacing", bind=True)
 def replacing(self):
-    raise self.replace(start.s("quote", {"quantity": 404}))
+    raise self.replace(price.s(4))
 
 
 def register(name, task, max_attempts=3):

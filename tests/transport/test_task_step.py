@@ -31,7 +31,9 @@ def failed_attempts(site, run):
 def test_parameters_are_filled_by_name_and_results_are_stored(site):
     payload = {"discount": 1, "quantity": 3, "unrelated": True}
 
-    assert site.finish(start(site, "quote", **payload)).state == {**payload, "total": 14, "label": "14 EUR"}
+    results = {"total": 14, "label": "14 EUR", "legacy.price": 14}
+
+    assert site.finish(start(site, "quote", **payload)).state == {**payload, **results}
 
 
 def test_a_branch_gets_its_item_and_index(site):
@@ -54,8 +56,8 @@ def test_what_celery_would_not_retry_fails_at_once(site, workflow, error):
 @pytest.mark.parametrize(
     ("workflow", "attempts"),
     [
-        ("retry", 3),
-        ("autoretry", 3),
+        ("retry", 4),
+        ("autoretry", 4),
         ("retry of 6", 6),
         ("autoretry of 6", 6),
         ("unbound of 6", 6),
@@ -84,11 +86,11 @@ def test_before_start_runs_first(site):
     assert site.finish(start(site, "prepared", tenant="acme")).state == {"tenant": "ACME"}
 
 
-def test_replace_is_refused_before_the_replacement_starts(site):
+def test_a_replacement_runs_as_a_child(site):
     run = start(site, "replacing")
 
-    assert "cannot call replace()" in site.finish(run).error
-    assert site.queuety.list_workflows(limit=1)[0].workflow_id == run
+    assert site.finish(run).state == {"legacy.replacing": 20}
+    assert site.queuety.list_workflows(limit=1)[0].parent_workflow_id == run
 
 
 def test_the_countdown_of_a_retry_is_kept_in_the_database(site):

@@ -27,6 +27,11 @@ log = log_context.get_logger(__name__)
 _RANKS = {priority.value: rank for rank, priority in enumerate(reversed(Priority))}
 
 
+def _rank(job: Job) -> int:
+    """A task's priority is the broker's number, which says nothing about its turn at a limit."""
+    return _RANKS.get(job.priority, _RANKS[Priority.NORMAL.value])
+
+
 def line_of(priority: str, needs: Sequence[Need], *, owner: str | int | bool = False) -> str:
     """With an ``owner``, the line is for one workflow whose runs replace each other, or for one run."""
     return digest(priority, owner, sorted((need.allowance, need.fair_value) for need in needs))
@@ -136,8 +141,8 @@ class Admission:
 
     def _ask(self, asked: Sequence[tuple[Job, Sequence[Need]]]) -> None:
         locked, new_rows = self.locked, []
-        for place, (job, needs) in enumerate(sorted(asked, key=lambda one: _RANKS[one[0].priority])):
-            rank, number = _RANKS[job.priority], _ticket(job).number
+        for place, (job, needs) in enumerate(sorted(asked, key=lambda one: _rank(one[0]))):
+            rank, number = _rank(job), _ticket(job).number
             rest = (
                 job.id,
                 len(needs),

@@ -9,8 +9,7 @@ from ...errors import DefinitionError
 from ...failure import Failure, FailureKind
 from ...handlers.registry import Registry
 from ...limit import Limit, Path
-from ...store.queries import snapshots
-from ...store.tables.job import BranchJob, CompensationJob, Job, StartJob
+from ...store.tables.job import Job, StartJob
 from ...store.tables.run import Run
 from ...values import codec
 from ...values.codec import digest
@@ -30,12 +29,7 @@ def of_job(view: View, job: Job) -> list[Need] | Failure:
     handler = view.context.registry.get(job.handler) if job.handler else None
     if handler is None or not handler.limits:
         return []
-    state = view.state
-    if isinstance(job, BranchJob) and job.item is not None:
-        state = state.merged({"item": job.item})
-    elif isinstance(job, CompensationJob):
-        state = State(view.query(lambda db: snapshots.read(db, job.run_id, job.snapshot)).state, view.fetch)
-    return of_state(view.context, handler.limits, state, held_by(view.run))
+    return of_state(view.context, handler.limits, view.state_for(job), held_by(view.run))
 
 
 def of_run(view: View) -> list[Need] | Failure:

@@ -1,8 +1,9 @@
-"""``RunChild``: the step waits for one child, and completes or fails with it."""
+"""``RunChild`` and ``Replacement``: the step waits for one child, and completes or fails with it."""
 
+from ...definition import Definition
 from ...failure import Failure, FailureKind
-from ...model import LIVE, WorkflowStatus
-from ...steps.outcomes import Advance, RunChild
+from ...model import ACTIVE, LIVE, WorkflowStatus
+from ...steps.outcomes import Advance, Replacement, RunChild
 from ...store.queries import runs
 from .. import budgets, children, retrying
 from ..transaction import Change
@@ -13,10 +14,8 @@ def start(change: Change, outcome: RunChild) -> Advance | Failure | None:
     """After a retry, a failed child is retried too, and one that was undone gives way to a new one."""
     run, visit = change.run, change.run.visit
     if visit.child:
-        old = change.tx.lock(visit.child)
-        retrying.require_undo_ended(change, old)
-        if retrying.resume_child(children.link_of_step(change), old):
-            return check(change) or _wait(change)
+        if resumes(change):
+            return look_again(change)
         visit.is_paid = False  # retries are free, but this one starts another workflow
         if over_budget := budgets.pay(change, outcome):
             return over_budget
@@ -27,8 +26,26 @@ def start(change: Change, outcome: RunChild) -> Advance | Failure | None:
     return _wait(change)
 
 
+def start_replacement(change: Change, replacement: Replacement) -> None:
+    definition = Definition.from_document(replacement.document)
+    change.run.visit.child = children.start(change, definition, replacement.payload, is_part=True).run.id
+    _wait(change)
+
+
+def resumes(change: Change) -> bool:
+    """After a retry. False if the step's child has been undone, so that the step must begin again."""
+    old = change.tx.lock(change.run.visit.child or 0)
+    retrying.require_undo_ended(change, old)
+    return retrying.resume_child(children.link_of_step(change), old)
+
+
+def look_again(change: Change) -> Advance | Failure | None:
+    return check(change) or _wait(change)
+
+
 def _wait(change: Change) -> Advance | None:
-    change.run.status = WorkflowStatus.WAITING_FOR_WORKFLOWS
+    if change.run.status in ACTIVE:
+        change.run.status = WorkflowStatus.WAITING_FOR_WORKFLOWS
     change.record("waiting", note=f"for workflow {change.run.visit.child}")
     return None
 
@@ -43,10 +60,13 @@ def check(change: Change) -> Advance | Failure | None:
     if child.run.live:
         return None
     if child.run.status is WorkflowStatus.COMPLETED:
-        outcome = change.step.finish(change, children.changes_of(change, child))
-        assert isinstance(outcome, Advance)
+        outcome = change.step.finish(change, children.value_of(change, child))
+        if isinstance(outcome, Failure) or child.definition.plan.returns:
+            return outcome
         return Advance(
             outcome.output, replaceable=[key for key in child.run.replaceable if key in outcome.output]
         )
     children.inherit_doubt(change, children.link_of_step(change), child)
+    if child.definition.plan.returns and (failure := children.failure_passed_on(child.run)):
+        return failure
     return wait.failure_for_lost([child.run], FailureKind.CHILD_FAILED, f"step {name!r} ran a child")

@@ -29,6 +29,7 @@ def start(change: Change, outcome: FanOut) -> None:
         _reopen(change, visit.fan)
         return
     fan = visit.fan = Fan(len(items), outcome.needed, window_of(outcome), outcome.batch_size)
+    fan.runs_all = outcome.runs_all
     branches.insert(change.db, change.run.id, items)
     if fan.has_settled():
         _queue_join(change, fan)
@@ -61,7 +62,7 @@ def _reopen(change: Change, fan: Fan) -> None:
     out += [[job.position] for job in running if isinstance(job, BranchJob)]
     out += [[leg.position] for leg in links.having(change.db, run.id, LinkStatus.OPEN, run.visit.number)]
     fan.carried, fan.returned = [position for positions in out for position in positions], []
-    fan.failed, fan.next, fan.out = 0, 0, len(out)
+    fan.failed, fan.first_failure, fan.next, fan.out = 0, None, 0, len(out)
     fill_window(change)
 
 
@@ -128,17 +129,17 @@ def _release_batch(change: Change, fan: Fan, positions: range) -> None:
 def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
     step = change.fan_step
     fan.out += 1
+    if change.run.visit.is_retried and fan.has_legs and _resume_leg(change, position):
+        return
     if isinstance(work := step.work()[step.place_of(position)], str):
         job_id = branch_id(change.run.visit.number, position)
         name = step.name
         job = BranchJob(id=job_id, label=name, step=name, handler=work, position=position, item=item)
         queueing.add(change, job)
-    elif not (change.run.visit.is_retried and _resume_leg(change, position)):
+    else:
         definition = change.definition.legs[step.name][step.place_of(position)]
         state = step.leg_state(change.state, item).entries
-        leg = children.start(change, definition, state, is_part=True, position=position, window=fan.window)
-        leg.run.family.item_index = None if item is None else position
-        fan.has_legs = leg.run.family.is_leg = change.run.undo.has_children = True
+        children.start_leg(change, definition, state, position, has_item=item is not None)
 
 
 def _resume_leg(change: Change, position: int) -> bool:
@@ -182,6 +183,8 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
     elif result.undo:
         change.branch_errors[position] = str(result)
         fan.failed += 1
+        if fan.runs_all and (fan.first_failure is None or position < fan.first_failure[0]):
+            fan.first_failure = position, result
     else:
         # No mode tolerates this. The branch stays open, so a retry of the run starts it again.
         failing.fail_step(change, result, f"{where})")
@@ -189,7 +192,15 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
     fan.out -= 1
     if not run.live or run.visit.exit:
         return
-    if isinstance(result, Failure) and fan.needed is not None and fan.total - fan.failed < fan.needed:
+    if fan.first_failure and fan.succeeded + fan.failed == fan.total:
+        position, result = fan.first_failure
+        failing.fail_step(change, result, f" (in branch {position} of step {step.name!r})")
+    elif (
+        fan.needed is not None
+        and fan.total - fan.failed < fan.needed
+        and not fan.runs_all
+        and isinstance(result, Failure)
+    ):
         reach = "" if fan.needed == fan.total else f", so {fan.needed} of {fan.total} can no longer succeed"
         failing.fail_step(change, result, f"{where}{reach})")
     elif fan.has_settled():
@@ -204,9 +215,9 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
 
 def _queue_join(change: Change, fan: Fan) -> None:
     step, run = change.fan_step, change.run
-    if run.undo.has_children and step.legs():
+    if fan.has_legs:
         children.undo_uncounted(change)
-    follows = 0 if step.legs() or fan.batch_size > 1 else fan.succeeded + fan.failed
+    follows = 0 if fan.has_legs or fan.batch_size > 1 else fan.succeeded + fan.failed
     job_id, label = join_id(run.visit.number), f"{step.name}.join"
     job = JoinJob(id=job_id, label=label, step=step.name, handler=step.reducer, follows=follows)
     queueing.add(change, job)

@@ -194,7 +194,7 @@ def _held_up_by_limit(view: View, deployment: Deployment) -> Finding | None:
 def _waiting_for_legs(view: View, deployment: Deployment) -> Finding | None:
     """Or for a child to be undone, so that the run can leave its step."""
     visit = view.run.visit
-    if not visit.exit and not (visit.fan and view.fan_step.legs()):
+    if not visit.exit and not (visit.fan and (visit.fan.has_legs or view.fan_step.legs())):
         return None
     own = jobs.worst(view, deployment)
     if own and own.cause in STALLED:

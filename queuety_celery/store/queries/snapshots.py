@@ -15,7 +15,7 @@ from ..db.prepared import Packet, Prepared
 from ..tables.schema import snapshots
 from . import deleting
 
-NOTICES = ("on_failure", "on_complete")
+NOTICES = ("on_failure", "link_error", "on_complete")
 """The hooks that only report an ending, and are no part of undoing a run."""
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from typing_extensions import Self
 
 from ...failure import Failure
+from ...handlers.job_options import JobOptions
 
 
 class JobStatus(str, Enum):
@@ -57,14 +58,17 @@ class Job(Struct, kw_only=True, omit_defaults=True):
 
     # The rest is one document, in the column ``details``.
     label: str
-    """The task's name in Flower."""
+    """Its name in logs and, unless it has options, in Flower."""
     visit: int = 0
     step: str | None = None
     """The name of its step, signal or hook."""
     handler: str | None = None
     headers: str | None = None
     """Its run's, so that no publisher has to read the run."""
+    options: JobOptions | None = None
     ticket: Ticket | None = None
+    lost: int = 0
+    """How many of its attempts lost their workers."""
     failure: Failure | None = None
     """Of the attempt before."""
     missing_since: int | None = None

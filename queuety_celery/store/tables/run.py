@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from ...failure import IN_DOUBT, Doubt, Failure
 from ...model import LIVE, CompensationState, WorkflowStatus
 from ...steps.outcomes import Advance
-from ...values.state import Entries
+from ...values.state import Entries, Entry
 from .job import Ticket
 
 
@@ -39,6 +39,10 @@ class Fan(_Part):
     window: int
     batch_size: int = 1
     has_legs: bool = False
+    runs_all: bool = False
+    """A failure stops nothing, and fails the step once every branch has ended."""
+    first_failure: tuple[int, Failure] | None = None
+    """With ``runs_all``: the lowest position that has failed, and why."""
     succeeded: int = 0
     failed: int = 0
     out: int = 0
@@ -107,6 +111,8 @@ class Visit(_Part):
     began_with: Entries | None = None
     """The state that the step's last attempt got. Set once a signal or an operator has changed that."""
     stream_restarts: int = 0
+    retry_arguments: dict[str, Entry] = {}
+    """By job: those that its task gave to ``retry()``. They outlast the job, for ``retry_workflow``."""
     late: Advance | None = None
     """The result of a step that finished after the run had stopped."""
     exit: Exit | None = None
@@ -114,7 +120,7 @@ class Visit(_Part):
     fan: Fan | None = None
     wait: Wait | None = None
     child: int | None = None
-    """The id of the run that a ``run_workflow`` step has started."""
+    """The id of the run that a ``run_workflow`` step has started, or that has replaced the step's task."""
     started_ids: list[int] | None = None
 
     @property
