@@ -84,9 +84,8 @@ def growth(rig, what, make, plain, size):
     rounds = [(cost(size), cost(size // 10), rig.timed(plain(rig, size), size)) for _ in range(3)]
     seconds, stored = zip(*(ratios(large, small) for large, small, _ in rounds), strict=True)
     to_plain = [large[0] / bare for large, _, bare in rounds]
-    print(
-        f"{what} of {size:,}: {spread([large[0] for large, *_ in rounds], 1)} s, {spread(to_plain)} of plain Celery's"
-    )
+    times = [large[0] for large, *_ in rounds]
+    print(f"{what} of {size:,}: {spread(times, 1)} s, {spread(to_plain)} of plain Celery's")
     print(f"  to a tenth the size: {spread(seconds, 1)} times the time, {spread(stored, 1)} times the bytes")
 
 

@@ -43,7 +43,7 @@ def _group_of(job: Job, database: str) -> str:
 
 def membership(host: Host, job: Job, database: str) -> dict[str, Any]:
     """The headers that make a branch's message a chord member."""
-    if not isinstance(job, BranchJob) or not host.counts_chords:
+    if not (isinstance(job, BranchJob) and job.is_in_chord and host.counts_chords):
         return {}
     body = {"task": JOB_TASK, "args": [job.run_id, join_id(job.visit)], "options": {}, "immutable": True}
     return {"group_id": _group_of(job, database), "group_index": job.position, "chord": body}

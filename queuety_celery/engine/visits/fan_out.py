@@ -135,6 +135,7 @@ def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
         job_id = branch_id(change.run.visit.number, position)
         name = step.name
         job = BranchJob(id=job_id, label=name, step=name, handler=work, position=position, item=item)
+        job.is_in_chord = not fan.runs_all
         queueing.add(change, job)
     else:
         definition = change.definition.legs[step.name][step.place_of(position)]
@@ -217,7 +218,7 @@ def _queue_join(change: Change, fan: Fan) -> None:
     step, run = change.fan_step, change.run
     if fan.has_legs:
         children.undo_uncounted(change)
-    follows = 0 if fan.has_legs or fan.batch_size > 1 else fan.succeeded + fan.failed
+    follows = 0 if fan.has_legs or fan.runs_all or fan.batch_size > 1 else fan.succeeded + fan.failed
     job_id, label = join_id(run.visit.number), f"{step.name}.join"
     job = JoinJob(id=job_id, label=label, step=step.name, handler=step.reducer, follows=follows)
     queueing.add(change, job)

@@ -117,6 +117,8 @@ class BranchJob(Job, kw_only=True):
     position: int
     item: str | None = None
     """Encoded."""
+    is_in_chord: bool = True
+    """False in a canvas's group, which does not depend on the result backend in any way."""
 
 
 class BatchJob(Job, kw_only=True):

@@ -133,6 +133,7 @@ def _is_empty(signature: Any) -> bool:
 def _chain(app: Celery, chain: Any, given: Given) -> list[Node]:
     every = [as_signature(app, one) for one in iter(chain["kwargs"]["tasks"])]
     steps, nodes = [one for one in every if not _is_empty(one)] or every[-1:], list[Node]()
+    inherits_priority = app.conf.task_inherit_parent_priority
     for place, step in enumerate(steps, 1):
         own = given if place == 1 else Given(is_first=False, errbacks=given.errbacks)
         is_last = place == len(steps)
@@ -141,14 +142,14 @@ def _chain(app: Celery, chain: Any, given: Given) -> list[Node]:
             is_task = _kind(step) is None
             body = None if is_task else _body(app, _unrolled(app, steps[place]), given.errbacks, True)
         own = replace(own, links=given.links if is_last else (), body=body, is_in_chain=True)
-        if nodes and (priority := _inherited_priority(app, nodes[-1])) is not None:
+        if inherits_priority and nodes and (priority := _priority_of(app, nodes[-1])) is not None:
             own = replace(own, options={"priority": priority})
         nodes += flatten(app, _unrolled(app, step), own)
     return nodes
 
 
-def _inherited_priority(app: Celery, before: Node) -> Any:
-    if not (isinstance(before, TaskNode) and app.conf.task_inherit_parent_priority):
+def _priority_of(app: Celery, before: Node) -> Any:
+    if not isinstance(before, TaskNode):
         return None
     return before.given.options.get("priority", getattr(app.tasks.get(before.name), "priority", None))
 

@@ -36,7 +36,7 @@ def stored_arguments(call: Call, state: Mapping[str, Any]) -> list[Any]:
 
 
 def _call_of_step(state: Mapping[str, Any], step: str, *, is_compensation: bool) -> Call:
-    call: Call = state.get(CALLS, {}).get(step, {})
+    call: Call = state[CALLS].get(step, {}) if CALLS in state else {}
     return call["compensate"] if is_compensation else call
 
 
@@ -137,14 +137,14 @@ class CanvasTask:
             self._canvases.values.store, serializer=given.get("serializer") or self.task.serializer
         )
         accept = (lambda _: None) if facts.is_compensation else partial(self._accept, store, given)
-        load = self._canvases.values.load
+        load = self._canvases.values.load_arguments
         return calling.call(
             calling.TaskCall(self.task, arguments, store, load, accept, options, request), facts
         )
 
     def _accept(self, store: Callable[[Any], Any], given: Call, value: Any) -> Any:
         try:
-            return None if value is None else store(value)
+            return store(value)
         except EncodeError:
             task = self.task
             if given.get("ignore_result", task.ignore_result) or isinstance(task.backend, DisabledBackend):

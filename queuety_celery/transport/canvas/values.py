@@ -13,6 +13,8 @@ from ...steps.canvas import MARK
 # A quote inside a user's text has a backslash before it, so this finds only our own dicts.
 _MARKED = re.compile(rf'\{{"{MARK}": "(\w+|-Infinity)"(?:, "type": "(\w*)")?\}}')
 _SERIALIZERS: Any = vars(serialization)["registry"]
+_UNCHANGED = frozenset([type(None), bool, int, str])
+"""Every serializer delivers these as they are."""
 _UNSTORABLE = "unstorable"
 
 
@@ -38,6 +40,8 @@ class Values:
 
     def store(self, value: Any, serializer: str | None = None) -> Any:
         """Plain JSON values. Raises ``EncodeError``, also if ``serializer`` would deliver something else."""
+        if type(value) in _UNCHANGED:
+            return value
         text = serialization.dumps(value, self._json)[2]
         stored = json.loads(text, parse_constant=lambda word: {MARK: word})
         serializer = serializer or self._serializer
@@ -47,6 +51,11 @@ class Values:
                 "keeps. Use lists and not tuples, and text as the keys of dicts"
             )
         return stored
+
+    def load_arguments(self, stored: Any) -> Any:
+        args, kwargs = stored
+        is_plain = _UNCHANGED.issuperset(map(type, [*args, *kwargs.values()]))
+        return [list(args), dict(kwargs)] if is_plain else self.load(stored)
 
     def load(self, stored: Any, *, strict: bool = True) -> Any:
         """Unless ``strict``, a result that could not be stored is None."""

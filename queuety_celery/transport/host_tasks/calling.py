@@ -89,7 +89,7 @@ class _Attempt:
         facts, options = self._facts, self._call.options
         own = self._call.request
         headers = {**self._step.headers, **own.get("headers", {})}
-        queue = facts.queue or self._task.app.conf.task_default_queue
+        queue = facts.queue or job_options.default_queue(self._task.app)
         priority = int(facts.priority) if facts.priority.isdecimal() else None
         return Request(
             {

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta, timezone
+from functools import lru_cache
 from math import floor
 from typing import Any
 
@@ -17,6 +18,12 @@ from .routes import queue_in
 _HIGHEST_PRIORITY = 255
 
 
+@lru_cache(maxsize=8)
+def default_queue(app: Celery) -> str:
+    """Reading one of Celery's settings takes as long as a whole empty task."""
+    return str(app.conf.task_default_queue)
+
+
 def for_job(app: Celery, name: str, options: Mapping[str, Any], now: int) -> JobOptions:
     """The queue and the priority are None unless the options have them."""
     when = "countdown" if options.get("countdown") else "eta"
@@ -27,7 +34,7 @@ def for_job(app: Celery, name: str, options: Mapping[str, Any], now: int) -> Job
         )
     return JobOptions(
         name=options.get("shadow") or name,
-        queue=queue and ("" if queue == app.conf.task_default_queue else checks.name("queue", queue)),
+        queue=queue and ("" if queue == default_queue(app) else checks.name("queue", queue)),
         priority=None if priority is None else str(priority),
         due_at=_moment(name, when, options, now) or 0,
         expires_at=_moment(name, "expires", options, now),
