@@ -17,6 +17,7 @@ from queuety_celery import QueuetyError
 
 EXAMPLES = [
     "provisioning",
+    "durable_canvas",
     "bulk_import",
     "drip_campaign",
     "polling_loop",
@@ -48,16 +49,23 @@ def main():
         with common.own_queue(example.app):
             queuety.migrate()
             print(f"Starting `celery -A {name} worker`.")
-            with common.worker(name, log_path) as worker:
-                for title, workflow, payload, *outsiders in example.DEMO_RUNS:
-                    print(f"\n{title}")
-                    workflow_id = workflow.dispatch(payload)
-                    threads = [start_outsider(play, workflow_id) for play in outsiders]
-                    run = follow(queuety, workflow_id, worker, log_path)
-                    for thread in threads:
-                        thread.join()
-                    show(queuety, run)
+            if hasattr(example, "demonstrate"):  # it starts and stops its own workers
+                example.demonstrate(log_path)
+            else:
+                play_runs(name, example, log_path)
     print("\nThe worker is stopped, and its queue and temporary files are removed.")
+
+
+def play_runs(name, example, log_path):
+    with common.worker(name, log_path) as worker:
+        for title, workflow, payload, *outsiders in example.DEMO_RUNS:
+            print(f"\n{title}")
+            workflow_id = workflow.dispatch(payload)
+            threads = [start_outsider(play, workflow_id) for play in outsiders]
+            run = follow(example.queuety, workflow_id, worker, log_path)
+            for thread in threads:
+                thread.join()
+            show(example.queuety, run)
 
 
 def start_outsider(play, workflow_id):

@@ -72,6 +72,17 @@ def test_demo_needs_no_server_and_leaves_no_files(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_killed_worker_stops_the_plain_canvas_and_not_the_durable_one(tmp_path):
+    code, out, err = run_demo(tmp_path, "durable_canvas")
+    plain, durable = out.split("queuety.durable(nightly).delay()")
+
+    assert (code, err) == (0, "")
+    assert "No result after" in plain
+    assert "Result: 400 rows loaded" in durable
+    assert story(durable).count("done extract eu") == 1
+
+
+@pytest.mark.slow
 def test_bulk_import_reports_the_bad_row_and_prunes_the_rest(tmp_path):
     code, out, err = run_demo(tmp_path, "bulk_import")
 

@@ -69,6 +69,9 @@ def audit(cluster, driver):
         figures["runs with money"] = len(cashier.runs)
         figures["entries"] = Counter(entry.kind for entry in {entry.key: entry for entry in account}.values())
         figures["operations on money"] = +cashier.done
+    if canvasser := driver.canvasser:
+        found += canvasser.violations(notes := cluster.outside.notes_of_canvases())
+        figures["canvases"], figures["calls of their tasks"] = len(canvasser.runs), len(notes)
     return figures, found
 
 

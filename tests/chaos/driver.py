@@ -5,10 +5,12 @@ import itertools
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from queuety_celery import DatabaseUnavailable, InvalidTransition
 from tests.chaos import tables
-from tests.proof import internals, limit_invariants, workload
+from tests.proof import internals, limit_invariants, money, workload
+from tests.proof.history import CANVAS_PREFIX
 from tests.proof.reference import fault_free_state
 
 SLEEP_SECONDS = 0.5
@@ -16,16 +18,16 @@ SLEEP_SECONDS = 0.5
 SHORT_QUEUE = 40
 _RUNS_PER_TURN = 5
 _MOST_RETRIES = 3
-_MONEY_SHARE = 0.25
+_MONEY_SHARE, _CANVAS_SHARE = 0.25, 0.05
 
 
 class Driver:
-    def __init__(self, cluster, chance, recipes, meddling, cashier=None):
+    def __init__(self, cluster, chance, recipes, meddling, cashier=None, canvasser=None):
         """``meddling`` is the share of runs that is cancelled, and also the share that is paused.
 
-        With a ``cashier``, a share of the runs moves money.
+        With a ``cashier``, a share of the runs moves money. With a ``canvasser``, a share are canvases.
         """
-        self.cashier = cashier
+        self.cashier, self.canvasser = cashier, canvasser
         self._cluster, self._queuety, self._chance = cluster, cluster.queuety, chance
         self._states = {recipe: fault_free_state(recipe.parts) for recipe in recipes}
         self._flows = {
@@ -40,7 +42,7 @@ class Driver:
 
     @property
     def dispatched(self):
-        return self.orders + (len(self.cashier.runs) if self.cashier else 0)
+        return self.orders + sum(len(one.runs) for one in (self.cashier, self.canvasser) if one)
 
     def expected_states(self):
         return {run: self._states[recipe] for run, recipe in self.recipes.items()}
@@ -62,7 +64,9 @@ class Driver:
                     self._attend(run, status, step)
                     self._attended.add((run, revision))
             if self.cashier:
-                self._attend_to_money()
+                self._attend_to(self.cashier, money.PREFIX)
+            if self.canvasser:
+                self._attend_to(self.canvasser, CANVAS_PREFIX)
         except DatabaseUnavailable:
             self.operations["repeated after an outage"] += 1
             time.sleep(0.2)
@@ -89,13 +93,18 @@ class Driver:
         weights = [meddling, meddling, 1 - 2 * meddling]
         return recipe, self._chance.choices(["cancel", "pause", None], weights)[0], self._chance.random() ** 3
 
-    def _attend_to_money(self):
-        for run, revision in internals.connected(self._queuety, internals.runs_that_need_attention):
+    def _attend_to(self, operator, prefix):
+        for run, revision in internals.connected(
+            self._queuety, partial(internals.runs_that_need_attention, prefix=prefix)
+        ):
             if (run, revision) not in self._attended:
-                self.cashier.attend(run)
+                operator.attend(run)
                 self._attended.add((run, revision))
 
     def _dispatch(self):
+        if self.canvasser and len(self.canvasser.runs) < self.dispatched * _CANVAS_SHARE:
+            self.canvasser.dispatch()
+            return
         if self.cashier and len(self.cashier.runs) < self.dispatched * _MONEY_SHARE:
             self.cashier.dispatch()
             if self._chance.random() < 0.5:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.chaos import census
+from tests.chaos import canvases, census
 from tests.chaos.outside import OutsideInFiles
 from tests.proof import money, workload
 from tests.support.site_app import app, config, queuety
@@ -10,4 +10,5 @@ from tests.support.site_app import app, config, queuety
 outside = OutsideInFiles(Path(config.directory))
 workload.register(queuety, outside, without=config.settings["lacking_handlers"])
 money.register(queuety, outside)
+canvases.register(app, outside)
 census.answer_in(app, Path(config.directory))

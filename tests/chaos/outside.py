@@ -21,6 +21,8 @@ class OutsideInFiles(workload.Outside):
         self._calls.touch()
         self._account = directory / "account.jsonl"
         self._account.touch()
+        self._canvases = directory / "canvases.jsonl"
+        self._canvases.touch()
 
     def task(self):
         return current_task.request.id, current_task.request.hostname
@@ -45,6 +47,13 @@ class OutsideInFiles(workload.Outside):
     def post_from_a_shell(self, entry, seconds):
         line, path = shlex.quote(json.dumps(entry)), shlex.quote(str(self._account))
         subprocess.run(f"(sleep {seconds}; echo {line}) | cat >> {path}", shell=True, check=True)
+
+    def note_of_canvas(self, note):
+        _append(self._canvases, note)
+        time.sleep(_HANDLER_SECONDS)
+
+    def notes_of_canvases(self):
+        return _read(self._canvases)
 
     def has_charged(self, run_id, step):
         return json.dumps(["charge", run_id, step]).encode()[:-1] in self._account.read_bytes()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tests.chaos import recipes, recovery
 from tests.chaos.audit import audit
+from tests.chaos.canvases import Canvasser
 from tests.chaos.cluster import LEASE_SECONDS, REPUBLISH_SECONDS
 from tests.chaos.driver import SHORT_QUEUE, Driver
 from tests.chaos.faults import MUST_BITE, Faults, schedule
@@ -30,7 +31,12 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
         cluster.queuety, cluster.outside, random.Random(f"{seed} money"), recipes=120, overruns=True
     )
     driver = Driver(
-        cluster, random.Random(f"{seed} load"), recipes.pool(chance), meddling=0.1, cashier=cashier
+        cluster,
+        random.Random(f"{seed} load"),
+        recipes.pool(chance),
+        meddling=0.1,
+        cashier=cashier,
+        canvasser=Canvasser(cluster.queuety, random.Random(f"{seed} canvases")),
     )
     driver.most_jobs_queued = _LONG_QUEUE
     kinds = schedule(chance, faults)

@@ -175,7 +175,7 @@ def test_erasing_goes_past_the_first_page(load):
 
 def test_the_readmes_saga_charges_when_approved_and_releases_when_not(capsys):
     text = (PROJECT_ROOT / "README.rst").read_text(encoding="utf-8")
-    [code] = [dedent(code) for language, code in BLOCK.findall(text) if language == "python"]
+    *_, code = [dedent(code) for language, code in BLOCK.findall(text) if language == "python"]
     exec(code, shop := {"__name__": "shop"})
     queuety = shop["queuety"]
 

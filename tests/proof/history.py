@@ -12,6 +12,7 @@ ENDED = ("completed", "failed", "cancelled")
 STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped")
 _RETRIES = ("retried", "compensation_retried")
 _PAGE = 1000
+CANVAS_PREFIX = "canvas "
 
 
 def all_runs(queuety):
@@ -34,7 +35,11 @@ def read(queuety, effects, calls, numberings, read_all=None):
 
     ``read_all`` is a quicker way to get the ``reading`` of each of a list of ids.
     """
-    ids = [summary.workflow_id for summary in all_runs(queuety) if not summary.name.startswith(money.PREFIX)]
+    ids = [
+        summary.workflow_id
+        for summary in all_runs(queuety)
+        if not summary.name.startswith((money.PREFIX, CANVAS_PREFIX))
+    ]
     readings = read_all(ids) if read_all else (reading(queuety, run_id) for run_id in ids)
     runs = {
         run_id: Run(queuety, *found, numberings[run_id]) for run_id, found in zip(ids, readings, strict=True)

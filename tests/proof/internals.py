@@ -140,13 +140,13 @@ def holds_slots(queuety, run_id):
     return queuety._engine.view(run_id).run.slots.ticket is not None
 
 
-def runs_that_need_attention(db):
+def runs_that_need_attention(db, prefix=money.PREFIX):
     """The id and the revision of the top-level runs that move money, and wait for somebody."""
     runs = schema.runs.c
     is_idle = runs.status.in_(["paused", "waiting_for_signal"]) | (runs.compensation == "failed")
     is_idle |= (runs.status == "failed") & runs.compensation.is_(None)
     rows = db.execute(select(runs.id, runs.revision, runs.name).where(is_idle, runs.parent_id.is_(None)))
-    return [(row.id, row.revision) for row in rows if row.name.startswith(money.PREFIX)]
+    return [(row.id, row.revision) for row in rows if row.name.startswith(prefix)]
 
 
 def held_signals(db):

@@ -152,3 +152,8 @@ async def use_from_a_view(session: AsyncSession) -> str:
     async for update in aio.follow_workflow(run):
         print(update.cursor)
     return (await aio.workflow_status(run)).name + (await aio.wait_until_finished(run)).name
+
+
+def start_a_canvas() -> Any:
+    started = queuety.durable(legacy.s(1), "canvas").apply_async(idempotency_key="once", countdown=5)
+    return queuety.durable_result(started.id).get(timeout=5)

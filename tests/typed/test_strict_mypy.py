@@ -32,7 +32,15 @@ def public(kind):
 
 def test_the_program_uses_every_method_and_aio_has_every_call():
     used = set(re.findall(r"\.(\w+)", PROGRAM.read_text()))
-    defining = {"handler", "middleware", "task_step", "workflow", "register_workflow"}
+    defining = {
+        "handler",
+        "middleware",
+        "task_step",
+        "workflow",
+        "register_workflow",
+        "durable",
+        "durable_result",
+    }
 
     assert (public(Queuety) | public(WorkflowBuilder)) - used == set()
     assert public(Queuety) - public(AsyncQueuety) == defining
