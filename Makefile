@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-slow test-upgrade test-all-databases test-oldest test-pythons lint docs proof chaos soak bench demo demo-agent clean
+.PHONY: test test-slow test-upgrade test-all-databases test-oldest test-pythons test-djangos lint docs proof chaos soak bench demo demo-agent demo-django clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) -m 'not slow'
@@ -32,6 +32,14 @@ PYTHONS ?= 3.10 3.14
 TESTS ?= tests
 test-pythons: $(foreach version,$(PYTHONS),.venv-$(version)/installed)
 	for version in $(PYTHONS); do .venv-$$version/bin/pytest $(PYTEST_ARGS) -m 'not slow' $(TESTS) || exit; done
+
+# The Django tests on the maintained releases that need a newer Python. `make test` has the oldest, 5.2.
+DJANGOS ?= 6.0 6.1
+test-djangos: .venv-3.14/installed
+	for version in $(DJANGOS); do \
+		.venv-3.14/bin/python -m pip install --quiet "Django==$$version.*" && \
+		.venv-3.14/bin/pytest $(PYTEST_ARGS) tests/contrib || exit; \
+	done
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -68,6 +76,11 @@ demo: .venv-demo/installed
 demo-agent: .venv-demo/installed
 	.venv-demo/bin/python -m pip install --quiet fastapi uvicorn aiosqlite aiomysql greenlet
 	cd examples && ../.venv-demo/bin/python -m fastapi_agent
+
+# The Django example, at http://127.0.0.1:8000/admin/. It needs no server.
+demo-django: .venv-demo/installed
+	.venv-demo/bin/python -m pip install --quiet --editable '.[django,dashboard]'
+	.venv-demo/bin/python examples/django_shop/run.py
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
 BENCHMARKS ?= compare canvas bulk fitting scale search fan_out legs limits waits dashboard scrape purge

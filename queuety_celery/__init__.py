@@ -32,6 +32,7 @@ from .model import (
     LimitStatus,
     Priority,
     PriorityName,
+    Problem,
     StatusName,
     WaitMode,
     WaitModeName,
@@ -43,6 +44,7 @@ from .model import (
     WorkflowSummary,
     WorkflowUpdate,
 )
+from .shared import current_queuety, shared_handler, shared_workflow
 
 __all__ = [
     "CANCEL",
@@ -67,6 +69,7 @@ __all__ = [
     "PermanentError",
     "Priority",
     "PriorityName",
+    "Problem",
     "Queuety",
     "QueuetyError",
     "RetryAfter",
@@ -84,5 +87,8 @@ __all__ = [
     "WorkflowStatus",
     "WorkflowSummary",
     "WorkflowUpdate",
+    "current_queuety",
+    "shared_handler",
+    "shared_workflow",
     "step_context",
 ]

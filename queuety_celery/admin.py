@@ -1,6 +1,6 @@
 """What the CLI, the dashboard and the metrics may do beyond the methods of ``Queuety``. Not for users."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -63,8 +63,12 @@ class Admin:
         return str(self._queuety._engine.database)
 
     @property
-    def templates(self) -> Mapping[str, WorkflowBuilder]:
-        return self._queuety._templates
+    def templates(self) -> list[str]:
+        """The names of this process's, and of those that workers have published."""
+        return self._queuety._templates.names()
+
+    def template(self, name: str) -> WorkflowBuilder:
+        return self._queuety._templates.get(name)
 
     @property
     def redactor(self) -> Redactor:
@@ -74,7 +78,7 @@ class Admin:
         return redacted.status(self.redactor, self._queuety.workflow_status(run_id))
 
     def rekey(self) -> Iterator[rekey.Progress]:
-        return rekey.rekey(self._queuety._engine.database)
+        return rekey.rekey(self._queuety._engine_apart().database)
 
     def definition_of(self, template: WorkflowBuilder) -> Definition:
         return template._definition
@@ -83,14 +87,15 @@ class Admin:
         """As ``Queuety.migrate``, with a sentence for each batch of converted runs, and for each wait."""
         from .store.tables.migrate import migrate
 
-        migrate(self._queuety._engine.database, report)
+        migrate(self._queuety._engine_apart().database, report)
 
     def check_schema(self) -> None:
         self._queuety._engine.database.check_schema()
 
     def check_deployment(self, skip: Collection[str]) -> list[doctor.Finding]:
-        queues = {template._plan.queue or "" for template in self.templates.values()}
-        return list(doctor.examine(self._queuety._runtime, queues, skip))
+        queuety = self._queuety
+        definitions = [builder._definition for builder in queuety._templates.own.values()]
+        return list(doctor.examine(queuety._runtime, doctor.Code(definitions, queuety.check), skip))
 
     def relay_loop(self) -> RelayLoop:
         runtime = self._queuety._runtime()
@@ -120,7 +125,7 @@ class Admin:
 
     def holding_back(self, run_ids: Sequence[int]) -> AbstractContextManager[None]:
         """Keep the queued work of these runs, and of those below them, from starting during the block."""
-        return holding.held_back(self._queuety._engine, run_ids)
+        return holding.held_back(self._queuety._engine_apart(), run_ids)
 
     def unless_moved(self, seen: Seen) -> Queuety:
         """A ``Queuety`` whose calls raise ``MovedOn``, under the run's lock, unless it is still as seen."""
@@ -145,7 +150,7 @@ class Admin:
             values, removed = corrections.applied(typed or {}, remove, change.state)
             mending.update_state(change, entries_of(values, "values"), removed, why)
 
-        self._queuety._change(run_id, correct)
+        self._queuety._change(run_id, correct, is_whole=True)
 
     def undone_by_cancel(self, run_id: int) -> str:
         """In a sentence or two, for whoever must confirm it."""

@@ -232,3 +232,17 @@ class WorkflowUpdate:
     """The chunk's."""
     cursor: str
     event: WorkflowEvent | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A mistake that ``Queuety.check`` has found."""
+
+    workflow: str
+    """The name of the registered workflow."""
+    step: str | None
+    """None for a hook or a signal's handler."""
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.workflow}{f', step {self.step!r}' if self.step else ''}: {self.message}"

@@ -1,6 +1,7 @@
 """What every builder method rests on: making a changed copy."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -9,7 +10,7 @@ from typing_extensions import Self
 
 from ..definition import MAX_NESTING, Debounce, Definition, IdempotencyKey, Plan
 from ..errors import DefinitionError, InvalidPayload
-from ..handlers.registry import HandlerRef, Registry
+from ..handlers.registry import Registry, StateHandler
 from ..model import END, WaitMode, WaitModeName
 from ..steps.base import Step, without_defaults
 from ..steps.targets import Target
@@ -33,6 +34,9 @@ Keys = Iterable[IdempotencyKey | None] | None
 
 
 class Dispatch(Protocol):
+    def through(self, client: Any) -> "Dispatch":
+        """The same for this ``Queuety``, unless it has one already."""
+
     def one(self, definition: Definition, payload: Payload, key: Key, given: Headers, db: Any) -> int: ...
 
     def many(
@@ -65,6 +69,14 @@ class BuilderBase:
     @cached_property
     def _definition(self) -> Definition:
         return Definition(self._plan)
+
+    def _through(self, client: Any) -> Self:
+        """A shared workflow as that ``Queuety`` dispatches it, whichever app is current."""
+        if (dispatch := self._dispatch.through(client)) is self._dispatch:
+            return self
+        bound = copy(self)
+        bound._dispatch = dispatch
+        return bound
 
     def _with(self, **changes: Any) -> Self:
         return type(self)(replace(self._plan, **changes), self._registry, self._dispatch, self._key)
@@ -148,8 +160,8 @@ class BuilderBase:
         }
 
 
-TargetRef = str | Callable[..., Any] | BuilderBase
-Reminders = Mapping[Any, HandlerRef]
+TargetRef = StateHandler | BuilderBase
+Reminders = Mapping[Any, StateHandler]
 """Its keys are lengths of time."""
 
 

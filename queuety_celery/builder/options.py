@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from typing_extensions import Self
 
 from ..errors import DefinitionError
-from ..handlers.registry import HandlerRef
+from ..handlers.registry import StateHandler
 from ..limit import Limit, to_document
 from ..model import Priority, PriorityName
 from ..values import checks
@@ -20,7 +20,7 @@ _MOST_SEARCH_PATHS = 20
 class Options(BuilderBase):
     # Compensation
 
-    def compensate_with(self, handler: HandlerRef, *, partial: bool | None = None) -> Self:
+    def compensate_with(self, handler: StateHandler, *, partial: bool | None = None) -> Self:
         """Undo the step before with ``handler(snapshot)``, once it has completed.
 
         With ``partial=True`` it is undone even if it only started, and with ``False`` never then. Left out,
@@ -42,15 +42,15 @@ class Options(BuilderBase):
         """Undo the completed steps when the run fails, and not only when it is cancelled."""
         return self._with(compensate_on_failure=True)
 
-    def on_cancel(self, handler: HandlerRef) -> Self:
+    def on_cancel(self, handler: StateHandler) -> Self:
         """Run ``handler(state)`` after a cancelled run's compensations."""
         return self._with(on_cancel=self._registry.name_of(handler))
 
-    def on_failure(self, handler: HandlerRef) -> Self:
+    def on_failure(self, handler: StateHandler) -> Self:
         """Run ``handler(state)`` each time the run fails, after any compensations."""
         return self._with(on_failure=self._registry.name_of(handler))
 
-    def on_complete(self, handler: HandlerRef) -> Self:
+    def on_complete(self, handler: StateHandler) -> Self:
         """Run ``handler(state)`` when the run completes."""
         return self._with(on_complete=self._registry.name_of(handler))
 
@@ -63,7 +63,7 @@ class Options(BuilderBase):
         length = checks.duration("must_complete_within", seconds, minutes, hours, days)
         return self._with(deadline_seconds=checks.seconds("must_complete_within", length, positive=True))
 
-    def on_deadline(self, handler: HandlerRef) -> Self:
+    def on_deadline(self, handler: StateHandler) -> Self:
         """Run ``handler(state)`` when ``must_complete_within`` runs out."""
         return self._with(on_deadline=self._registry.name_of(handler))
 

@@ -1,6 +1,6 @@
 """The steps and options that send a run somewhere else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from ..errors import DefinitionError
 from ..failure import Failure, FailureKind
-from ..handlers.registry import class_names
+from ..handlers.registry import StateHandler, class_names
 from ..steps import targets
 from ..steps.choose import Choose
 from ..steps.goto import Goto
@@ -25,7 +25,7 @@ class Routes(BuilderBase):
 
     def choose(
         self,
-        on: str | tuple[str, ...] | Callable[..., Any],
+        on: StateHandler | tuple[str, ...],
         cases: Mapping[Any, TargetRef],
         otherwise: TargetRef | None = None,
         *,

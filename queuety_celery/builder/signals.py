@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import Self
 
 from ..errors import DefinitionError
-from ..handlers.registry import HandlerRef
+from ..handlers.registry import DataHandler
 from ..model import WaitMode, WaitModeName
 from ..steps.signals import WaitForApproval, WaitForDecision, WaitForInput, WaitForSignal, WaitForSignals
 from ..values import checks, codec
@@ -116,7 +116,7 @@ class SignalSteps(BuilderBase):
         return self._add(WaitForDecision, name, signals=signals, **options)
 
     def on_signal(
-        self, signal_name: str, handler: HandlerRef | None = None, *, result_key: str | None = None
+        self, signal_name: str, handler: DataHandler | None = None, *, result_key: str | None = None
     ) -> Self:
         """Take this signal at any point of the run, with ``handler(state, data)`` or by merging its data."""
         name, earlier = checks.name("A signal's name", signal_name), self._plan.signal_handlers or {}

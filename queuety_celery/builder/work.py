@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import Self
 
 from ..errors import DefinitionError
-from ..handlers.registry import HandlerRef
+from ..handlers.registry import DataHandler, HandlerRef, ItemHandler, StateHandler
 from ..model import ForEachMode, ForEachModeName
 from ..steps.delay import Delay
 from ..steps.for_each import ForEach
@@ -19,13 +19,13 @@ from .base import BuilderBase, encoded
 
 
 class WorkSteps(BuilderBase):
-    def then(self, handler: HandlerRef, name: str | None = None) -> Self:
+    def then(self, handler: StateHandler, name: str | None = None) -> Self:
         """Run ``handler(state)`` and merge the dict that it returns into the state."""
         return self._add(Then, name, handler=self._registry.name_of(handler))
 
     def parallel(
         self,
-        handlers: Sequence[HandlerRef | BuilderBase],
+        handlers: Sequence[StateHandler | BuilderBase],
         name: str | None = None,
         *,
         overwrite: bool = False,
@@ -46,12 +46,12 @@ class WorkSteps(BuilderBase):
     def for_each(
         self,
         items_key: str,
-        handler: HandlerRef | BuilderBase,
+        handler: ItemHandler | BuilderBase,
         result_key: str | None = None,
         *,
         mode: ForEachMode | ForEachModeName = "all",
         quorum: int | None = None,
-        reducer: HandlerRef | None = None,
+        reducer: DataHandler | None = None,
         name: str | None = None,
         max_concurrency: int | None = None,
         keep_results: bool = True,
@@ -86,7 +86,7 @@ class WorkSteps(BuilderBase):
         state_key: str | None = None,
         expected: Any = True,
         *,
-        condition: HandlerRef | None = None,
+        condition: StateHandler | None = None,
         max_iterations: int | None = None,
         name: str | None = None,
     ) -> Self:
@@ -99,7 +99,7 @@ class WorkSteps(BuilderBase):
         state_key: str | None = None,
         expected: Any = True,
         *,
-        condition: HandlerRef | None = None,
+        condition: StateHandler | None = None,
         max_iterations: int | None = None,
         name: str | None = None,
     ) -> Self:
@@ -112,7 +112,7 @@ class WorkSteps(BuilderBase):
         target: str,
         state_key: str | None,
         expected: Any,
-        condition: HandlerRef | None,
+        condition: StateHandler | None,
         max_iterations: int | None,
         name: str | None,
     ) -> Self:

@@ -21,7 +21,15 @@ from . import (
 from .app import AppOption
 
 _COMMANDS = [
-    *(service.migrate, service.relay, service.doctor, dashboard.dashboard, metrics.metrics, purge.purge),
+    *(
+        service.migrate,
+        service.relay,
+        service.check,
+        service.doctor,
+        dashboard.dashboard,
+        metrics.metrics,
+        purge.purge,
+    ),
     *(listing.list_runs, runs.status, runs.timeline, runs.state_at, runs.artifacts, runs.graph, runs.export),
     *(watch.watch, limits.limits, limits.set_limit, privacy.delete, privacy.rekey),
     *actions.COMMANDS,

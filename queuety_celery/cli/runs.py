@@ -9,6 +9,7 @@ import click
 from ..admin import Admin
 from ..builder import WorkflowBuilder
 from ..client import Queuety
+from ..errors import DefinitionError
 from ..inspection import following, redacted
 from ..inspection.graph import mermaid
 from ..model import Artifact
@@ -122,14 +123,10 @@ def _list_artifacts(found: list[Artifact], as_json: bool) -> None:
 
 
 def find_template(queuety: Queuety, name: str) -> WorkflowBuilder:
-    templates = Admin(queuety).templates
-    if name not in templates:
-        raise Failure(
-            f"No template is named {name!r}. Register it with queuety.register_workflow(builder), in a "
-            f"module that the app imports. Registered: {', '.join(sorted(templates)) or 'none'}.",
-            Exit.NOT_FOUND,
-        )
-    return templates[name]
+    try:
+        return Admin(queuety).template(name)
+    except DefinitionError as error:
+        raise Failure(str(error), Exit.NOT_FOUND) from None
 
 
 @click.command()

@@ -36,6 +36,20 @@ def relay(queuety: Queuety) -> None:
 
 
 @click.command()
+@json_option
+@pass_queuety
+def check(queuety: Queuety, as_json: bool) -> None:
+    """Look for mistakes in the registered workflows. Exits with 1 if there is one."""
+    problems = queuety.check()
+    if as_json:
+        output.print_json(problems)
+    else:
+        click.echo("\n".join(output.printable(str(one)) for one in problems) or "No problem was found.")
+    if problems:
+        click.get_current_context().exit(1)
+
+
+@click.command()
 @click.option(
     "--skip", multiple=True, type=click.Choice(checkup.CHECKS), help="Leave a check out. Repeatable."
 )

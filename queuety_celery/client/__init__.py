@@ -11,11 +11,11 @@ from typing_extensions import Unpack
 from ..builder import WorkflowBuilder
 from ..builder.base import Headers, Payload
 from ..definition import Plan
-from ..errors import DefinitionError, SetupError
+from ..errors import SetupError
 from ..handlers.middleware import Middleware
 from ..handlers.registry import Handler
 from ..limit import Limit
-from ..model import BackoffName, Priority, PriorityName
+from ..model import BackoffName, Priority, PriorityName, Problem
 from ..steps.canvas import HANDLER_PREFIXES
 from ..transport import bootstep, tasks
 from ..values import checks, records
@@ -27,6 +27,7 @@ from .managing import Managing
 from .mending import Mending
 from .reading import Reading
 from .signalling import Signalling
+from .templates import Templates
 
 if TYPE_CHECKING:  # an app that has no canvas does not import them
     from ..transport.canvas.canvases import Canvases
@@ -57,6 +58,12 @@ def attached_to(app: Celery) -> "Queuety | None":
     return found
 
 
+def new_plan(name: str, state: type | None) -> Plan:
+    if state is not None and not records.is_class(state):
+        raise checks.wrong("state", "a Pydantic model or a dataclass", state)
+    return Plan(checks.name("A workflow's name", name))
+
+
 class Queuety(Reading, Signalling, Managing, Mending):
     """Durable workflows on ``app``, stored at ``url`` or ``queuety_url``. Opens no connection."""
 
@@ -68,11 +75,11 @@ class Queuety(Reading, Signalling, Managing, Mending):
             raise SetupError(message)
         setattr(app, _ATTRIBUTE, self)
         super().__init__(app, url)
-        self._templates: dict[str, WorkflowBuilder] = {}
-        self._aio = AsyncQueuety(self, self._template)
+        self._templates = Templates(self)
+        self._aio = AsyncQueuety(self, self._templates.keyed)
         self._registry.find = self._canvas_handler
         tasks.register(app, self._runtime)
-        bootstep.install(app, self._runtime)
+        bootstep.install(app, self._runtime, self._templates.publish)
 
     @property
     def aio(self) -> AsyncQueuety:
@@ -150,16 +157,13 @@ class Queuety(Reading, Signalling, Managing, Mending):
 
     def workflow(self, name: str, *, state: type | None = None) -> WorkflowBuilder:
         """Begin a definition. With ``state``, a Pydantic model or a dataclass, every payload must fit it."""
-        if state is not None and not records.is_class(state):
-            raise checks.wrong("state", "a Pydantic model or a dataclass", state)
-        plan = Plan(checks.name("A workflow's name", name))
-        return WorkflowBuilder(plan, self._registry, Dispatcher(self, state))
+        return WorkflowBuilder(new_plan(name, state), self._registry, Dispatcher(self, state))
 
     def register_workflow(self, builder: WorkflowBuilder) -> WorkflowBuilder:
         """Keep ``builder`` as a template under its name, replacing any earlier one."""
         if not isinstance(builder, WorkflowBuilder):
             raise checks.wrong("A template", "a builder from queuety.workflow(name)", builder)
-        self._templates[builder._definition.plan.name] = builder
+        self._templates.own[builder._definition.plan.name] = builder._through(self)
         return builder
 
     def run_workflow(
@@ -172,20 +176,13 @@ class Queuety(Reading, Signalling, Managing, Mending):
         connection: Any = None,
         headers: Headers = None,
     ) -> int:
-        """Dispatch the template with this name."""
-        return self._template(name, idempotency_key, any_payload).dispatch(
+        """Dispatch the template with this name. It may be one that only a worker has registered."""
+        return self._templates.keyed(name, idempotency_key, any_payload).dispatch(
             payload, connection=connection, headers=headers
         )
 
-    def _template(self, name: str, idempotency_key: str | None, any_payload: bool) -> WorkflowBuilder:
-        if name not in self._templates:
-            raise DefinitionError(
-                f"No template is named {name!r}. Register it with queuety.register_workflow(builder). "
-                f"Registered: {', '.join(sorted(self._templates)) or 'none'}."
-            )
-        template = self._templates[name]
-        return (
-            template
-            if idempotency_key is None
-            else template.idempotency_key(idempotency_key, any_payload=any_payload)
-        )
+    def check(self) -> list[Problem]:
+        """What is wrong with the registered workflows and their handlers. It needs no server."""
+        from ..checking import problems
+
+        return problems([builder._definition for builder in self._templates.own.values()], self._registry)

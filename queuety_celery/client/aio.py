@@ -34,7 +34,7 @@ P = ParamSpec("P")
 
 
 async def _call(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    if (connection := options.get("connection")) is None:
+    if (connection := options.get("connection")) is None or connection is False:
         return await asyncio.to_thread(function, *arguments, **options)
     if not hasattr(connection, "run_sync") and hasattr(connection, "session_factory"):
         connection = connection()  # a scoped session
@@ -118,7 +118,9 @@ class AsyncQueuety:
         headers: Headers = None,
     ) -> int:
         """As ``flow.dispatch``."""
-        return await _call(_builder(flow).dispatch, payload, connection=connection, headers=headers)
+        return await _call(
+            _builder(flow)._through(self._client).dispatch, payload, connection=connection, headers=headers
+        )
 
     async def dispatch_many(
         self,
@@ -131,7 +133,7 @@ class AsyncQueuety:
         headers: Headers = None,
     ) -> list[int]:
         """As ``flow.dispatch_many``."""
-        dispatch = _builder(flow).dispatch_many
+        dispatch = _builder(flow)._through(self._client).dispatch_many
         return await _call(
             dispatch, payloads, keys=keys, any_payload=any_payload, connection=connection, headers=headers
         )
@@ -147,7 +149,7 @@ class AsyncQueuety:
         headers: Headers = None,
     ) -> int:
         """Dispatch the template with this name."""
-        flow = self._template(name, idempotency_key, any_payload)
+        flow = await asyncio.to_thread(self._template, name, idempotency_key, any_payload)
         return await self.dispatch(flow, payload, connection=connection, headers=headers)
 
     async def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
@@ -200,7 +202,7 @@ class AsyncQueuety:
 
     @contextmanager
     def _watching(self, run_id: int) -> Iterator[Watcher]:
-        engine = self._client._engine
+        engine = self._client._own_engine
         key = (asyncio.get_running_loop(), engine)
         watcher = self._watchers.get(key) or self._watchers.setdefault(key, Watcher(engine))
         try:

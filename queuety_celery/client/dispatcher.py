@@ -16,10 +16,14 @@ from .base import Client
 
 
 class Dispatcher:
-    def __init__(self, client: Client, state: type | None) -> None:
-        """Every payload must fit the class ``state``."""
+    def __init__(self, client: Client, state: type | None, queue: str | None = None) -> None:
+        """Every payload must fit the class ``state``. ``queue`` is that of a published workflow."""
         self._client = client
         self._state = state
+        self._queue = queue
+
+    def through(self, client: Any) -> "Dispatcher":
+        return self
 
     def one(self, definition: Definition, payload: Payload, key: Key, given: Headers, db: Any) -> int:
         routes, stored = self._checked_routes(definition), self._headers(definition, given)
@@ -59,7 +63,8 @@ class Dispatcher:
         entries = self._validated(given, what)
         if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
             raise InvalidPayload(f"{_named(what)} takes {size:,} bytes, and max_state_bytes is {limit:,}.")
-        new = launch.Launch(definition, entries, routes, run_headers, key.text if key else None)
+        queue = self._queue or self._client._own_engine.context.code_base.default_queue
+        new = launch.Launch(definition, entries, routes, run_headers, key.text if key else None, queue=queue)
         if type(payload) is not dict:
             new.replaceable = records.defaulted_keys(payload)
         if entries is not given:
@@ -70,11 +75,11 @@ class Dispatcher:
 
     def _checked_routes(self, definition: Definition) -> dict[str, dict[str, Any]]:
         client = self._client
-        if client._test_engine is None:
+        if client._own_engine is not client._test_engine:
             client._runtime().relay.host.refuse_eager()
         if definition.limits_runs:
             limits.refuse_nesting(definition, client._registry)
-        return launch.routes_for(definition, client._registry)
+        return client._routes_for(definition, is_published=self._queue is not None)
 
     def _headers(self, definition: Definition, given: Headers) -> str:
         of_host = self._client._run_headers
@@ -84,7 +89,7 @@ class Dispatcher:
         if not every:
             return headers.NONE
         text = headers.encode(headers.fitting(every, tracing.HEADERS_TO_SPARE, keep=given or ()))
-        return self._client._engine.database.seal_headers(text)
+        return self._client._own_engine.database.seal_headers(text)
 
     def _validated(self, entries: Entries, what: str) -> Entries:
         if self._state is None:

@@ -6,6 +6,7 @@ from typing import Any
 from celery import exceptions, states
 
 from ..definition import IdempotencyKey
+from ..engine.core import Engine
 from ..engine.transaction import Change
 from ..engine.view import View
 from ..errors import DefinitionError, QueuetyError
@@ -46,10 +47,12 @@ class DurableResult:
         state: str = states.PENDING
         while state == states.PENDING:  # somebody may retry the run between the wait and the look
             try:
-                reading.wait_until_finished(self._client._engine, self.workflow_id, seconds)
+                reading.wait_until_finished(
+                    self._client._engine_apart(self.workflow_id), self.workflow_id, seconds
+                )
             except TimeoutError as error:
                 raise ResultTimeout(str(error)) from None
-            state, value = self._look(view := self._view())
+            state, value = self._look(view := self._view(self._client._own_engine))
         if state not in states.PROPAGATE_STATES:
             return value
         if propagate:
@@ -87,8 +90,8 @@ class DurableResult:
             )
         self._client._change(self.workflow_id, _cancel_if_live)
 
-    def _view(self) -> View:
-        view = self._client._engine.view(self.workflow_id)
+    def _view(self, engine: Engine | None = None) -> View:
+        view = (engine or self._client._engine).view(self.workflow_id)
         if view.definition.plan.returns is None:
             raise QueuetyError(f"Workflow {self.id} is no canvas. Read it with workflow_status({self.id}).")
         return view

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from ..engine import artifacts
@@ -10,7 +11,7 @@ from ..errors import InvalidPayload
 from ..operations import control, dismissing, erasing, export, overrides, purge, replaying, rewinding
 from ..values import checks
 from ..values.checks import Seconds
-from .base import Client, as_run_id
+from .base import Apart, Client, as_run_id
 
 
 class Managing(Client):
@@ -18,7 +19,7 @@ class Managing(Client):
         """Create or upgrade the tables. Safe to repeat, and to run from several processes at once."""
         from ..store.tables.migrate import migrate
 
-        migrate(self._engine.database)
+        migrate(self._engine_apart().database)
 
     def pause_workflow(self, id: int, *, connection: Any = None) -> None:
         """Work in flight finishes and is recorded. Nothing else starts."""
@@ -43,13 +44,13 @@ class Managing(Client):
         """
         self._change(id, lambda change: control.retry_compensation(change, held=bool(held)), connection)
 
-    def dismiss_compensation(self, id: int, *, reason: str) -> None:
+    def dismiss_compensation(self, id: int, *, reason: str, connection: Apart = None) -> None:
         """Record that a person has settled the compensations that are held or have failed.
 
         For a failed run whose compensations never began, it gives them all up, and the run cannot be retried.
         """
         why = checks.key("reason", reason.strip() if isinstance(reason, str) else reason, InvalidPayload)
-        self._change(id, lambda change: dismissing.dismiss(change, why))
+        self._change(id, lambda change: dismissing.dismiss(change, why), connection, is_whole=True)
 
     def rewind_workflow(self, id: int, to_step: int | str, *, connection: Any = None) -> None:
         """Restore the state after ``to_step``, and go on from the next step. Nothing is undone."""
@@ -72,22 +73,33 @@ class Managing(Client):
         run = export.open_document(data, self._engine.database)
         return self._write(lambda tx: replaying.replay(tx, run), connection, repeatable=False)
 
-    def delete_workflow(self, id: int) -> None:
+    def delete_workflow(self, id: int, *, connection: Apart = None) -> None:
         """Erase a finished run with its legs and ``run_workflow`` children, and free its key."""
-        erasing.delete_tree(self._engine, as_run_id(id))
+        run_id, engine = as_run_id(id), self._own_engine
+        erasing.delete_tree(
+            engine, run_id, partial(self._write, connection=connection, repeatable=False, is_whole=True)
+        )
+        if connection is False or self._engine is engine:
+            purge.delete_unused_definitions(engine)
 
     def purge(self, older_than: Seconds | datetime) -> int:
         """Delete the runs that finished longer ago than this, or before this moment. Returns how many."""
         return sum(self._purge_batches(older_than))
 
     def _purge_batches(self, older_than: Seconds | datetime, *, dry_run: bool = False) -> Iterator[int]:
-        return purge.batches(self._engine, purge.cutoff_for(self._engine, older_than), dry_run=dry_run)
+        engine = self._engine_apart()
+        return purge.batches(engine, purge.cutoff_for(engine, older_than), dry_run=dry_run)
 
     def set_limit(
-        self, name: str, *, concurrency: int | None = None, rate: str | float | None = None
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: str | float | None = None,
+        connection: Apart = None,
     ) -> None:
         """Override the code's numbers for all workers. With neither, end the override."""
-        overrides.set_limit(self._engine, name, concurrency, rate)
+        self._write(overrides.setting(self._registry, name, concurrency, rate), connection, is_whole=True)
 
     def put_artifact(
         self,

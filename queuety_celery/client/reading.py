@@ -42,7 +42,7 @@ class Reading(Client):
     def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
         """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""
         limit = None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
-        return reading.wait_until_finished(self._engine, as_run_id(id), limit)
+        return reading.wait_until_finished(self._engine_apart(as_run_id(id)), id, limit)
 
     def list_workflows(
         self,
@@ -87,7 +87,8 @@ class Reading(Client):
 
     def follow_workflow(self, id: int, after: str | None = None) -> Iterator[WorkflowUpdate]:
         """The run's events and chunks as they come, until it has finished. ``after`` is a cursor."""
-        return updates.follow(self._engine, self._engine.view(as_run_id(id)), updates.Cursor.parse(after))
+        engine = self._engine_apart(as_run_id(id))
+        return updates.follow(engine, engine.view(id), updates.Cursor.parse(after))
 
     def workflow_timeline(self, id: int) -> list[WorkflowEvent]:
         """Everything that happened to the run, oldest first."""
@@ -103,9 +104,10 @@ class Reading(Client):
 
     def stream_chunks(self, id: int, step_name: str, after: int = 0) -> Iterator[str]:
         """A streaming step's chunks as they are stored, until it ends. ``after`` is how many to skip."""
-        view = self._engine.view(as_run_id(id))
+        engine = self._engine_apart(as_run_id(id))
+        view = engine.view(id)
         start = checks.count("after", after, 0, QueuetyError)
-        return streams.follow(self._engine, view, view.step_index(step_name), start)
+        return streams.follow(engine, view, view.step_index(step_name), start)
 
     def list_limits(self) -> list[LimitStatus]:
         """By name, each with the numbers that count now."""

@@ -37,8 +37,10 @@ class Signalling(Client):
         new = NewSignal.of(checks.name("signal_name", signal_name, InvalidPayload), data, signal_id)
         seconds = None if hold_for is None else checks.seconds("hold_for", hold_for, error=QueuetyError)
         run_id = self._write(lambda tx: held_signals.send(tx, run_key, new, seconds), connection)
-        if run_id is None and connection is None:
-            return held_signals.look_again(self._engine, run_key, new)
+        if run_id is None and (
+            connection is False or (connection is None and self._engine is self._own_engine)
+        ):
+            return held_signals.look_again(self._own_engine, run_key, new)
         return run_id
 
     def approve_workflow(

@@ -18,7 +18,7 @@ from ..client import Queuety
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
 from ..inspection import event_pages
 from ..values import checks
-from . import actions, addresses, bulk_page, formats, mending, notices, outages, run_list, run_page
+from . import actions, addresses, bulk_page, formats, mending, notices, outages, run_list, run_page, starting
 from .guard import TOKEN_IN_PROCESS, Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
@@ -120,6 +120,15 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
     @app.get("/limits")
     def limits() -> ResponseReturnValue:
         return render_template("limits.html", limits=queuety.list_limits())
+
+    @app.get("/workflows")
+    def workflows() -> ResponseReturnValue:
+        return starting.page(queuety)
+
+    @app.post("/workflows")
+    def start() -> ResponseReturnValue:
+        with acting_as(_actor()):
+            return starting.start(queuety)
 
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:

@@ -16,11 +16,14 @@ from ..values import checks, codec
 
 Authenticate = Callable[[dict[str, Any]], str | None]
 
-FORM_PAGES = {"run", "bulk_preview"}
+FORM_PAGES = {"run", "bulk_preview", "workflows"}
 """The endpoints whose pages post a form, and so need the cookie."""
 
 TOKEN_IN_PROCESS = "queuety.token"
 """A key of the WSGI environ, which no request from outside can set."""
+
+HOST_IS_CHECKED = "queuety.host_is_checked"
+"""Another such key, for a framework that has its own list of allowed hosts."""
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
@@ -86,7 +89,10 @@ class Guard:
         if request.endpoint == "static":
             return  # they hold nothing private, and a refusal's page needs them
         # Otherwise any web site could read the dashboard, by pointing a name of its own at this address.
-        if _host_name(request.headers.get("Host", "")) not in self._hosts:
+        if (
+            _host_name(request.headers.get("Host", "")) not in self._hosts
+            and HOST_IS_CHECKED not in request.environ
+        ):
             abort(400, "The dashboard does not answer to this host name. Add it to the allowed hosts.")
         g.user = self._identify()
         token = request.cookies.get(_COOKIE, "")

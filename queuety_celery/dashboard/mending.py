@@ -5,7 +5,7 @@ from typing import Any
 
 from ..admin import Admin
 from ..client import Queuety
-from ..errors import DefinitionError, InvalidPayload
+from ..errors import InvalidPayload
 from ..inspection.run_reader import RunReader
 from ..model import WorkflowStatus
 from ..values import parsing
@@ -27,7 +27,7 @@ def offered(admin: Admin, run: RunReader) -> list[str]:
 
 
 def update_state(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
-    values, remove = _object(form, "values"), [key for key in form.get("remove", "").splitlines() if key]
+    values, remove = json_object(form, "values"), [key for key in form.get("remove", "").splitlines() if key]
     if not (values or remove):
         raise InvalidPayload("Give values to set, or keys to remove.")
     Admin(queuety).correct_state(run_id, values, remove, _reason(form))
@@ -36,16 +36,15 @@ def update_state(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None
 def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
     queuety.skip_step(
         run_id,
-        Admin(queuety).fitted(run_id, _object(form, "output")) if form.get("output", "").strip() else None,
+        Admin(queuety).fitted(run_id, json_object(form, "output"))
+        if form.get("output", "").strip()
+        else None,
         reason=_reason(form),
     )
 
 
 def upgrade(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
-    name = form.get("template", "")
-    if (template := Admin(queuety).templates.get(name)) is None:
-        raise DefinitionError(f"No template is registered as {name!r:.80}. Choose one from the list.")
-    queuety.upgrade_workflow(run_id, template, reason=_reason(form))
+    queuety.upgrade_workflow(run_id, Admin(queuety).template(form.get("template", "")), reason=_reason(form))
 
 
 def dismiss_compensation(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
@@ -66,7 +65,7 @@ def _reason(form: Mapping[str, str]) -> str:
     return reason
 
 
-def _object(form: Mapping[str, str], field: str) -> dict[str, Any]:
+def json_object(form: Mapping[str, str], field: str) -> dict[str, Any]:
     value = parsing.value(form.get(field, "").strip() or "{}", f"What you gave as the {field}")
     if not isinstance(value, dict):
         raise InvalidPayload(f'The {field} must be a JSON object, such as {{"amount": 5}}.')

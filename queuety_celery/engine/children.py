@@ -7,7 +7,6 @@ all of them or none.
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 from uuid import UUID, uuid5
 
 import msgspec
@@ -17,6 +16,7 @@ from ..errors import InvalidPayload
 from ..failure import IN_DOUBT, Doubt, Failure, FailureKind
 from ..model import WorkflowStatus
 from ..steps.base import Branch
+from ..steps.outcomes import Advance
 from ..store.queries import branches, links, runs
 from ..store.queries.links import BEING_UNDONE, STANDING, Link, LinkStatus
 from ..store.tables.run import Run
@@ -42,7 +42,7 @@ def start_independent(
     routes = {name: route for name, route in run.routes.items() if name in definition.handlers}
     # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
     uid = uuid5(UUID(run.uid), f"child {run.usage.started_workflows}").hex
-    new = Launch(definition, payload, routes, run.headers, uid=uid, parent_id=run.id)
+    new = Launch(definition, payload, routes, run.headers, queue=run.queue, uid=uid, parent_id=run.id)
     new.replaceable = [
         key for key in run.replaceable if key in payload and payload[key] == run.entries.get(key)
     ]
@@ -114,13 +114,19 @@ def link_of_step(parent: Change) -> Link:
     return links.read(parent.db, run.id, run.visit.number, run.visit.child or 0)
 
 
-def value_of(parent: Change, child: Change) -> Any:
-    """What the current step's ``finish`` gets from its child, which has completed."""
-    if key := child.definition.plan.returns:
-        return child.state.get(key)
-    # Its state, less what it started with if the parent's has changed since.
-    first = parent.run.visit.began_with or {}
-    return child.state.without([key for key, entry in child.run.entries.items() if entry == first.get(key)])
+def outcome_of(parent: Change, child: Change) -> Advance:
+    """That of the current step, whose child has completed."""
+    run, key = parent.run, child.definition.plan.returns
+    # A workflow gives its state, less what it started with if the parent's has changed since.
+    first = run.visit.began_with or {}
+    unchanged = [name for name, entry in child.run.entries.items() if entry == first.get(name)]
+    outcome = parent.step.finish(parent, child.state.get(key) if key else child.state.without(unchanged))
+    assert isinstance(outcome, Advance)
+    if key:
+        return msgspec.structs.replace(outcome, is_cut_off=outcome.goto is not None)
+    return Advance(
+        outcome.output, replaceable=[name for name in child.run.replaceable if name in outcome.output]
+    )
 
 
 def leave_behind(parent: Change) -> None:

@@ -2,7 +2,6 @@
 
 from ..failure import IN_DOUBT, Doubt, Failure, FailureKind
 from ..model import WorkflowStatus
-from ..steps.outcomes import Advance
 from ..store.db.columns import member
 from ..store.queries import jobs, links, snapshots
 from ..store.queries.links import LinkStatus
@@ -122,14 +121,13 @@ def _close_once_stopped(change: Change) -> bool:
 
 def close_visit(change: Change) -> None:
     """Record what the current step is owed. None of its own jobs may be in flight."""
-    output = None
+    outcome = None
     if child_id := change.run.visit.child:
         child = change.tx.lock(child_id)
         if child.run.status is WorkflowStatus.COMPLETED:
-            outcome = change.step.finish(change, children.value_of(change, child))
-            output = outcome.output if isinstance(outcome, Advance) else {}
+            outcome = children.outcome_of(change, child)
             children.leave_behind(change)
-    owed.unfinished_step(change, output)
+    owed.unfinished_step(change, outcome)
     change.run.visit.phase = Phase.CLOSED
 
 

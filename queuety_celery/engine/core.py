@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from .. import log_context
 from ..errors import DatabaseUnavailable
+from ..store.db import server
 from ..store.queries import runs
 from . import advance, compensation, starting
 from .transaction import JobRelay, Transaction, not_found
@@ -28,6 +29,8 @@ class Engine:
         self.context = context
         self.database = context.database
         self.relay = relay
+        self.begin_step: Callable[[], Any] | None = None
+        """Opens a transactional handler's transaction where a framework has its own, or returns None."""
 
     def view(self, run_id: int) -> View:
         found = self.database.run(lambda db: runs.read(db, run_id))
@@ -42,11 +45,19 @@ class Engine:
         repeatable: bool = True,
         connection: Any = None,
         transact: Transact | None = None,
+        is_whole: bool = False,
     ) -> T:
-        """``connection`` is a caller's, who commits it. ``transact`` commits in the database's place."""
+        """``connection`` is a caller's, who commits it. ``transact`` commits in the database's place.
+
+        Work that ``is_whole`` leaves nothing to a follow-up job, so it must not read an old snapshot.
+        """
         if connection is not None:
             with self.database.borrow(connection) as db:
-                return self._write(Transaction(self, db, borrowed=True), work)
+                if is_whole:
+                    server.require_read_committed(db)
+                tx = Transaction(self, db, borrowed=not is_whole)
+                tx.will_publish = False
+                return self._write(tx, work)
         tries: list[Transaction] = []
 
         def try_once(db: Connection) -> T:

@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from ..definition import Definition
-from ..handlers.registry import Registry
+from ..handlers.registry import Handler, Registry
 from ..model import WorkflowStatus
 from ..store.queries import runs
 from ..store.tables.run import Run
@@ -29,13 +29,14 @@ class Launch:
         run_headers: str | None,
         idempotency_key: str | None = None,
         *,
+        queue: str,
         uid: str | None = None,
         parent_id: int | None = None,
     ) -> None:
         self.definition = definition
         self.long_texts: dict[str, str] = {}
         self.entries = {key: pack_entry(entry, self.long_texts) for key, entry in payload.items()}
-        self.routes = routes
+        self.routes, self.queue = routes, queue
         self.headers = run_headers
         self.idempotency_key = idempotency_key
         self.uid = uid or secrets.token_hex(16)
@@ -80,7 +81,7 @@ class Launch:
         definition = self.definition
         run = Run(id=run_id, uid=self.uid, definition_hash=definition.hash)
         run.entries, run.headers, run.routes = self.entries, self.headers, self.routes
-        run.replaceable = list(self.replaceable)
+        run.queue, run.replaceable = self.queue, list(self.replaceable)
         if definition.plan.prune_after:
             run.usage.payload_keys = list(self.entries)
         change = Change(tx, run, clock, definition=definition, is_new=True)
@@ -102,4 +103,8 @@ def routes_for(definition: Definition, registry: Registry) -> dict[str, dict[str
     """The options of its handlers that a process which lacks those handlers needs to queue their jobs."""
     known = filter(None, map(registry.get, definition.handlers))
     special = (one for one in known if one.queue or one.priority or one.cost_units != 1 or one.transactional)
-    return {one.name: {option: getattr(one, option) for option in _ROUTED_OPTIONS} for one in special}
+    return {one.name: route_of(one) for one in special}
+
+
+def route_of(handler: Handler) -> dict[str, Any]:
+    return {option: getattr(handler, option) for option in _ROUTED_OPTIONS}

@@ -21,22 +21,26 @@ from .view import View
 def completed_step(change: Change, outcome: Advance) -> None:
     """Owe the current step's compensation, with the state that this outcome leads to."""
     visit, step = change.run.visit, change.step
+    if outcome.is_cut_off:
+        doubt = None if step.partial else Doubt.HALF_DONE
+        _owe_step(change, {**change.run.entries, **step.output_so_far(change)}, doubt=doubt)
+        return
     # Its work may have ended, or have been a child's, before the state was mended.
     unmended = (visit.began_with or {}) if visit.late or visit.child else {}
     state = {**change.run.entries, **unmended, **step.output_to_undo(change, outcome)}
     _owe_step(change, state, has_aggregate=not outcome.replaces_aggregate)
 
 
-def unfinished_step(change: Change, output: Entries | None = None) -> None:
+def unfinished_step(change: Change, of_child: Advance | None = None) -> None:
     """The run leaves its step without completing it. Owe a compensation for what the step did all the same.
 
-    ``output`` is the result of the step's child, if that has completed.
+    ``of_child`` is the outcome that comes from the step's child, if that has completed.
     """
     run, visit = change.run, change.run.visit
     if not is_in_undoable_step(change):
         return
-    if output is not None:
-        completed_step(change, Advance(output))
+    if of_child is not None:
+        completed_step(change, of_child)
     elif visit.late and not visit.late.timed_out:
         completed_step(change, visit.late)
     elif visit.exit and visit.exit.completes:

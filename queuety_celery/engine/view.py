@@ -16,6 +16,7 @@ from ..steps.base import Branch, Step
 from ..steps.fan_out import FanOutStep
 from ..store.db.database import Database, Query
 from ..store.queries import blobs, branches, definitions, runs, snapshots, stray_branches
+from ..store.queries.catalog import CodeBase
 from ..store.tables.job import BranchJob, CompensationJob, Job
 from ..store.tables.run import Run
 from ..values import codec
@@ -27,6 +28,7 @@ from .long_texts import LongTexts
 T = TypeVar("T")
 
 _MOST_DEFINITIONS = 256
+_NO_APP = CodeBase("", "")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Context:
     settings: Settings
     registry: Registry
     database: Database
+    code_base: CodeBase = _NO_APP
     definitions: dict[str, Definition] = field(default_factory=dict)
     """Those that it has parsed, by hash."""
     long_texts: LongTexts = field(default_factory=LongTexts)
@@ -202,7 +205,10 @@ class View:
     def lane(self, handler: str | None, own: JobOptions | None = None) -> tuple[str, str]:
         """The queue and priority of a handler's job."""
         plan = self.definition.plan
-        queue = self.option(handler, "queue") or plan.queue or ""
+        queue = self.option(handler, "queue") or plan.queue or self.run.queue
+        route = self.run.routes.get(handler or "", {})
+        if "consumed_on" in route and not self.option(handler, "queue") and queue not in route["consumed_on"]:
+            queue = route["consumed_on"][0]  # the handler is another code base's
         priority = self.option(handler, "priority") or plan.priority
         if own is None:
             return queue, priority

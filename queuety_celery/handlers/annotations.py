@@ -11,13 +11,13 @@ from ..values import records
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(function: Callable[..., Any], **options: Any) -> Mapping[str, inspect.Parameter]:
     """From Python 3.14, ``signature`` evaluates annotations, also those that only a type checker can."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
-        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
-    return inspect.signature(function).parameters
+        return inspect.signature(function, annotation_format=Format.FORWARDREF, **options).parameters
+    return inspect.signature(function, **options).parameters
 
 
 @lru_cache(maxsize=4096)

@@ -94,6 +94,7 @@ class JobFacts(NamedTuple):
     is_saga: bool
     is_compensation: bool
     is_branch: bool
+    group: str | None
     has_next_step: bool
     may_be_replaced: bool
 

@@ -19,6 +19,10 @@ from .job_options import JobOptions, NewJob
 from .middleware import Middleware
 
 HandlerRef = Callable[..., Any] | str
+# A class is a handler by its methods, which only Queuety.check can judge.
+StateHandler = Callable[[Any], Any] | type | str
+DataHandler = Callable[[Any, Any], Any] | type | str
+ItemHandler = Callable[[Any, Any, int], Any] | type | str
 
 _MAIN = ("__main__", "__mp_main__")
 
@@ -122,7 +126,9 @@ def _is_reimport(old: Callable[..., Any], new: Callable[..., Any], *, file_runs_
 
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, shared: "Registry | None" = None) -> None:
+        """It also has whatever ``shared`` has, then or later."""
+        self._shared = shared
         self._by_name: dict[str, Handler] = {}
         self._names_by_target: dict[Callable[..., Any], set[str]] = {}
         self._registered_by: dict[str, CodeType | None] = {}
@@ -130,15 +136,20 @@ class Registry:
         self.middleware: list[Middleware] = []
         self.find: Callable[[str], Handler | None] = lambda name: None
         """Gives the handlers that need no registering, which are those of canvases."""
-        self.modules: list[str] = []
+        self._modules: list[str] = []
+        if shared:
+            self._note_module()
+
+    @property
+    def modules(self) -> list[str]:
         """What a new interpreter has to import to have this registry."""
-        self._note_module()
+        return list(dict.fromkeys([*self._modules, *(self._shared.modules if self._shared else ())]))
 
     def _note_module(self) -> CodeType | None:
         frames = _modules_being_run()
         for name in (frame.f_globals.get("__name__") for frame in frames):
-            if name in sys.modules and name not in (*_MAIN, *self.modules):
-                self.modules.append(name)
+            if name in sys.modules and name not in (*_MAIN, *self._modules):
+                self._modules.append(name)
         return frames[-1].f_code if frames else None
 
     def add(self, handler: Handler) -> None:
@@ -165,7 +176,7 @@ class Registry:
     def declare(self, limits: Iterable[Limit]) -> None:
         declared = dict(self._limits)
         for limit in limits:
-            if (first := declared.setdefault(limit.name, limit)) != limit:
+            if (first := declared.setdefault(limit.name, self.limits.get(limit.name, limit))) != limit:
                 raise DefinitionError(
                     f"The limit {limit.name!r} is declared twice, as {first} and as {limit}. "
                     "Declare it once and share that object, or give one of them another name."
@@ -174,26 +185,35 @@ class Registry:
 
     @property
     def limits(self) -> Mapping[str, Limit]:
-        return self._limits
+        return {**self._shared.limits, **self._limits} if self._shared else self._limits
 
     def get(self, name: str) -> Handler | None:
-        return self._by_name.get(name) or self.find(name)
+        return self._by_name.get(name) or (self._shared and self._shared.get(name)) or self.find(name)
 
     def all(self) -> list[Handler]:
-        return list(self._by_name.values())
+        return list({**(self._shared._by_name if self._shared else {}), **self._by_name}.values())
+
+    def names_of(self, target: Callable[..., Any]) -> list[str]:
+        return sorted(self._names_by_target.get(target, ())) or (
+            self._shared.names_of(target) if self._shared else []
+        )
 
     def name_of(self, handler: HandlerRef) -> str:
         if isinstance(handler, str):
             return checks.name("A handler's name", handler)
         if not callable(handler):
             raise checks.wrong("A handler", "a registered function or class, or its name", handler)
-        names = sorted(self._names_by_target.get(handler, ()))
+        names = self.names_of(handler)
         if len(names) == 1:
             return names[0]
         shown = getattr(handler, "__qualname__", handler)
         if names:
             raise DefinitionError(f"{shown} is registered as {' and '.join(names)}. Pass the name you mean.")
         raise DefinitionError(
-            f"{shown} is not a registered handler. Decorate it with @queuety.handler, "
-            "or pass the name that the workers know it by."
+            f"{shown} is not a registered handler. Decorate it with @queuety.handler or "
+            "@shared_handler, or pass the name that the workers know it by."
         )
+
+
+SHARED = Registry()
+"""The handlers of ``shared_handler``, which every ``Queuety`` has."""

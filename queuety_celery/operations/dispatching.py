@@ -118,7 +118,7 @@ def _postpone(change: Change, new: Launch, debounce: Debounce) -> None:
     change.unsaved_texts.update(new.long_texts)
     if is_changed := new.definition.hash != change.definition.hash:
         upgrading.adopt(change, new.definition, 0)
-    run.routes, run.replaceable = new.routes, list(new.replaceable)
+    run.queue, run.routes, run.replaceable = new.queue, new.routes, list(new.replaceable)
     run.usage.payload_keys = list(run.entries) if change.definition.plan.prune_after else []
     change.record(
         "debounced", step_index=None, step_name=None, state=run.entries, replaceable=run.replaceable or None
@@ -144,5 +144,5 @@ def _give_way(tx: Transaction, new: Launch, holder: int) -> int:
         return holder
     plan = new.definition.plan
     job = SkipJob(run_id=holder, label=f"{plan.name}.skip", key=new.idempotency_key, headers=new.headers)
-    queueing.add_without_lock(tx, job.changed(queue=plan.queue or "", priority=plan.priority))
+    queueing.add_without_lock(tx, job.changed(queue=plan.queue or new.queue, priority=plan.priority))
     return holder

@@ -1,6 +1,6 @@
 """``delete_workflow``: a run with its legs and children at any depth, all of them or none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
@@ -18,7 +18,7 @@ from . import purge
 _NO_CUTOFF = 2**62
 
 
-def delete_tree(engine: Engine, run_id: int) -> None:
+def delete_tree(engine: Engine, run_id: int, write: Callable[[Callable[[Transaction], None]], None]) -> None:
     needed = purge.awaited_later(engine, _NO_CUTOFF)
 
     def delete(tx: Transaction) -> None:
@@ -40,8 +40,7 @@ def delete_tree(engine: Engine, run_id: int) -> None:
                 raise _refusal(tx, run_id, min(kept))
             _delete(db, some)
 
-    engine.write(delete, repeatable=False)
-    purge.delete_unused_definitions(engine)
+    write(delete)
 
 
 def _delete(db: Connection, run_ids: Sequence[int]) -> None:

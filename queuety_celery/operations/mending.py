@@ -90,6 +90,8 @@ def skip_step(change: Change, output: Any, reason: str | None) -> None:
         raise refusal(change, verb, ", and is at no step")
     if run.visit.exit:
         raise refusal(change, verb, f", and is leaving step {change.step.name!r} already")
+    given = None if output is None else outcome.output
+    outcome = msgspec.structs.replace(outcome, output=change.step.output_if_skipped(given))
     if isinstance(problem := advance.vet(change, outcome), Failure):
         raise InvalidPayload(problem.message)
     before, error = {key: run.entries[key] for key in outcome.output if key in run.entries}, run.error

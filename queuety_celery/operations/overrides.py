@@ -1,18 +1,22 @@
 """``set_limit``: an operator's numbers in place of the code's."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..engine.core import Engine
 from ..engine.transaction import Transaction
 from ..errors import QueuetyError
+from ..handlers.registry import Registry
 from ..limit import checked_rate
 from ..store.queries import limits
 from ..values import checks
 
 
-def set_limit(engine: Engine, name: str, concurrency: int | None, rate: str | float | None) -> None:
-    name, declared = checks.name("A limit's name", name, QueuetyError), engine.context.registry.limits
+def setting(
+    registry: Registry, name: str, concurrency: int | None, rate: str | float | None
+) -> Callable[[Transaction], None]:
+    """Checks the numbers, and returns the work that stores them."""
+    name, declared = checks.name("A limit's name", name, QueuetyError), registry.limits
     given: dict[str, Any] = {}
     if concurrency is not None:
         given["concurrency"] = checks.count("concurrency", concurrency, 0, QueuetyError)
@@ -29,4 +33,4 @@ def set_limit(engine: Engine, name: str, concurrency: int | None, rate: str | fl
             )
         limits.save(tx.db, replace(numbers, override={**numbers.override, **given} if given else {}))
 
-    engine.write(store)
+    return store

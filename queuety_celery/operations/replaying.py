@@ -79,8 +79,11 @@ def _load(tx: Transaction, exported: Mapping[str, Any], ancestors: list[int], no
     change = Change(tx, *found, definition=definition)
     change.lacks_search_rows = True
     change.record("replayed", note=f"from an export of workflow {exported['workflow_id']}")
+    run, home = change.run, change.run.queue
+    if run.imported_at == run.visit.number:  # another deployment may have other queues
+        run.queue = tx.context.code_base.default_queue
     for job in exported["jobs"]:
-        _queue_again(change, job)
+        _queue_again(change, {**job, "queue": run.queue} if job["queue"] == home else job)
     _link_again(change, exported["links"], now)
     if change.waits_to_start:
         change.proceed_soon()

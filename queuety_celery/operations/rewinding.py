@@ -128,7 +128,7 @@ def fork(source: Change, uid: str) -> int:
     old = source.run
     if old.visit.number == old.imported_at:
         _require_no_foreign_wait(source, "fork", "Dispatch a new run")
-    new = Launch(source.definition, source.state.texts(), old.routes, old.headers, uid=uid)
+    new = Launch(source.definition, source.state.texts(), old.routes, old.headers, queue=old.queue, uid=uid)
     run_id, change = new.create(source.tx, source.clock)
     if change is None:
         return run_id

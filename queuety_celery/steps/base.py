@@ -133,6 +133,10 @@ class Step:
         """The work that ``enter`` asked for is done; each outcome says what ``value`` is."""
         return Advance()
 
+    def output_if_skipped(self, given: Entries | None) -> Entries:
+        """What the state gets when an operator skips the step, with or without an output."""
+        return given or {}
+
     def output_so_far(self, run: RunView) -> Entries:
         """What a step that did not complete adds to the state that its compensation gets."""
         return {}

@@ -19,6 +19,8 @@ RESULT = "result"
 CALLS = "calls"
 """The state key that has each step's arguments and options, by the step's name."""
 IS_SAGA = "is_saga"
+UNLINKED, AFTER_LINKS = "unlinked", "after_links"
+"""State keys for the step that starts links: whose links it leaves out, and where it then goes."""
 MARK = "__canvas__"
 """The key of a dict that stands for what JSON cannot hold."""
 IGNORED = {MARK: "ignored"}
@@ -26,10 +28,12 @@ IGNORED = {MARK: "ignored"}
 _IGNORED = codec.encode(IGNORED)
 
 
-class LastResult(NamedTuple):
-    """The value of a task that has cancelled the rest of its chain."""
+class Ending(NamedTuple):
+    """The value of a task that has cancelled the rest of its chain, or its links."""
 
     value: Any
+    ends_chain: bool
+    skips_links: bool
 
 
 def is_ignored(result: str) -> bool:
@@ -41,6 +45,13 @@ def is_ignored(result: str) -> bool:
 class _CanvasStep(Step):
     on_ignore: str = END
 
+    def output_if_skipped(self, given: Entries | None) -> Entries:
+        """The output is the result. One that is no dict is given under the key ``result``."""
+        if not given:
+            return {RESULT: codec.encode(None), UNLINKED: codec.encode(self.name)}
+        values = {key: codec.decode(str(text)) for key, text in given.items()}
+        return given if given.keys() == {RESULT} else {RESULT: codec.encode(values)}
+
     def _advance(self, result: str) -> Advance:
         return Advance({RESULT: result}, self.on_ignore if is_ignored(result) else None)
 
@@ -51,6 +62,7 @@ class Task(_CanvasStep):
     reads_lazily = True
 
     handler: str
+    has_links: bool = False
 
     def handlers(self) -> list[str]:
         return [self.handler]
@@ -59,10 +71,17 @@ class Task(_CanvasStep):
         return Call(self.handler)
 
     def finish(self, run: RunView, value: Any) -> Advance:
-        if isinstance(value, LastResult):
-            end = END if self.on_ignore == CANCEL else self.on_ignore
-            return Advance({RESULT: codec.encode(value.value, RESULT)}, end)
-        return self._advance(codec.encode(value, RESULT))
+        if not isinstance(value, Ending):
+            return self._advance(codec.encode(value, RESULT))
+        output, end = (
+            {RESULT: codec.encode(value.value, RESULT)},
+            END if self.on_ignore == CANCEL else self.on_ignore,
+        )
+        if value.skips_links:
+            output[UNLINKED] = codec.encode(self.name)
+        if value.ends_chain and self.has_links:
+            return Advance({**output, AFTER_LINKS: codec.encode(end)})
+        return Advance(output, end if value.ends_chain else None)
 
     def output_so_far(self, run: RunView) -> Entries:
         return {RESULT: codec.encode(None)}  # and not that of the task before

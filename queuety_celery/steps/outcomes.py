@@ -22,6 +22,8 @@ class Advance(Struct, frozen=True, omit_defaults=True):
     """The jump counts towards a loop's ``max_iterations``."""
     timed_out: bool = False
     """The step gave up, so there is nothing of it to undo."""
+    is_cut_off: bool = False
+    """Its task's replacement ended early, so nobody knows how much of the step is done."""
     replaces_aggregate: bool = False
     """A reducer has put a value of its own under its fan-out's ``result_key``."""
     replaceable: Sequence[str] = ()

@@ -17,6 +17,7 @@ from typing_extensions import Self
 from ..builder import WorkflowBuilder
 from ..builder.base import Payload
 from ..client import Queuety
+from ..client.base import EVERY_RUN
 from ..engine.core import Engine
 from ..engine.transaction import Transaction
 from ..engine.view import Context
@@ -30,6 +31,7 @@ from ..store.db.database import Database
 from ..store.queries import allowances, jobs
 from ..store.tables import schema
 from ..store.tables.job import BRANCH_JOBS, Job, JobStatus, WakeJob
+from ..transport.runtime import code_base
 from ..values import checks
 from ..values.clock import Clock, micros, system_clock, to_datetime
 from ..worker.delivery import Delivery
@@ -90,7 +92,10 @@ class WorkflowKit:
         theirs = Settings.read(self.queuety.app.conf.get)
         kept = ("failure_handler", "redactor", "key_retention")
         settings = Settings(**{name: getattr(theirs, name) for name in kept})
-        engine = _KitEngine(Context(settings, self._stand_ins, self._database), _NoBroker())
+        engine = _KitEngine(
+            Context(settings, self._stand_ins, self._database, code_base(self.queuety.app)), _NoBroker()
+        )
+        self.queuety._adopt(engine)
         engine.drain = self.drain
         self._executor = Executor(engine)
         self._exit.callback(setattr, self.queuety, "_test_engine", self.queuety._test_engine)
@@ -133,13 +138,15 @@ class WorkflowKit:
     def finish(self, workflow_id: int) -> WorkflowState:
         """Skip from timer to timer until the run is over, or only a signal could move it."""
 
-        self._run_until(lambda: self._now() if self.queuety._engine.view(workflow_id).run.is_over else 2**63)
+        self._run_until(
+            lambda: self._now() if self.queuety._own_engine.view(workflow_id).run.is_over else 2**63
+        )
         return self.queuety.workflow_status(workflow_id)
 
     def run(self, workflow: WorkflowBuilder, payload: Payload = None) -> WorkflowState:
         """Dispatch, then ``finish``."""
         self._require_entered()  # or the run would go to the real database
-        return self.finish(workflow.dispatch(payload))
+        return self.finish(workflow._through(self.queuety).dispatch(payload))
 
     def call(self, handler: HandlerRef, state: Payload = None) -> Any:
         """Run one attempt at a handler, with a ``step_context()``. Returns or raises as it does."""
@@ -177,6 +184,7 @@ class WorkflowKit:
         self._require_entered()
         steps: Counter[int] = Counter()
         for ran in range(_MOST_JOBS):
+            self.queuety._engine_apart(EVERY_RUN)  # a worker would not see what is not committed
             job = self._next_job(limit)
             if job is None or job.check_at > limit():
                 return ran
@@ -200,13 +208,15 @@ class WorkflowKit:
             job = next(map(jobs.to_job, rows), None)
             if not self.queuety._registry.limits:
                 return job
-            if (job is None or job.check_at > self._now()) and stalled_slots.look(self.queuety._engine)[0]:
+            if (job is None or job.check_at > self._now()) and stalled_slots.look(self.queuety._own_engine)[
+                0
+            ]:
                 continue
             due_at = self._database.run(allowances.next_release)
             if due_at is None or due_at > limit() or (job and job.check_at < due_at):
                 return job
             self._skipped += max(due_at - self._now(), 0)
-            limits.release_due(self.queuety._engine, self._now())
+            limits.release_due(self.queuety._own_engine, self._now())
 
     def _execute(self, job: Job, around: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
         def call_handler(handler: Handler, call: Callable[[], Any]) -> Any:

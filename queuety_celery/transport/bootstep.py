@@ -26,12 +26,15 @@ _FORK_WAIT_SECONDS = 1
 _STOP_WAIT_SECONDS = 3
 
 
-def install(app: Celery, get_runtime: GetRuntime) -> None:
+def install(app: Celery, get_runtime: GetRuntime, publish: Callable[[list[str]], None]) -> None:
     class QueuetyRelay(_RelayStep):
         name = "queuety_celery.relay"
 
         def runtime(self) -> Runtime:
             return get_runtime()
+
+        def publish(self, queues: list[str]) -> None:
+            publish(queues)
 
     steps: Any = app.steps
     steps["worker"].add(QueuetyRelay)
@@ -47,6 +50,9 @@ class _RelayStep(bootsteps.StartStopStep):
     _while_stopping: Worker | None = None
 
     def runtime(self) -> Runtime:
+        raise NotImplementedError
+
+    def publish(self, queues: list[str]) -> None:
         raise NotImplementedError
 
     def create(self, worker: Any) -> None:
@@ -84,7 +90,7 @@ class _RelayStep(bootsteps.StartStopStep):
         if runtime is None:
             return
         self._heartbeat = Heartbeat(
-            runtime.database, lambda: self._while_stopping or _describe(worker, runtime)
+            runtime.database, lambda: self._while_stopping or _describe(worker, runtime), self.publish
         )
         locks = [self._heartbeat.in_pass]
         if runtime.settings.embedded_relay:

@@ -20,7 +20,15 @@ _LOOK_SECONDS = 0.5
 class Heartbeat:
     """It has a thread of its own, because the relay's may be off, or waiting for the broker."""
 
-    def __init__(self, database: Database, describe: Callable[[], Worker]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        describe: Callable[[], Worker],
+        publish: Callable[[list[str]], None] = lambda _: None,
+    ) -> None:
+        """``publish`` tells other code bases what this worker has, on each of these queues."""
+        self._publish = publish
+        self._published: set[str] = set()
         self._database = database
         self._describe = describe
         self._id = secrets.token_hex(16)
@@ -48,6 +56,9 @@ class Heartbeat:
             if worker != self._written or time.monotonic() >= self._next_beat:
                 self._written, self._next_beat = worker, time.monotonic() + workers.BEAT_SECONDS
                 self._database.transact(lambda db: workers.beat(db, self._id, worker), patience=0)
+                if new := [queue for queue in worker.queues if queue not in self._published]:
+                    self._publish(new)
+                    self._published.update(new)
         except QueuetyError:
             pass  # the relay and the tasks report an outage or missing tables
         except Exception:

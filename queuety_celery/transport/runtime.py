@@ -13,6 +13,7 @@ from ..handlers.registry import Registry
 from ..settings import Settings
 from ..store.db.database import Database
 from ..store.db.urls import EXAMPLE
+from ..store.queries.catalog import CodeBase
 from ..worker.executor import Executor
 from .relay import Relay
 
@@ -31,7 +32,7 @@ class Runtime:
             target, settings.lease_seconds, pool_size=settings.pool_size, keys=settings.encryption_keys
         )
         self.relay = Relay(app, self.database, self.settings)
-        self.engine = Engine(Context(self.settings, registry, self.database), self.relay)
+        self.engine = Engine(Context(self.settings, registry, self.database, code_base(app)), self.relay)
         self.executor = Executor(self.engine)
         self._app = app
         tracing.in_use()  # before the first query, whose parameters Sentry would keep
@@ -45,6 +46,10 @@ class Runtime:
 
 
 GetRuntime = Callable[[], Runtime]
+
+
+def code_base(app: Celery) -> CodeBase:
+    return CodeBase(app.main or "", app.conf.task_default_queue)
 
 
 def _django_database() -> object:

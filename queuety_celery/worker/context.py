@@ -18,6 +18,8 @@ from ..errors import DatabaseUnavailable, InvalidPayload, PermanentError
 from ..failure import Failure
 from ..handlers.context import JobFacts
 from ..privacy import Privacy
+from ..steps.canvas import Task
+from ..steps.then import Then
 from ..store.queries import chunks, jobs, runs, snapshots
 from ..store.tables.job import BranchJob, CompensationJob, HookJob, Job, StepJob
 from ..values import codec, headers
@@ -94,8 +96,9 @@ class JobContext:
             is_saga=view.definition.plan.compensate_on_failure,
             is_compensation=type(job) is CompensationJob,
             is_branch=is_branch,
+            group=f"{run.id}.{job.visit}" if is_branch else None,
             has_next_step=is_step and view.definition.step_after(run.step, None) < len(view.definition.steps),
-            may_be_replaced=is_branch or (is_step and not view.step.asks_yes_or_no),
+            may_be_replaced=is_branch or (is_step and isinstance(view.step, Then | Task)),
         )
 
     @property

@@ -61,7 +61,7 @@ def of_handler_error(error: BaseException, job: Job, now: int, *, transactional:
         return Fault.HANDLER
     if now - (job.interrupted_since or now) >= _LONGEST_INTERRUPTION:
         return Fault.HANDLER
-    if any(isinstance(link, DatabaseUnavailable) for link in _chain(error)):
+    if any(isinstance(link, DatabaseUnavailable) for link in chain_of(error)):
         return Fault.ENVIRONMENT
     if not transactional or database_error_behind(error) is None:
         return Fault.HANDLER
@@ -93,12 +93,12 @@ def doubt_after(error: BaseException) -> Doubt | None:
 
 def database_error_behind(error: BaseException) -> DBAPIError | None:
     """One that the statement is not to blame for, also if the handler has wrapped it."""
-    errors = (link for link in _chain(error) if isinstance(link, DBAPIError))
+    errors = (link for link in chain_of(error) if isinstance(link, DBAPIError))
     return next((link for link in errors if causes.of_any_statement(link) is not Cause.STATEMENT), None)
 
 
 def unreadable_behind(error: BaseException) -> Unreadable | None:
-    return next((link for link in _chain(error) if isinstance(link, Unreadable)), None)
+    return next((link for link in chain_of(error) if isinstance(link, Unreadable)), None)
 
 
 def is_conflict(error: BaseException) -> bool:
@@ -106,7 +106,7 @@ def is_conflict(error: BaseException) -> bool:
     return behind is not None and causes.of_any_statement(behind) is Cause.CONTENTION
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -95,7 +95,7 @@ class HandlerCaller:
         except Mismatch as problem:
             failure = Failure(FailureKind.INVALID_STATE, f"in {handler.name}, {problem}.")
             raise Refused(failure) from problem.__cause__
-        self.shared = SharedTransaction(self._engine.database) if handler.transactional else None
+        self.shared = self._begin() if handler.transactional else None
         context = JobContext(self._engine, view, job, self.lease, self.shared.db if self.shared else None)
         chain = (
             tracing.middleware(lambda error: self.privacy(view.run).exception(error))
@@ -124,6 +124,10 @@ class HandlerCaller:
             return NotStarted()
         self.has_returned = True
         return Returned(value, self.duration, context.has_seen_cancelled)
+
+    def _begin(self) -> SharedTransaction:
+        engine = self._engine
+        return (engine.begin_step and engine.begin_step()) or SharedTransaction(engine.database)
 
     def _timed(self, handler: Handler, context: JobContext, call: Callable[[], Any]) -> Any:
         pid = os.getpid()

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from .. import log_context
-from ..engine import deadline, limits, queueing, replacing, strays
+from ..engine import deadline, limits, other_code, queueing, replacing, strays
 from ..engine.transaction import Change
 from ..engine.visits import fan_out
 from ..errors import QueuetyError
@@ -177,6 +177,9 @@ def missing_handler_failure(name: str) -> Failure:
 
 def _handler_missing(change: Change, job: Job) -> TaskResult:
     """Leave the job for a worker with newer code, unless that has gone on for too long."""
+    if other_code.reroute(change, job):
+        _put_back(change, job)
+        return TaskResult("passed on: another code base has its handler")
     now, failure = change.now, missing_handler_failure(str(job.handler))
     since, error = job.missing_since or now, str(failure)
     if job.missing_since is None:

@@ -16,7 +16,7 @@ from . import faults
 
 T = TypeVar("T")
 
-_RULE = "A transactional handler's writes commit with its step, so it must not commit, roll back or run DDL."
+RULE = "A transactional handler's writes commit with its step, so it must not commit, roll back or run DDL."
 _COMMENTS = re.compile(r"(?:\s|/\*M?!\d*|/\*.*?\*/|(?:--|#)[^\n]*)*", re.DOTALL)
 # MySQL commits before it runs most of these, so they must never reach it.
 _ENDS_TRANSACTION = re.compile(
@@ -29,9 +29,9 @@ _ENDS_TRANSACTION = re.compile(
 
 
 class SharedTransaction:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, db: Connection | None = None) -> None:
         self._database = database
-        self.db = database.connect(database.pools.long_work)
+        self.db = db or database.connect(database.pools.long_work)
         self.has_ended_early = False
         """A commit may have got past the guards."""
 
@@ -56,7 +56,7 @@ class SharedTransaction:
             event.remove(db, "commit", _refuse_commit)
             event.remove(db, "before_cursor_execute", _refuse_ending)
         if not transaction.is_active:
-            raise PermanentError(_RULE)
+            raise PermanentError(RULE)
         if db.invalidated:
             raise DatabaseUnavailable("The handler's connection broke, and the handler went on without it.")
         self._require_savepoint()
@@ -71,7 +71,7 @@ class SharedTransaction:
             self.has_ended_early = True
             raise PermanentError(
                 "The handler's transaction ended while it ran, so check what it wrote before you retry. "
-                f"{_RULE} It must also let a deadlock's error propagate."
+                f"{RULE} It must also let a deadlock's error propagate."
             ) from None
 
     def commit_after(self, work: Callable[[Connection], T], *, repeatable: bool) -> T:
@@ -96,10 +96,19 @@ class SharedTransaction:
 def _refuse_commit(db: Connection) -> None:
     if not db.invalidated:
         db.invalidate()  # so that the writes are gone whatever the handler does with the error
-    raise PermanentError(_RULE)
+    raise PermanentError(RULE)
 
 
 def _refuse_ending(db: Connection, cursor: Any, statement: str, *rest: Any) -> None:
+    refuse_ending(statement)
+
+
+def without_comments(statement: str) -> str:
+    """From its first keyword on."""
     comments = _COMMENTS.match(statement)
-    if found := _ENDS_TRANSACTION.match(statement, comments.end() if comments else 0):
-        raise PermanentError(f"{found[0].upper()} is refused. {_RULE}")
+    return statement[comments.end() if comments else 0 :]
+
+
+def refuse_ending(statement: str) -> None:
+    if found := _ENDS_TRANSACTION.match(without_comments(statement)):
+        raise PermanentError(f"{found[0].upper()} is refused. {RULE}")

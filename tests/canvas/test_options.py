@@ -33,7 +33,7 @@ def test_options_of_a_call_go_to_a_chains_first_task_and_all_through_a_chord(sho
     shop.ended(a.s() | a.s(), queue="first")
     shop.ended(chord([a.s(), a.s()], a.s()), queue="all")
 
-    assert [one.queue for one in shop.sent] == ["first", "", "all", "all", "all"]
+    assert [one.queue for one in shop.sent] == ["first", "celery", "all", "all", "all"]
     assert {one.priority for one in shop.sent} == {"none"}
 
 

@@ -6,6 +6,7 @@ import sys
 from datetime import datetime, timezone
 from decimal import Decimal
 
+import pydantic
 import pytest
 from celery import chain, chord, exceptions, group
 from kombu.exceptions import EncodeError
@@ -189,3 +190,15 @@ def test_the_kit_fails_and_replaces_a_task(shop):
     with pytest.raises(Declined, match="no"):
         shop.ended(b.s()).get()
     assert shop.seen == []
+
+
+def test_an_error_that_cannot_be_made_again_keeps_its_name_its_text_and_its_base(shop):
+    @shop.task
+    def validate():
+        pydantic.TypeAdapter(int).validate_python("seven")
+
+    error = shop.ended(validate.s().on_error(shop.echo("errback").si())).result
+
+    assert (type(error).__name__, isinstance(error, ValueError)) == ("ValidationError", True)
+    assert "valid integer" in str(error)
+    assert shop.called == ["validate", "errback"]

@@ -123,3 +123,18 @@ def test_a_replacement_does_not_start_once_the_saga_is_revoked(shop):
 def test_only_a_saga_can_have_a_replacement_with_compensations(shop):
     with pytest.raises(DefinitionError, match="not started as a saga"):
         shop.ended(replacing(shop, undoable(shop, "b"))).get()
+
+
+def test_a_task_whose_replacement_is_cut_off_by_ignore_is_in_doubt(shop):
+    @shop.task
+    def ignore(_):
+        raise exceptions.Ignore
+
+    plan = replacing(shop, shop.echo("charge").s() | ignore.s())
+
+    run = shop.ended(plan.set(compensate=shop.echo("undo_plan").s())).workflow_id
+    assert shop.status(run).error.startswith("InDoubt")
+
+    shop.queuety.retry_compensation(run, held=True)
+    shop.finish(run)
+    assert undone(shop) == [("undo_plan", None)]

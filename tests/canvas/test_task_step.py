@@ -123,3 +123,18 @@ def test_ignore_ends_the_run_and_undoes_a_saga(shop, is_saga, status):
     ended = shop.run(workflow.compensate_on_failure() if is_saga else workflow)
 
     assert (ended.status, shop.names(ended.workflow_id)) == (status, ["a", "undo_a"] if is_saga else ["a"])
+
+
+def test_a_correction_to_the_state_outranks_the_arguments_of_a_retry(shop):
+    @shop.task(bind=True)
+    def pay(self, card, payees):
+        if card == "bad" and self.request.retries:
+            raise Declined
+        return self.retry(kwargs={"card": card, "payees": payees[1:]}) if payees[1:] else None
+
+    run = shop.run(flow(shop, pay), {"card": "bad", "payees": ["ann", "bob"]}).workflow_id
+    shop.queuety.update_state(run, {"card": "good"})
+    shop.queuety.retry_workflow(run)
+
+    assert shop.finish(run).status == "completed"
+    assert shop.seen[-1] == ("pay", {"card": "good", "payees": ["bob"]})

@@ -233,3 +233,76 @@ def test_a_link_neither_holds_up_nor_fails_its_canvas(shop):
     shop.skip(hours=1)
     assert (result.state, shop.seen[-1]) == ("SUCCESS", ("linked", "a"))
     assert [one.name for one in shop.queuety.list_workflows(status="failed")] == ["linked"]
+
+
+@pytest.mark.parametrize(
+    ("emptied", "called"), [("chain", ["edit", "linked"]), ("callbacks", ["edit", "after"])]
+)
+def test_the_chain_and_the_links_are_cancelled_apart(shop, emptied, called):
+    @shop.task(bind=True)
+    def edit(self):
+        setattr(self.request, emptied, None)
+
+    shop.ended(edit.s().set(link=shop.echo("linked").s()) | shop.echo("after").s())
+
+    assert shop.called == called
+
+
+def test_any_other_edit_of_the_chain_is_refused(shop):
+    @shop.task(bind=True)
+    def edit(self):
+        self.request.chain.pop()
+
+    with pytest.raises(DefinitionError, match="can only be emptied"):
+        shop.ended(edit.s() | shop.echo("a").s() | shop.echo("b").s()).get()
+
+
+def test_retry_takes_new_headers_and_refuses_a_new_id(shop):
+    @shop.task(bind=True)
+    def page(self, **options):
+        return self.request.cursor if self.request.retries else self.retry(**options)
+
+    assert shop.ended(page.s(headers={"cursor": "5"}).set(link=shop.echo("a").s())).get() == "5"
+    assert "task_id=" in str(shop.ended(page.s(task_id="other")).result)
+
+
+def test_a_base_class_that_wraps_the_call_can_still_replace(shop):
+    class Wrapping(Task):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs)
+
+    @shop.task(bind=True, base=Wrapping)
+    def plan(self):
+        return self.replace(shop.echo("a").s())
+
+    assert shop.ended(plan.s() | shop.echo("b").s()).get() == "b"
+
+
+def test_a_member_knows_its_group(shop):
+    @shop.task(bind=True)
+    def place(self):
+        return [self.request.group, self.request.group_index]
+
+    first, second = shop.ended(group(place.s(), place.s())).get()
+
+    assert first[0] is not None
+    assert [first, second] == [[first[0], 0], [first[0], 1]]
+
+
+@pytest.mark.parametrize(
+    ("output", "calls"),
+    [
+        (None, [("ship", None)]),
+        ({"result": 7}, [("receipt", 7), ("ship", 7)]),
+        ({"payment": 7}, [("receipt", {"payment": 7}), ("ship", {"payment": 7})]),
+    ],
+)
+def test_a_skipped_task_hands_on_the_operators_output_or_none(shop, output, calls):
+    order, charge, receipt, ship = map(shop.echo, ["order", "charge", "receipt", "ship"])
+    shop.broken = {"charge"}
+    run = shop.ended(order.s() | charge.s().set(link=receipt.s()) | ship.s()).workflow_id
+
+    shop.queuety.skip_step(run, output)
+    shop.finish(run)
+
+    assert sorted(shop.seen[2:], key=lambda call: call[0]) == calls

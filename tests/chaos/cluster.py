@@ -1,5 +1,6 @@
 """Three prefork workers and two relays, on durable servers of their own."""
 
+import itertools
 import math
 import os
 import re
@@ -79,6 +80,7 @@ class Cluster:
         workload.payments.create(self.site.engine)
         administrator.grant_table_by_table()
         administrator.close_connections()
+        self._uses_django = itertools.cycle([True, False])
         self.halts, self.retiring = [], {}
         self.known_exits, self.unknown_exits = Counter(), []
         self.workers = [self.start_worker() for _ in range(WORKERS)]
@@ -87,7 +89,8 @@ class Cluster:
 
     def start_worker(self, lacking=()):
         options = ("--include=tests.chaos.handlers", "--loglevel=WARNING")
-        return self.site.start_worker(*options, wait=False, settings={"lacking_handlers": lacking})
+        settings = {"lacking_handlers": lacking, "uses_django": next(self._uses_django)}
+        return self.site.start_worker(*options, wait=False, settings=settings)
 
     def start_relay(self):
         return self.site.start("relay", [*CELERY_QUEUETY, "relay"])

@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy
 from django.db.transaction import TransactionManagementError
 
-from queuety_celery import InvalidTransition, QueuetyError, WorkflowNotFound
+from queuety_celery import InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
 from tests.support.django_shop import Shop
 from tests.support.lab import Lab
 
@@ -22,7 +22,6 @@ def shop(session_lab, request):
     server, driver = request.param
     with Lab(parent=session_lab) as lab, Shop(lab.site(server, migrate=False), driver) as shop:
         shop.call("manage", "migrate")
-        shop.call("manage", "queuety", "migrate")
         shop.start_worker()
         yield shop
 
@@ -33,7 +32,11 @@ def item(request):
 
 
 def row_counts(site):
-    tables = set(sqlalchemy.inspect(site.engine).get_table_names()) - {"queuety_relays", "queuety_workers"}
+    tables = set(sqlalchemy.inspect(site.engine).get_table_names()) - {
+        "queuety_relays",
+        "queuety_workers",
+        "queuety_catalog",
+    }
     return {table: site.count_rows(table) for table in tables}
 
 
@@ -185,3 +188,34 @@ def test_outside_atomic_a_replay_whose_commit_goes_unanswered_is_not_repeated(sh
     error, runs = shop.call("replay_and_lose_the_answer")
 
     assert ("may or may not be stored" in str(error), runs) == (True, 2)
+
+
+def test_every_call_joins_the_open_block(shop, item):
+    seen, runs = shop.call("do_everything_and_roll_back", item)
+
+    assert seen == ["running", "cancelled", "other", WorkflowNotFound]
+    assert [shop.site.status(run).status for run in runs[:5]] == [*["waiting_for_signal"] * 4, "cancelled"]
+    assert shop.site.status(runs[2]).state == {"item": item}
+    assert not {one.workflow_id for one in shop.site.queuety.list_workflows()} & set(runs[5:])
+
+
+def test_a_mend_commits_with_its_block_unless_that_reads_a_snapshot(shop, item):
+    assert shop.site.finish(shop.call("mend_in_a_block", "default", item)).status == "completed"
+    assert "connection=False" in str(shop.call("mend_in_a_block", "snapshot", item))
+
+
+def test_a_request_that_fails_under_atomic_requests_starts_no_run(shop, item):
+    assert shop.call("request_that_fails", item) == 500
+    assert shop.site.queuety.find_workflow("requested", item) is None
+
+
+def test_waiting_for_a_run_that_the_block_has_changed_is_refused(shop, item):
+    refused, other = shop.call("wait_in_a_block", item)
+
+    assert (type(refused), other.status) == (SetupError, "completed")
+
+
+def test_connection_false_and_asyncio_commit_by_themselves(shop, item):
+    runs = [*shop.call("dispatch_apart", item), shop.call("dispatch_from_asyncio_and_roll_back", item)]
+
+    assert [shop.site.finish(run).status for run in runs] == ["completed"] * 3

@@ -1,15 +1,22 @@
 """``manage.py queuety``, Django's test runner, and ``DATABASES`` settings other than the usual."""
 
 import json
+import os
+import subprocess
+import sys
 from importlib import import_module
+from urllib.request import urlopen
 
 import pytest
 from django.core.management import CommandError
 from sqlalchemy import make_url
 
 from queuety_celery.testing import WorkflowKit
-from tests.support.django_shop import Shop
+from tests.support.django_shop import EXAMPLE, Shop
 from tests.support.lab import Lab
+from tests.support.process import Process
+from tests.support.server import free_port
+from tests.support.waiting import wait_for
 
 PASSWORD = "p@ss/w%rd:1"
 
@@ -158,22 +165,87 @@ def test_sqlite_serves_for_development(lab):
     site = lab.site("sqlite", migrate=False)
     with Shop(site, SHOP_DATABASE=json.dumps({"ENGINE": "django.db.backends.sqlite3"})) as shop:
         shop.call("manage", "migrate")
-        shop.call("manage", "queuety", "migrate")
         before, _, after = shop.call("roll_back_inner_block", "teapot")
         shop.call("dispatch_and_roll_back", "teapot")
         shop.start_worker()
 
         assert [site.finish(run).state["counts"] for run in (before, after)] == [[2], [2]]
         assert len(site.queuety.list_workflows()) == 2
+        assert shop.call("do_everything_and_roll_back", "kettle")[0][:3] == ["running", "cancelled", "other"]
 
 
-def test_djangos_test_runner_drives_the_kit_and_leaves_the_real_runs_alone(shop):
-    runs = shop.site.count_rows("queuety_runs")
-    result = shop.manage("test", "--noinput", "orders", "tests.support.django_project.async_cases")
+def test_on_sqlite_a_call_never_waits_for_its_own_blocks_lock(lab):
+    with Shop(lab.site("sqlite"), SHOP_DATABASE=json.dumps({"ENGINE": "django.db.backends.sqlite3"})) as shop:
+        shop.call("manage", "migrate", "orders")
+        before_writing, after_writing = shop.call("dispatch_apart", "teapot")
+
+    assert (before_writing, "write lock" in str(after_writing)) == (1, True)
+
+
+def test_with_a_database_of_their_own_a_call_in_a_block_is_refused(shop, lab):
+    own = lab.site("sqlite", migrate=False)
+    with Shop(shop.site, SHOP_QUEUETY_URL=own.database_url) as apart:
+        apart.call("manage", "migrate")
+        refused, *runs = apart.call("dispatch_in_each_way", "teapot")
+
+    assert all(words in str(refused) for words in ("on_commit", "connection=False"))
+    assert sorted(run.workflow_id for run in own.queuety.list_workflows()) == runs
+
+
+def test_manage_py_check_reports_a_mistake(shop, tmp_path):
+    (app := tmp_path / "mistaken").mkdir()
+    (app / "workflows.py").write_text(
+        "from queuety_celery import current_queuety, shared_workflow\n"
+        "current_queuety().register_workflow(shared_workflow('typo').then('orders.workflows.shipp'))\n"
+    )
+    (tmp_path / "more.py").write_text("from shop.settings import *\nINSTALLED_APPS += ['mistaken']\n")
+
+    assert shop.manage("check").returncode == 0
+    result = shop.manage("check", "--settings=more", f"--pythonpath={tmp_path}")
+    assert_fails_plainly(result, "Did you mean orders.workflows.ship?")
+
+
+@pytest.mark.parametrize("where", ["mariadb", "sqlite", "a database of their own"])
+def test_under_djangos_runner_nothing_reaches_the_real_database_or_broker(lab, where):
+    site = lab.site("sqlite" if where == "sqlite" else "mariadb")
+    variables = (
+        {"SHOP_DATABASE": json.dumps({"ENGINE": "django.db.backends.sqlite3"})} if where != "mariadb" else {}
+    )
+    variables |= {"SHOP_QUEUETY_URL": site.database_url} if "own" in where else {}
+    with Shop(site, **variables) as shop:
+        result = shop.manage("test", "--noinput", "tests.support.django_project.runner_cases")
 
     assert result.returncode == 0, result.stdout
-    assert "Ran 4 tests" in result.stdout
-    assert shop.site.count_rows("queuety_runs") == runs
+    assert f"Ran {9 if 'own' in where else 16} tests" in result.stdout
+    assert (site.count_rows("queuety_runs"), site.broker.keys()) == (0, [])
+
+
+def test_the_examples_own_tests_pass_under_pytest_django(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    env = {**os.environ, "SHOP_FOLDER": str(tmp_path)}
+    result = subprocess.run(command, cwd=EXAMPLE, env=env, capture_output=True, text=True, check=False)
+
+    assert " 5 passed" in result.stdout, result.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_example_runs_with_no_server(tmp_path):
+    port = free_port()
+    env = {**os.environ, "SHOP_FOLDER": str(tmp_path), "PYTHONUNBUFFERED": "1"}
+    example = Process([sys.executable, EXAMPLE / "run.py", str(port)], tmp_path / "log", env, tmp_path)
+
+    def ask(path, data=None):
+        with urlopen(f"http://127.0.0.1:{port}/orders/{path}", data, timeout=30) as response:
+            return json.load(response)
+
+    try:
+        example.wait_until(lambda: "Starting" in example.log())
+        ask("", b"item=teapot")
+        ask("1/payment/", b"reference=pay-1")
+        wait_for(lambda: ask("1/") == {"status": "shipped", "workflow": "completed"}, timeout=60)
+    finally:
+        example.stop()
 
 
 @pytest.mark.slow

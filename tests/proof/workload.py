@@ -104,6 +104,10 @@ class Outside:
     def post(self, entry):
         """Add an entry to the account. Any fault may strike before this returns."""
 
+    def pay(self, row):
+        """Store a payment in the step's own transaction."""
+        step_context().connection.execute(payments.insert(), row)
+
     def is_broken(self, run_id):
         return False
 
@@ -167,10 +171,7 @@ def register(queuety, outside, without=()):
 
     def pay(state):
         step = step_context()
-        step.connection.execute(
-            payments.insert(),
-            {"run_id": step.workflow_id, "request": step.idempotency_key, "call_id": _call_id.get()},
-        )
+        outside.pay({"run_id": step.workflow_id, "request": step.idempotency_key, "call_id": _call_id.get()})
         perform("pay", state)
         return marked(state)
 

@@ -31,6 +31,7 @@ class Shop:
             "DB_HOST": url.host or "",
             "DB_PORT": str(url.port or ""),
             "DB_NAME": url.database,
+            "SHOP_FOLDER": str(site.directory),
             "DB_USER": "root",
             "DB_PASSWORD": "",
             "SHOP_DRIVER": driver,

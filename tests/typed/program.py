@@ -43,6 +43,14 @@ def charge(state: Order) -> Receipt:
 def other(state: dict[str, Any], *rest: Any) -> None: ...
 
 
+@q.shared_handler(transactional=True)
+def each_item(state: dict[str, Any], item: int, index: int) -> None: ...
+
+
+q.current_queuety().register_workflow(q.shared_workflow("shared").for_each("lines", each_item))
+problems: list[q.Problem] = queuety.check()
+
+
 @app.task
 def legacy(total: int) -> int:
     return total
@@ -55,7 +63,7 @@ flow: q.WorkflowBuilder = (
     .compensate_with(other, partial=True)
     .on_error(q.PermanentError, q.CANCEL)
     .parallel([other, leg])
-    .for_each("items", other, mode="all_settled", batch_size=10)
+    .for_each("items", each_item, mode="all_settled", batch_size=10)
     .choose("kind", {"a": q.NEXT}, q.END)
     .goto(q.NEXT)
     .repeat_until("charge", "paid")

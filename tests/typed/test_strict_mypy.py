@@ -19,6 +19,9 @@ MISSPELT = {
     'mode="any"': 'mode="some"',
     'when_full="wait"': 'when_full="queue"',
     'with_priority("urgent")': 'with_priority("top")',
+    '.then(charge, "charge")': '.then(each_item, "charge")',
+    '.for_each("items", each_item,': '.for_each("items", charge,',
+    ".compensate_with(other, partial": ".compensate_with(each_item, partial",
     'status="failed"': 'status="failure"',
     'status="completed"': 'status="done"',
     'compensation="running"': 'compensation="busy"',
@@ -40,6 +43,7 @@ def test_the_program_uses_every_method_and_aio_has_every_call():
         "register_workflow",
         "durable",
         "durable_result",
+        "check",
     }
 
     assert (public(Queuety) | public(WorkflowBuilder)) - used == set()

@@ -1,42 +1,70 @@
-from django.test import TestCase
-from shop.celery import queuety
+"""Run these with ``pytest``. They need no server."""
 
-from queuety_celery.testing import WorkflowKit
+import pytest
+from django.db import transaction
 
-from .models import Order
-from .workflows import ship
+from queuety_celery import current_queuety
+
+from . import checkout
+from .models import Booking, Order, Product
+from .workflows import PRICE, ship
+
+pytestmark = pytest.mark.django_db
 
 
-class FulfilmentTests(TestCase):
-    def setUp(self):
-        self.kit = WorkflowKit(queuety).__enter__()  # self.enterContext(...) from Python 3.11
-        self.addCleanup(self.kit.__exit__)
-        self.order_id = self.client.post("/orders/", {"item": "teapot"}).json()["order"]
+@pytest.fixture
+def kit(queuety_kit):
+    return queuety_kit(current_queuety())
 
-    def pay(self):
-        return self.client.post(f"/orders/{self.order_id}/payment/", {"reference": "pay-1"})
 
-    def shown(self):
-        return self.client.get(f"/orders/{self.order_id}/").json()
+@pytest.fixture
+def order(kit, client):
+    return Order.objects.get(pk=client.post("/orders/", {"item": "teapot"}).json()["order"])
 
-    def test_a_paid_order_is_shipped(self):
-        self.pay()
-        self.kit.drain()
 
-        assert self.shown() == {"status": "shipped", "workflow": "completed"}
+def pay(client, order):
+    return client.post(f"/orders/{order.pk}/payment/", {"reference": "pay-1"})
 
-    def test_an_unpaid_order_is_released_and_refuses_a_late_payment(self):
-        self.kit.skip(days=2)
-        assert self.shown() == {"status": "reserved", "workflow": "waiting_for_signal"}
-        self.kit.skip(days=2)
-        assert self.shown() == {"status": "released", "workflow": "failed"}
 
-        assert self.pay().status_code == 409
-        assert Order.objects.get().payment == ""
+def books():
+    return (
+        Order.objects.get().status,
+        Product.objects.get().stock,
+        [line.cents for line in Booking.objects.all()],
+    )
 
-    def test_an_order_that_cannot_be_shipped_is_released(self):
-        self.kit.fail(ship)
-        self.pay()
-        self.kit.skip(hours=1)
 
-        assert self.shown() == {"status": "released", "workflow": "failed"}
+def test_a_paid_order_is_booked_and_shipped(kit, client, order):
+    pay(client, order)
+    kit.drain()
+
+    assert books() == ("shipped", 99, [PRICE])
+
+
+def test_an_unpaid_order_is_released_and_refuses_a_late_payment(kit, client, order):
+    kit.skip(days=4)
+
+    assert books() == ("released", 100, [])
+    assert pay(client, order).status_code == 409
+    assert Order.objects.get().payment == ""
+
+
+def test_an_order_that_cannot_be_shipped_is_refunded_and_released(kit, client, order):
+    kit.fail(ship)
+    pay(client, order)
+    kit.skip(hours=1)
+
+    assert books() == ("released", 100, [PRICE, -PRICE])
+
+
+def test_an_order_that_is_rolled_back_leaves_no_run(kit):
+    with transaction.atomic():
+        checkout.place(Order(item="teapot"))
+        transaction.set_rollback(True)
+
+    assert current_queuety().list_workflows() == []
+
+
+def test_the_dashboard_is_in_the_admin(order, admin_client):
+    assert "/admin/queuety/workflow/" in admin_client.get("/admin/").text
+    assert "fulfil_order" in admin_client.get("/admin/queuety/workflow/", follow=True).text

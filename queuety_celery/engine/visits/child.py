@@ -60,12 +60,7 @@ def check(change: Change) -> Advance | Failure | None:
     if child.run.live:
         return None
     if child.run.status is WorkflowStatus.COMPLETED:
-        outcome = change.step.finish(change, children.value_of(change, child))
-        if isinstance(outcome, Failure) or child.definition.plan.returns:
-            return outcome
-        return Advance(
-            outcome.output, replaceable=[key for key in child.run.replaceable if key in outcome.output]
-        )
+        return children.outcome_of(change, child)
     children.inherit_doubt(change, children.link_of_step(change), child)
     if child.definition.plan.returns and (failure := children.failure_passed_on(child.run)):
         return failure

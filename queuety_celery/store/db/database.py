@@ -28,6 +28,8 @@ from .version import REVISION, VERSION_TABLE
 T = TypeVar("T")
 
 MIGRATE = "Run `celery -A <your app> queuety migrate`, or call queuety.migrate()."
+TAKE_SQLITES_LOCK = "UPDATE queuety_identity SET id = id WHERE 0"
+"""A transaction that reads first is refused the lock if another has written since, and does not wait."""
 _CONTENTION_SECONDS = 60
 _NOW = Prepared(select(Now()))
 
@@ -338,6 +340,8 @@ class Database:
             # The sqlite3 module begins only before a write, and a savepoint outside a transaction commits.
             if not raw.in_transaction:
                 db.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                db.exec_driver_sql(TAKE_SQLITES_LOCK)
         elif raw.get_autocommit():
             message = "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
             raise SetupError(message)

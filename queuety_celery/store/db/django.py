@@ -25,6 +25,11 @@ def default_address() -> Address | None:
     django_db: Any = connections["default"]
     if django_db.settings_dict["ENGINE"] == "django.db.backends.dummy":
         return None
+    if django_db.vendor == "sqlite" and django_db.is_in_memory_db():
+        raise SetupError(
+            "Django's database 'default' is in memory, where no worker can reach it. "
+            "In tests, use queuety_celery.testing.WorkflowKit."
+        )
     url = _url_of(django_db)
     return Address(url) if django_db.vendor == "sqlite" else Address(url, _connect_args)
 
@@ -38,16 +43,11 @@ def _connect_args() -> dict[str, Any]:
 def _url_of(django_db: Any) -> URL:
     given = django_db.settings_dict
     if django_db.vendor == "sqlite":
-        if django_db.is_in_memory_db():
-            raise SetupError(
-                f"Django's database {django_db.alias!r} is in memory, where no worker can reach it. "
-                "In tests, use queuety_celery.testing.WorkflowKit."
-            )
         return URL.create("sqlite", database=str(given["NAME"]))
     if django_db.vendor != "mysql":
         raise SetupError(
             f"Django's database {django_db.alias!r} is {django_db.display_name}, and workflows need MySQL or "
-            "MariaDB. Set CELERY_QUEUETY_URL to one, and dispatch without connection=."
+            "MariaDB. Set CELERY_QUEUETY_URL to one, and dispatch from transaction.on_commit()."
         )
     driver = "pymysql" if django_db.Database.__name__ == "pymysql" else "mysqldb"
     host = None if given["HOST"].startswith("/") else given["HOST"] or None
@@ -63,10 +63,8 @@ def joined(django_db: Any) -> Iterator[Connection | None]:
         return (yield None)
     django_db.validate_thread_sharing()
     django_db.validate_no_broken_transaction()
-    token = _lent.set(_Lent(django_db.connection))
     try:
-        engine = _engine(url, django_db.Database)
-        with django_db.wrap_database_errors, _drivers_errors(), engine.connect() as db:
+        with django_db.wrap_database_errors, _drivers_errors(), _connect(url, django_db) as db:
             yield db
     except BaseException as error:
         # As the ORM does: a deadlock has undone the caller's writes too, so later ones must not commit.
@@ -74,6 +72,21 @@ def joined(django_db: Any) -> Iterator[Connection | None]:
         if django_db.in_atomic_block and is_of_database:
             django_db.set_rollback(True)
         raise
+
+
+def lend(django_db: Any) -> Connection:
+    """Its open connection, for work of any kind. Committing and closing it do nothing."""
+    db = _connect(_url_of(django_db), django_db)
+    if getattr(db.dialect, "server_version_info", None) is None:
+        db.dialect.initialize(db)
+        db.rollback()
+    return db
+
+
+def _connect(url: URL, django_db: Any) -> Connection:
+    token = _lent.set(_Lent(django_db.connection))
+    try:
+        return _engine(url, django_db.Database).connect()
     finally:
         _lent.reset(token)
 

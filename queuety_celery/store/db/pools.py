@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from math import ceil
 from typing import Any, cast
@@ -155,5 +155,8 @@ class Pools:
         """Give a caller's SQLite connection the clock function that ours have."""
         raw: Any = connection.connection.dbapi_connection
         if not connection.info.get("queuety_now"):
-            raw.create_function("queuety_now", 0, self._clock)
+            with suppress(
+                connection.dialect.loaded_dbapi.OperationalError
+            ):  # it has it already, and a query of its own is open
+                raw.create_function("queuety_now", 0, self._clock)
             connection.info["queuety_now"] = True

@@ -5,6 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from ...errors import SetupError
+
 # The strictest comes first, because super_read_only turns read_only on too.
 _READ_ONLY = ("innodb_read_only", "super_read_only", "read_only", "transaction_read_only", "tx_read_only")
 
@@ -54,6 +56,19 @@ def setting_against_writes(db: Connection) -> str | None:
             "workflows use. Set binlog_format to ROW."
         )
     return None
+
+
+def require_read_committed(db: Connection) -> None:
+    levels = (
+        ()
+        if db.dialect.name == "sqlite"
+        else _variables(db, "transaction_isolation", "tx_isolation").values()
+    )
+    if other := set(levels) - {"READ-COMMITTED"}:
+        raise SetupError(
+            f"This call cannot join a transaction that is {min(other)}, since it must see the run as it is "
+            "now. Make it in transaction.on_commit(), or pass connection=False."
+        )
 
 
 def allow_whole_table_updates(db: Connection) -> None:

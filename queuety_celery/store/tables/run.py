@@ -256,6 +256,8 @@ class Run(_Part, kw_only=True):
     has_artifacts: bool = False
     groups: dict[str, dict[str, Any]] = {}
     """For each group of started runs: their ``ids`` as an entry, and whether it has been ``awaited``."""
+    queue: str = ""
+    """The default queue of the code base that it belongs to. If empty, each publisher takes its own."""
     routes: dict[str, dict[str, Any]] = {}
     """Handler options known at dispatch, for processes that do not have the handler."""
     origins: list[tuple[str, int, int]] = []

@@ -330,6 +330,17 @@ workers = _table(
     Column("key_names", PlainDocument),
 )
 
+# What the workers of each code base on each queue have, as the last of them to start has said.
+catalog = _table(
+    "catalog",
+    _key("code_base", Name),
+    _key("queue", Name),
+    _required("default_queue", Name),
+    _required("handlers", PlainDocument),
+    _required("workflows", Document),
+    _required("published_at", BigInteger),
+)
+
 # One row. Messages carry a hash of its token.
 identity = _table(
     "identity",

@@ -9,17 +9,20 @@ from celery.exceptions import ChordError, TaskRevokedError
 from celery.utils.functional import arity_greater
 
 from ...handlers.context import running_step
-from ...steps.canvas import CALLS, RESULT, TASK_PREFIX
+from ...steps.canvas import AFTER_LINKS, CALLS, RESULT, TASK_PREFIX, UNLINKED
+from ...values.state import NEXT_STEP
 from ..host_tasks.calling import call_logging_errors
 from . import errors
 from .canvases import Canvases
 from .tasks import stored_arguments
 
 
-def start_links(canvases: Canvases, state: Mapping[str, Any]) -> None:
+def start_links(canvases: Canvases, state: Mapping[str, Any]) -> dict[str, str] | None:
     step = running_step()
-    for number, link in enumerate(state[CALLS][step.step_name]["link"]):
-        canvases.start_callback(link, state.get(RESULT), f"{step.idempotency_key}/{number}")
+    call = state[CALLS][step.step_name]
+    for number, link in enumerate(() if state.get(UNLINKED) == call["of"] else call["link"]):
+        canvases.start_callback(link, state[RESULT], f"{step.idempotency_key}/{number}")
+    return {NEXT_STEP: state[AFTER_LINKS]} if AFTER_LINKS in state else None
 
 
 def call_errbacks(canvases: Canvases, state: Mapping[str, Any]) -> None:

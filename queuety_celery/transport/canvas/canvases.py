@@ -50,7 +50,7 @@ class Canvases:
         """A link or an errback, as a run of its own. The key makes that happen once."""
         document, payload = compiled
         once = IdempotencyKey(key, any_payload=True)
-        self._dispatch.one(definition_of(document), {**payload, RESULT: argument}, once, None, None)
+        self._dispatch.one(definition_of(document), {**payload, RESULT: argument}, once, None, False)
 
     def replacement(
         self, signature: Any, facts: JobFacts, *, is_saga: bool, output: Mapping[str, Any] | None = None

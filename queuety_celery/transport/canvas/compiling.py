@@ -93,7 +93,10 @@ class Compiler:
                 calls[step_name] = call
             if isinstance(node, TaskNode) and node.given.links:
                 steps.append({"kind": "then", "name": f"{step_name}#link", "handler": LINK})
-                calls[steps[-1]["name"]] = {"link": self._callbacks("link", node.given.links)}
+                calls[steps[-1]["name"]] = {
+                    "of": step_name,
+                    "link": self._callbacks("link", node.given.links),
+                }
         document = {"name": name, "steps": steps, "returns": RESULT}
         if any("link_error" in call for call in calls.values()):
             document["link_error"] = LINK_ERROR
@@ -104,7 +107,10 @@ class Compiler:
         return self._calls.of(node)
 
     def _task(self, node: TaskNode) -> tuple[dict[str, Any], dict[str, Any]]:
-        step, call = {"kind": "task", "handler": TASK_PREFIX + node.name}, self._call(node)
+        step: dict[str, Any] = {"kind": "task", "handler": TASK_PREFIX + node.name}
+        call = self._call(node)
+        if node.given.links:
+            step["has_links"] = call["has_links"] = True
         if node.given.errbacks:
             call.update(task=node.name, link_error=self._callbacks("link_error", node.given.errbacks))
         if (signature := node.given.options.get("compensate")) is not None:

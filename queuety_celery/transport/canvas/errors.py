@@ -50,14 +50,21 @@ def rebuild(failure: Failure, values: Values) -> Exception:
         return kind(failure.message) if kind else QueuetyError(str(failure))
     kind, stored = _class_of(failure), details(failure)
     args = tuple(values.load(stored["args"])) if stored else (failure.message,)
-    try:
-        error = kind(*args)
-    except Exception:  # its constructor takes other arguments than it hands to Exception's
-        error = kind.__new__(kind)
-    error.args = args
+    error = _instance(kind, args)
+    error.args = args if args or type(error) is kind else (failure.message,)
     for name, value in values.load(stored.get("attributes", {})).items():
         vars(error)[name] = value
     return error
+
+
+def _instance(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
+    """A constructor may take other arguments than it hands to Exception's. Some in C refuse both ways."""
+    with suppress(Exception):
+        return kind(*args)
+    with suppress(Exception):
+        return kind.__new__(kind)
+    base = next(one for one in kind.__mro__ if one.__module__ == "builtins")
+    return _instance(type(kind.__name__, (base,), {"__module__": kind.__module__}), args)
 
 
 def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:

@@ -15,7 +15,7 @@ from ...handlers.calling import AttemptFailed, NotInThisProcess
 from ...handlers.context import JobFacts, running_step
 from ...handlers.job_options import NO_PRIORITY, JobOptions, NewJob
 from ...handlers.registry import Handler
-from ...steps.canvas import CALLS, IGNORED, IS_SAGA, RESULT, TASK_PREFIX, LastResult
+from ...steps.canvas import CALLS, IGNORED, IS_SAGA, RESULT, TASK_PREFIX, Ending
 from ...values.formats import Damaged, Unreadable
 from ...values.state import LazyState
 from ..host_tasks import calling
@@ -91,7 +91,11 @@ class CanvasTask:
             lambda: canvases.values.load(stored_arguments(call, state)),
         )
         chosen = job_options.for_job(canvases.app, self._name, given, now)
-        return structs.replace(chosen, queue=chosen.queue or "", priority=chosen.priority or NO_PRIORITY)
+        return structs.replace(
+            chosen,
+            queue=chosen.queue or job_options.default_queue(canvases.app),
+            priority=chosen.priority or NO_PRIORITY,
+        )
 
     def __call__(self, state: Mapping[str, Any], *branch: Any) -> Any:
         if self.task is None:
@@ -116,7 +120,7 @@ class CanvasTask:
             raise
         if isinstance(outcome, calling.Ignored):
             return IGNORED
-        return LastResult(outcome.value) if outcome.ends_chain else outcome.value
+        return Ending(*outcome) if outcome.ends_chain or outcome.skips_links else outcome.value
 
     def _attempt(self, call: Call, state: Mapping[str, Any], facts: JobFacts) -> Any:
         given, options, arguments = call.get("options", {}), facts.options, stored_arguments(call, state)
@@ -129,7 +133,10 @@ class CanvasTask:
                 raise AttemptFailed(error, None) from None
         if not options.soft_time_limit and (limit := self.task.soft_time_limit or self._soft_time_limit):
             options = structs.replace(options, soft_time_limit=limit)
-        request = {"headers": given.get("headers", {})}
+        request = {
+            "headers": given.get("headers", {}),
+            "callbacks": calling.placeholders(call.get("has_links")),
+        }
         request.update({"id": given["task_id"]} if "task_id" in given else {})
         if stamps := given.get("stamps"):
             request.update(stamps=stamps, stamped_headers=list(stamps))

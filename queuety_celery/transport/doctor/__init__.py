@@ -7,9 +7,9 @@ from sqlalchemy.exc import DBAPIError
 from ...errors import QueuetyError
 from ..runtime import GetRuntime, Runtime
 from . import broker, connections, database, encryption, workers
-from .findings import OK, PROBLEM, WARNING, Finding, Result
+from .findings import OK, PROBLEM, WARNING, Code, Finding, Result
 
-__all__ = ["CHECKS", "OK", "PROBLEM", "WARNING", "Finding", "examine"]
+__all__ = ["CHECKS", "OK", "PROBLEM", "WARNING", "Code", "Finding", "examine"]
 
 
 def _settings(runtime: Runtime) -> Result:
@@ -17,6 +17,13 @@ def _settings(runtime: Runtime) -> Result:
     return OK, f"The lease is {runtime.settings.lease_seconds:g} s."
 
 
+def _workflows(runtime: Runtime, code: Code) -> Result:
+    if problems := code.check():
+        return PROBLEM, " ".join(map(str, problems))
+    return OK, f"Found no mistake in {len(code.definitions)} registered workflow(s)."
+
+
+_ABOUT_THE_CODE = ("consumers", "handlers", "workflows")
 _TABLES = {"database", "schema"}
 _CHECKS: dict[str, tuple[Callable[..., Result], set[str]]] = {
     "settings": (_settings, set()),
@@ -34,13 +41,14 @@ _CHECKS: dict[str, tuple[Callable[..., Result], set[str]]] = {
     "versions": (workers.check_versions, _TABLES),
     "encryption": (encryption.check_encryption, _TABLES),
     "handlers": (workers.check_handlers, {*_TABLES, "encryption"}),
+    "workflows": (_workflows, set()),
 }
 """Each with the checks that must have passed before it."""
 CHECKS = tuple(_CHECKS)
 
 
-def examine(get_runtime: GetRuntime, queues: Collection[str], skip: Collection[str]) -> Iterator[Finding]:
-    """``queues`` are those that this code's templates name. A check whose ground has failed is left out."""
+def examine(get_runtime: GetRuntime, code: Code, skip: Collection[str]) -> Iterator[Finding]:
+    """A check whose ground has failed is left out."""
     try:
         runtime = get_runtime()
     except Exception as error:
@@ -51,7 +59,7 @@ def examine(get_runtime: GetRuntime, queues: Collection[str], skip: Collection[s
         if name in skip or needs & failed:
             continue
         try:
-            level, message = check(runtime, queues) if name == "consumers" else check(runtime)
+            level, message = check(runtime, code) if name in _ABOUT_THE_CODE else check(runtime)
         except Exception as error:
             level, message = PROBLEM, _explain(error)
         if level == PROBLEM:

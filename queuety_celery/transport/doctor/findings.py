@@ -1,6 +1,10 @@
 """What a check answers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from ...definition import Definition
+from ...model import Problem
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 
@@ -13,3 +17,11 @@ class Finding:
     check: str
     level: str
     message: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """This process's registered workflows."""
+
+    definitions: Sequence[Definition]
+    check: Callable[[], Sequence[Problem]]

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from ...store.queries import identity, outbox, relays, runs, workers
+from ...store.queries import catalog, identity, outbox, relays, runs, workers
 from ...values.formats import FORMAT
 from ..runtime import Runtime
-from .findings import OK, PROBLEM, WARNING, Result
+from .findings import OK, PROBLEM, WARNING, Code, Result
 
 _INSPECT_SECONDS = 2
 
@@ -19,8 +19,8 @@ def check_relay(runtime: Runtime) -> Result:
     return OK, f"A relay was alive {age:.0f} s ago."
 
 
-def check_consumers(runtime: Runtime, named: Collection[str]) -> Result:
-    host = runtime.relay.host
+def check_consumers(runtime: Runtime, code: Code) -> Result:
+    host, named = runtime.relay.host, {definition.plan.queue or "" for definition in code.definitions}
     handlers = runtime.engine.context.registry.all()
     used = {*named, *runtime.database.run(outbox.queues), *(h.queue for h in handlers if h.queue)}
     if not used or (not named and not all(handler.queue for handler in handlers)):
@@ -65,15 +65,29 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names))
 
 
-def check_handlers(runtime: Runtime) -> Result:
-    registry, lacking = runtime.engine.context.registry, dict[str, int]()
+def check_handlers(runtime: Runtime, code: Code) -> Result:
+    """What this code base's own workers have published does not count, since this code may replace them."""
+    context, lacking = runtime.engine.context, dict[str, str]()
+    others = {
+        name
+        for name, one in runtime.database.run(catalog.handlers).items()
+        if one.code_base != context.code_base.key
+    }
+    users = {f"workflow {definition.plan.name}": definition for definition in code.definitions}
     for run_id in runtime.database.run(runs.one_per_unfinished_definition):
-        needed = runtime.engine.view(run_id).definition.handlers
-        lacking.update((name, run_id) for name in needed if registry.get(name) is None)
-    if lacking:
-        listed = ", ".join(f"{name} (run {run_id})" for name, run_id in sorted(lacking.items()))
-        return PROBLEM, (
-            f"Live runs need handlers that this code lacks: {listed}. Keep each registered under its old "
-            "name, with @queuety.handler(name=...), until those runs have ended."
+        users[f"run {run_id}"] = runtime.engine.view(run_id).definition
+    for user, definition in users.items():
+        lacking.update(
+            (name, user) for name in definition.handlers - others if context.registry.get(name) is None
         )
-    return OK, "This code has every handler that live runs need."
+    if lacking:
+        listed = ", ".join(f"{name} ({user})" for name, user in sorted(lacking.items()))
+        return PROBLEM, (
+            f"Live runs or registered workflows need handlers that this code lacks: {listed}. No other "
+            "code base has published them. Correct the names, or keep each under its old one, with "
+            "@queuety.handler(name=...), until those runs have ended."
+        )
+    return (
+        OK,
+        "This code or another code base has every handler that live runs and registered workflows need.",
+    )

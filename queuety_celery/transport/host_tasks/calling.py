@@ -51,6 +51,8 @@ class Returned(NamedTuple):
     value: Any
     ends_chain: bool
     """It has emptied ``self.request.chain``."""
+    skips_links: bool
+    """It has emptied ``self.request.callbacks``."""
 
 
 class Replaced(NamedTuple):
@@ -59,6 +61,11 @@ class Replaced(NamedTuple):
 
 class Ignored:
     pass
+
+
+def placeholders(are_there_any: Any) -> list[dict[str, Any]] | None:
+    """For the signatures that follow a task. With two, taking one away differs from emptying the list."""
+    return [{}, {}] if are_there_any else None
 
 
 def call(task_call: TaskCall, facts: JobFacts) -> Returned | Replaced | Ignored:
@@ -74,8 +81,11 @@ class _Attempt:
     def __init__(self, task_call: TaskCall, facts: JobFacts) -> None:
         self._call, self._task, self._facts = task_call, task_call.task, facts
         self._step = running_step()
-        retried = facts.retry_arguments
-        self._stored = task_call.arguments if retried is None else codec.decode(retried)
+        self._has_links = bool(task_call.request.get("callbacks"))
+        self._stored, self._headers = task_call.arguments, None
+        if facts.retry_arguments is not None:
+            first, last, self._headers = codec.decode(facts.retry_arguments)
+            self._stored = _with_corrections(last, first, task_call.arguments)
         try:
             self._args, self._kwargs = task_call.load(self._stored)
         except (DecodeError, EncodeError) as error:
@@ -88,14 +98,18 @@ class _Attempt:
     def _request(self) -> Request:
         facts, options = self._facts, self._call.options
         own = self._call.request
-        headers = {**self._step.headers, **own.get("headers", {})}
+        headers = {**self._step.headers, **own.get("headers", {})} if self._headers is None else self._headers
+        self._headers, task_id = dict(headers), own.get("id") or self._step.idempotency_key
         queue = facts.queue or job_options.default_queue(self._task.app)
         priority = int(facts.priority) if facts.priority.isdecimal() else None
         return Request(
             {
                 **headers,
-                "id": self._step.idempotency_key,
                 **own,
+                "id": task_id,
+                "correlation_id": task_id,
+                "group": facts.group,
+                "group_index": self._step.item_index if facts.group else None,
                 "task": self._task.name,
                 "args": self._args,
                 "kwargs": self._kwargs,
@@ -103,7 +117,7 @@ class _Attempt:
                 "retries": facts.retries,
                 "root_id": str(facts.root_id),
                 "hostname": facts.worker,
-                "chain": [{}] if facts.has_next_step else None,
+                "chain": placeholders(facts.has_next_step),
                 "delivery_info": {"exchange": "", "routing_key": queue, "priority": priority},
                 "eta": to_datetime(options.due_at).isoformat() if options.due_at else None,
                 "expires": options.expires_at and to_datetime(options.expires_at).isoformat(),
@@ -140,6 +154,8 @@ class _Attempt:
             self._retry(retry)
         if request.replacement is not None:
             return self._replaced()
+        if any(left and left != placeholders(True) for left in (request.chain, request.callbacks)):
+            self._refuse("self.request.chain and callbacks can only be emptied. To add a task, use replace()")
         try:
             accepted = self._call.accept(value)
         except Exception as error:
@@ -148,7 +164,8 @@ class _Attempt:
         self._guarded(self._task.on_success, value, self._id, self._args, self._kwargs)
         self._send(signals.task_success, result=value, runtime=time.monotonic() - started)
         self._after_return()
-        return Returned(accepted, self._facts.has_next_step and not request.chain)
+        skips_links = self._has_links and not request.callbacks
+        return Returned(accepted, self._facts.has_next_step and not request.chain, skips_links)
 
     def _body(self) -> Any:
         task, seconds = self._task, self._call.options.soft_time_limit
@@ -196,7 +213,8 @@ class _Attempt:
 
     def _next_options(self, signature: Any) -> JobOptions:
         given, before = signature.options, self._call.options
-        if unfit := [name for name in ("link", "link_error") if given.get(name)]:
+        own = {"link": self.request.callbacks, "link_error": None, "task_id": self._id}
+        if unfit := [name for name, value in own.items() if given.get(name) != value]:
             raise DefinitionError(
                 f"A durable task cannot give {unfit[0]}= to retry(). Put it on its signature."
             )
@@ -204,8 +222,15 @@ class _Attempt:
         return structs.replace(new, priority=new.priority or before.priority)
 
     def _new_arguments(self, signature: Any) -> str | None:
-        new = codec.encode(self._call.store([list(signature.args), signature.kwargs]), "retry()'s arguments")
-        return None if new == codec.encode_trusted(self._stored) else new
+        """They are kept with the first ones, so that a later correction to those can be told."""
+        arguments = self._call.store([list(signature.args), signature.kwargs])
+        headers = signature.options.get("headers") or {}
+        if (
+            codec.encode(arguments, "retry()'s arguments") == codec.encode_trusted(self._stored)
+            and headers == self._headers
+        ):
+            return None
+        return codec.encode_trusted([self._call.arguments, arguments, headers])
 
     def _after_return(self) -> None:
         self._guarded(
@@ -218,6 +243,17 @@ class _Attempt:
 
     def _guarded(self, hook: Callable[..., Any], /, *arguments: Any, **named: Any) -> None:
         call_logging_errors(f"A hook of the task {self._task.name}", lambda: hook(*arguments, **named))
+
+
+def _with_corrections(last: Any, first: Any, now: Any) -> list[Any]:
+    """The arguments of the last retry, except where the first ones have been changed since."""
+    args, before = list(last[0]), first[0]
+    for place, value in enumerate(now[0][: min(len(args), len(before))]):
+        args[place] = args[place] if value == before[place] else value
+    changed = {
+        name: value for name, value in now[1].items() if name not in first[1] or value != first[1][name]
+    }
+    return [args, {**last[1], **changed}]
 
 
 def call_logging_errors(what: str, work: Callable[[], Any]) -> None:

@@ -34,7 +34,7 @@ def for_job(app: Celery, name: str, options: Mapping[str, Any], now: int) -> Job
         )
     return JobOptions(
         name=options.get("shadow") or name,
-        queue=queue and ("" if queue == default_queue(app) else checks.name("queue", queue)),
+        queue=queue and checks.name("queue", queue),
         priority=None if priority is None else str(priority),
         due_at=_moment(name, when, options, now) or 0,
         expires_at=_moment(name, "expires", options, now),

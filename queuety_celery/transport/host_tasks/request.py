@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from celery._state import _task_stack  # type: ignore[attr-defined]
+from celery.app import trace
 from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
@@ -56,6 +57,9 @@ class Request(Context):
 
 @contextmanager
 def current(task: Any, request: Request) -> Iterator[None]:
+    if trace.task_has_custom(task, "__call__"):
+        # As in every worker. In the test kit, Task.__call__ would otherwise put a plain request over ours.
+        vars(trace)["_install_stack_protection"]()
     _task_stack.push(task)  # or current_task.retry() would retry the job's own message
     task.request_stack.push(request)
     try:

@@ -6,6 +6,7 @@ import signal
 import threading
 from contextlib import contextmanager, suppress
 
+from asgiref.sync import async_to_sync
 from django.core.management import call_command
 from django.db import DatabaseError, connection, connections, transaction
 from django.test import Client
@@ -63,9 +64,9 @@ def dispatch_and_roll_back(item):
 def dispatch_and_commit_late(item):
     with transaction.atomic():
         run = counting.dispatch({"item": item}, connection=connection)
-        later = counting.dispatch({"item": f"after {item}"})
+        later = counting.dispatch({"item": f"after {item}"}, connection=False)
         assert queuety.wait_until_finished(later, timeout=30).status == "completed"
-        assert run not in [seen.workflow_id for seen in queuety.list_workflows()]
+        assert [event.kind for event in queuety.workflow_timeline(run)] == ["dispatched"]
         Order.objects.create(item=item)
     return run
 
@@ -106,7 +107,7 @@ def repeat_a_key_newer_than_the_snapshot(item):
     flow = counting.idempotency_key(item)
     with transaction.atomic("snapshot"):
         Order.objects.using("snapshot").count()
-        first = flow.dispatch({"item": item})
+        first = flow.dispatch({"item": item}, connection=False)
         return first, flow.dispatch({"item": item}, connection=connections["snapshot"])
 
 
@@ -189,3 +190,78 @@ def replay_and_lose_the_answer():
     except QueuetyError as raised:
         error = str(raised)
     return error, len(queuety.list_workflows(name="replayed once"))
+
+
+def attempt(call, *arguments, **options):
+    try:
+        return call(*arguments, **options)
+    except QueuetyError as error:
+        return error
+
+
+def gate():
+    return queuety.workflow("gate").wait_for_signal("go", "answer").then("count")
+
+
+def do_everything_and_roll_back(item):
+    """Returns what the block saw, and the runs."""
+    runs = [gate().dispatch({"item": item}) for _ in range(5)]
+    queuety.cancel_workflow(runs[4])
+    with rolled_back():
+        runs.append(counting.dispatch({"item": item}))
+        runs += counting.dispatch_many([{"item": item}])
+        queuety.signal(runs[0], "go")
+        queuety.cancel_workflow(runs[1])
+        queuety.update_state(runs[2], {"item": "other"})
+        queuety.skip_step(runs[3])
+        queuety.delete_workflow(runs[4])
+        seen = [queuety.workflow_status(run).status for run in (runs[5], runs[1])]
+        seen += [
+            queuety.workflow_status(runs[2]).state["item"],
+            type(attempt(queuety.workflow_status, runs[4])),
+        ]
+    return seen, runs
+
+
+def mend_in_a_block(alias, item):
+    run = gate().dispatch({"item": item})
+    with transaction.atomic(alias):
+        return attempt(queuety.skip_step, run) or run
+
+
+def wait_in_a_block(item):
+    """For a run that the block has changed, and then for one whose change has been rolled back."""
+    other = counting.dispatch({"item": item})
+    with transaction.atomic():
+        refused = attempt(queuety.wait_until_finished, counting.dispatch({"item": item}))
+        with rolled_back():
+            queuety.put_artifact(other, "note", 1)
+        return refused, attempt(queuety.wait_until_finished, other, 30)
+
+
+def dispatch_apart(item):
+    """Before the block has written, and after."""
+    with rolled_back():
+        first = attempt(counting.dispatch, {"item": item}, connection=False)
+        Order.objects.create(item=item)
+        second = attempt(counting.dispatch, {"item": item}, connection=False)
+    return first, second
+
+
+def dispatch_from_asyncio_and_roll_back(item):
+    with rolled_back():
+        return async_to_sync(queuety.aio.dispatch)(counting, {"item": item})
+
+
+def dispatch_in_each_way(item):
+    later = []
+    with transaction.atomic():
+        refused = attempt(counting.dispatch, {"item": item})
+        transaction.on_commit(lambda: later.append(counting.dispatch({"item": item})))
+        apart = counting.dispatch({"item": item}, connection=False)
+        queuety.workflow_status(apart)
+    return refused, apart, *later
+
+
+def request_that_fails(item):
+    return Client(raise_request_exception=False).post("/fails/", {"item": item}).status_code

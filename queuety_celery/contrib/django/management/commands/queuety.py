@@ -2,15 +2,12 @@
 
 import argparse
 from contextlib import redirect_stdout
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import click
 from celery import current_app
-from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
-from django.utils.module_loading import module_has_submodule
 
 from queuety_celery.cli import main
 
@@ -27,8 +24,6 @@ class Command(BaseCommand):
         words = _without_djangos_options(args) or ["--help"]
         if options["app"]:
             words = ["--app", options["app"], *words]
-        else:
-            _import_projects_celery_module()
         try:
             with redirect_stdout(self.stdout._out):
                 project = SimpleNamespace(app=current_app)
@@ -47,12 +42,3 @@ def _without_djangos_options(args: tuple[str, ...]) -> list[str]:
     parser.add_argument("--settings")
     parser.add_argument("--pythonpath")
     return parser.parse_known_args(args)[1]
-
-
-def _import_projects_celery_module() -> None:
-    """Not every project imports its ``celery.py`` at start-up. It lies beside the settings, or above."""
-    package = settings.SETTINGS_MODULE or ""
-    while package := package.rpartition(".")[0]:
-        if module_has_submodule(import_module(package), "celery"):
-            import_module(f"{package}.celery")
-            return

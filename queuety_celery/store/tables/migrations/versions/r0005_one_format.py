@@ -130,6 +130,14 @@ def _add_columns_and_indexes(db: sa.Connection) -> None:
 def _add_tables(db: sa.Connection) -> None:
     _add_table(
         db,
+        "queuety_catalog",
+        *(sa.Column(name, NAME, primary_key=True) for name in ("code_base", "queue")),
+        sa.Column("default_queue", NAME, nullable=False),
+        *(sa.Column(name, BYTES, nullable=False) for name in ("handlers", "workflows")),
+        sa.Column("published_at", sa.BigInteger(), nullable=False),
+    )
+    _add_table(
+        db,
         "queuety_purged_keys",
         sa.Column("key_digest", DIGEST, primary_key=True),
         sa.Column("name", NAME, primary_key=True),
