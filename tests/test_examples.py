@@ -264,3 +264,23 @@ def test_wrong_password_gives_one_message_without_it(private_site, tmp_path):
     url = make_url(private_site.database_url).set(password="s3cret").render_as_string(hide_password=False)
 
     assert_one_message(run_demo(tmp_path, DATABASE_URL=url), "Cannot reach the database")
+
+
+def test_check_finds_nothing_in_the_examples(tmp_path):
+    modules = sorted({path.stem for path in DEMO.parent.glob("*.py")} - {"common", "demo", "durable_canvas"})
+    program = f"""
+from importlib import import_module
+from tests.support.checking import false_alarms, workflows_in
+for names in (vars(import_module(module)) for module in {[*modules, "fastapi_agent.agent"]}):
+    assert workflows_in(names), names["__name__"]
+    assert not false_alarms(names), false_alarms(names)
+"""
+    paths = os.pathsep.join(map(str, DEMO.parents[:2]))
+    env = {
+        **os.environ,
+        "PYTHONPATH": paths,
+        "DATABASE_URL": "sqlite:///unused.db",
+        "BROKER_URL": "memory://",
+    }
+
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True)

@@ -8,13 +8,16 @@ import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
+from copy import copy
 from types import ModuleType
 from typing import NamedTuple
 
 import pytest
 
 from queuety_celery import Queuety
+from queuety_celery.handlers.registry import SHARED
 from queuety_celery.testing import WorkflowKit
+from tests.support.checking import false_alarms
 from tests.support.site import PROJECT_ROOT
 
 DOCS = PROJECT_ROOT / "docs"
@@ -91,6 +94,8 @@ def run_block(monkeypatch, tmp_path):
         monkeypatch.setattr(
             "celery._state._on_app_finalizers", set(sys.modules["celery._state"]._on_app_finalizers)
         )
+        for name, value in vars(SHARED).items():
+            monkeypatch.setattr(SHARED, name, copy(value))
         shop = ModuleType("shop")
         shop.print = lambda *text: None  # its handlers print to the worker's log, not to the reader's shell
         monkeypatch.setitem(sys.modules, "shop", shop)
@@ -122,6 +127,7 @@ def test_the_examples_of_a_page_run_in_order(page, run_block, queuety_kit, monke
     for name, test in list(vars(example).items()):
         if name.startswith("test_"):
             test(queuety_kit)
+    assert false_alarms(vars(example)) == []
 
 
 def test_a_wrong_example_fails(run_block):
@@ -135,11 +141,6 @@ def test_the_files_of_the_django_guide_pass_its_own_test(tmp_path):
     project = shutil.copytree(PROJECT_ROOT / "examples" / "django_shop", tmp_path / "project")
     for block in blocks_of("django"):
         (project / re.match(r"\s*# (\S+\.py)\n", block.code)[1]).write_text(block.code, encoding="utf-8")
-    (project / "shop" / "urls.py").write_text("urlpatterns = []\n")
-    with (project / "shop" / "settings.py").open("a") as settings:
-        settings.write(
-            'DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "shop.db"}}\n'
-        )
 
     result = subprocess.run(
         [sys.executable, "manage.py", "test"],

@@ -210,9 +210,9 @@ def test_a_request_that_fails_under_atomic_requests_starts_no_run(shop, item):
 
 
 def test_waiting_for_a_run_that_the_block_has_changed_is_refused(shop, item):
-    refused, other = shop.call("wait_in_a_block", item)
+    new, locked, untouched = shop.call("wait_in_a_block", item)
 
-    assert (type(refused), other.status) == (SetupError, "completed")
+    assert (type(new), type(locked), untouched.status) == (SetupError, SetupError, "completed")
 
 
 def test_connection_false_and_asyncio_commit_by_themselves(shop, item):

@@ -158,7 +158,7 @@ def test_a_run_is_mended_with_who_and_why(desk):
         ("skip-step", {"output": "[1]"}, "must be a JSON object"),
         ("skip-step", {"reason": " "}, "Give a reason"),
         ("skip-step", {"seen": "many"}, "seen must be a whole number"),
-        ("upgrade", {"template": "none"}, "No template is registered as 'none'"),
+        ("upgrade", {"template": "none"}, "No template is named 'none'"),
         ("upgrade", {"template": "desk"}, "Cannot upgrade workflow"),
     ],
 )

@@ -57,7 +57,7 @@ def test_servers_that_are_down_hide_the_checks_that_need_them(private_site):
     }
     code, findings = examine(private_site, *CHECKS, **urls)
 
-    assert (code, list(findings)) == (1, ["settings", "database", "broker", "chords", "horizon"])
+    assert (code, list(findings)) == (1, ["settings", "database", "broker", "chords", "horizon", "workflows"])
     for check, setting in [
         ("database", "queuety_url"),
         ("broker", "broker_url"),
@@ -122,7 +122,7 @@ def test_handlers_that_live_runs_need(private_site):
     run = site.queuety.workflow("w").wait_for_signal("go").then(basic.look).dispatch()
     assert examine(site, "handlers")[0] == 0
 
-    assert f"basic.look (run {run}). Keep" in problem(site, "handlers", without_handlers=[basic.look])
+    assert f"basic.look (run {run}). No other" in problem(site, "handlers", without_handlers=[basic.look])
     site.queuety.cancel_workflow(run)
     assert examine(site, "handlers", without_handlers=[basic.look])[0] == 0
 

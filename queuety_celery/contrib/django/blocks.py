@@ -37,8 +37,14 @@ def opened() -> list[Any]:
     return [one for one in connections.all(initialized_only=True) if is_open(one)]
 
 
+def note_locks(django_db: Any, run_ids: Collection[int]) -> None:
+    """InnoDB keeps a row's lock when it rolls back to a savepoint, so this note belongs to none."""
+    if django_db.in_atomic_block and django_db.vendor == "mysql":
+        django_db.run_on_commit.append((set(), Changes(run_ids, lambda: None), False))
+
+
 def changed_runs(django_db: Any) -> set[int]:
-    """Those that the open block has changed, and has not rolled back."""
+    """Those that the open block has changed, or keeps locked."""
     tests = len(of_tests(django_db))
     own = set(filter(None, django_db.savepoint_ids[max(tests - 1, 0) :]))
     return {

@@ -76,8 +76,11 @@ class DjangoFramework:
         if engine is client._test_engine:
             result = test_runs.of(engine).write(replace(call, work=noting), changes)
         else:
-            with joined(given) as db:
-                result = replace(call, work=noting).on(engine, db)
+            try:
+                with joined(given) as db:
+                    result = replace(call, work=noting).on(engine, db)
+            finally:
+                blocks.note_locks(given, [run_id for tx in transactions for run_id in tx.changes])
             changes.after_commit = partial(_after_commit, client, transactions[-1].after_commit)
         made = result if isinstance(result, list) else ()  # dispatch_many does not keep its runs in hand
         changes.run_ids = {*transactions[-1].changes, *made}

@@ -230,13 +230,13 @@ def mend_in_a_block(alias, item):
 
 
 def wait_in_a_block(item):
-    """For a run that the block has changed, and then for one whose change has been rolled back."""
-    other = counting.dispatch({"item": item})
+    """For a new run, for one that an inner block has locked and rolled back, and for an untouched one."""
+    locked, untouched = counting.dispatch_many([{"item": item}] * 2)
     with transaction.atomic():
-        refused = attempt(queuety.wait_until_finished, counting.dispatch({"item": item}))
+        new = counting.dispatch({"item": item})
         with rolled_back():
-            queuety.put_artifact(other, "note", 1)
-        return refused, attempt(queuety.wait_until_finished, other, 30)
+            queuety.put_artifact(locked, "note", 1)
+        return [attempt(queuety.wait_until_finished, run, 30) for run in (new, locked, untouched)]
 
 
 def dispatch_apart(item):
