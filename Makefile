@@ -83,7 +83,7 @@ demo-django: .venv-demo/installed
 	.venv-demo/bin/python examples/django_shop/run.py
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare canvas bulk fitting scale search fan_out legs limits waits dashboard scrape purge
+BENCHMARKS ?= compare canvas bulk fitting scale search fan_out legs limits lasting waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
@@ -113,7 +113,7 @@ clean:
 .venv-oldest/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist \
-		'celery==5.4.0' 'kombu==5.4.*' 'SQLAlchemy==2.0.0' 'alembic==1.12.0' 'pytimeparse2==1.7.0' \
+		'celery==5.4.0' 'kombu==5.4.*' 'SQLAlchemy==2.0.0' 'alembic==1.12.0' 'pytimeparse2==1.7.0' 'cronsim==2.6' \
 		hypothesis 'pydantic==2.7.0' 'cryptography==42.0.0' 'sentry-sdk==2.0.0' 'gevent==24.2.1' \
 		'opentelemetry-sdk==1.20.0' 'opentelemetry-instrumentation-celery==0.41b0' 'setuptools<81' \
 		'prometheus_client==0.20.0' 'Flask==2.3.3' 'waitress==3.0.0'

@@ -12,7 +12,7 @@ import redis
 from celery import Celery
 
 from benchmarks import floor
-from queuety_celery import Limit, PermanentError, Queuety, step_context
+from queuety_celery import END, Limit, PermanentError, Queuety, step_context
 
 FINISHED, CALLS = "finished", "calls"
 WORDS = 20
@@ -114,6 +114,20 @@ def build(settings):
     @queuety.handler(name="report_elapsed")
     def report_elapsed(state):
         reports.rpush(FINISHED, time.time() - state["stamp"])
+
+    @queuety.handler(name="report_tick")
+    def report_tick(state):
+        reports.rpush(FINISHED, time.time() - state["scheduled_for"].timestamp())
+
+    @queuety.handler(name="count_round")
+    def count_round(state):
+        if (total := state["total"] + 1) % 1000 == 0:
+            reports.rpush(FINISHED, time.time())
+        return {"total": total, "_next_step": END if total == state["rounds"] else None}
+
+    @queuety.handler(name="reply")
+    def reply(state, data):
+        return {"stamp": time.time()}
 
     _add_limited(queuety, reports, count, report)
     return app, queuety, reports

@@ -3,7 +3,7 @@
 #   docker compose -f docker/compose.yaml up --detach --wait
 #   make demo DATABASE_URL=mysql+pymysql://queuety:queuety@127.0.0.1/queuety BROKER_URL=redis://127.0.0.1/0
 #
-# With the migration, two workers, beat running examples/scheduled.py, and Flower on http://127.0.0.1:5555:
+# With the migration, two workers for examples/scheduled.py, and Flower on http://127.0.0.1:5555:
 #
 #   docker compose -f docker/compose.yaml --profile example up --build --detach --wait
 #
@@ -17,7 +17,7 @@ x-app: &app
     dockerfile: docker/Dockerfile
   init: true
   environment:
-    # One database serves one app, so this leaves `queuety` and Redis's database 0 to yours.
+    # One database goes with one broker, so this leaves `queuety` and Redis's database 0 to yours.
     DATABASE_URL: mysql+pymysql://queuety:queuety@mysql/queuety_example
     BROKER_URL: redis://redis/1
     EXAMPLE_REMOTE_CONTROL: "on"
@@ -81,12 +81,6 @@ services:
       timeout: 15s
       retries: 3
       start_period: 30s
-
-  beat:
-    <<: *app
-    command: celery -A scheduled beat --schedule /tmp/schedule --loglevel=INFO
-    depends_on: *after-migration
-    restart: unless-stopped
 
   flower:
     <<: *app

@@ -25,6 +25,7 @@ EXAMPLES = [
     "marketplace_order",
     "multi_tenant_sync",
     "research_pipeline",
+    "subscription",
 ]
 PATIENCE_SECONDS = 60
 LINES = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from .builder import WorkflowBuilder
 from .client import Queuety
@@ -20,11 +21,11 @@ from .inspection import redacted
 from .inspection.explaining.actions import undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
-from .operations import control, holding, mending, rekey, signalling
+from .operations import control, holding, mending, rekey, scheduling, signalling
 from .operations.stale_actions import MovedOn, Seen, require_unmoved
 from .transport import doctor
 from .transport.loop import RelayLoop
-from .values import corrections
+from .values import codec, corrections
 from .values.clock import to_datetime
 from .values.redaction import Redactor
 from .values.state import entries_of
@@ -94,8 +95,9 @@ class Admin:
 
     def check_deployment(self, skip: Collection[str]) -> list[doctor.Finding]:
         queuety = self._queuety
-        definitions = [builder._definition for builder in queuety._templates.own.values()]
-        return list(doctor.examine(queuety._runtime, doctor.Code(definitions, queuety.check), skip))
+        return list(
+            doctor.examine(queuety._runtime, doctor.Code(queuety._definitions(), queuety.check), skip)
+        )
 
     def relay_loop(self) -> RelayLoop:
         runtime = self._queuety._runtime()
@@ -151,6 +153,17 @@ class Admin:
             mending.update_state(change, entries_of(values, "values"), removed, why)
 
         self._queuety._change(run_id, correct, is_whole=True)
+
+    def backfill(self, key: str, start: datetime, end: datetime) -> int:
+        """As ``backfill_schedule``. A moment without a time zone is in the schedule's."""
+        zone = ZoneInfo(self.inspector.schedule(key).tz)
+        start, end = (one if one.tzinfo else one.replace(tzinfo=zone) for one in (start, end))
+        return self._queuety.backfill_schedule(key, start, end)
+
+    def trigger_once(self, key: str, token: str) -> int:
+        """As ``trigger_schedule``. It starts one run for one token, however often a button is pressed."""
+        uid = codec.digest(key, token)
+        return self._queuety._write(partial(scheduling.trigger, key=key, uid=uid), None)
 
     def undone_by_cancel(self, run_id: int) -> str:
         """In a sentence or two, for whoever must confirm it."""

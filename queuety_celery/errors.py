@@ -20,6 +20,10 @@ class WorkflowNotFound(QueuetyError):
     """No run has this id."""
 
 
+class ScheduleNotFound(QueuetyError):
+    """No schedule has this key."""
+
+
 class InvalidTransition(QueuetyError):
     """The operation does not fit the run's status."""
 
@@ -53,6 +57,21 @@ class StepTimeout(QueuetyError, TimeoutError):
 
 class PermanentError(QueuetyError):
     """Raise from a handler to fail now, without further attempts."""
+
+
+class Refused(PermanentError):
+    """Raise from a signal's handler to turn the signal down. The caller of ``request`` then gets it."""
+
+
+class RequestTimeout(QueuetyError, TimeoutError):
+    """A request got no reply in time. If it is ``withdrawn``, it has had no effect and never will."""
+
+    def __init__(self, message: str, withdrawn: bool) -> None:
+        super().__init__(message)
+        self.withdrawn = withdrawn
+
+    def __reduce__(self) -> tuple[type, tuple[str, bool]]:
+        return type(self), (str(self), self.withdrawn)
 
 
 class RetryAfter(QueuetyError):

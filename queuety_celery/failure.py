@@ -27,6 +27,7 @@ class FailureKind(str, Enum):
     WORKFLOW_NOT_FOUND = "WorkflowNotFound"
     CHILD_FAILED = "ChildFailed"
     COMPENSATION_FAILED = "CompensationFailed"
+    IN_DOUBT = "InDoubt"
 
 
 class Doubt(str, Enum):
@@ -38,6 +39,7 @@ class Doubt(str, Enum):
     OUTPUT_REFUSED = "output_refused"
     COMMITTED = "committed"
     CUT_SHORT = "cut_short"
+    CHECKPOINTED = "checkpointed"
     PARTLY_DONE = "partly_done"
     HALF_DONE = "half_done"
     STILL_RUNNING = "still_running"
@@ -61,6 +63,7 @@ _DOUBTS = {
     Doubt.OUTPUT_REFUSED: "returned an output that was refused",
     Doubt.COMMITTED: "ended its transaction by itself",
     Doubt.CUT_SHORT: "was stopped part-way",
+    Doubt.CHECKPOINTED: "stopped after it had saved a checkpoint",
     Doubt.PARTLY_DONE: "stopped after a branch had succeeded",
     Doubt.HALF_DONE: "stopped after work that its workflow has no compensation for",
     Doubt.STILL_RUNNING: "was still running long after its timeout",

@@ -124,6 +124,8 @@ class WorkflowState(WorkflowSummary):
     progress: Any
     budget: dict[str, Any]
     artifact_keys: list[str]
+    round: int = 1
+    """It rises at each ``restart``."""
 
 
 Cause = Literal[
@@ -173,6 +175,29 @@ class LimitStatus:
     running: int
     """Jobs and runs that hold a slot."""
     waiting: int
+
+
+@dataclass(frozen=True)
+class ScheduleStatus:
+    """A schedule at one moment, as ``list_schedules`` gives it."""
+
+    key: str
+    workflow: str
+    paused: bool
+    next_at: datetime | None
+    """The tick that starts next, which is in the past if the schedule is behind. None while it is paused."""
+    behind: int
+    """How many ticks are due or backfilled, and have not started. Due ticks are counted up to 10,000."""
+    missed: int
+    """How many ticks were due, and will never start."""
+    last_workflow_id: int | None
+    cron: str | None
+    every: float | None
+    tz: str
+    overlap: bool
+    catch_up: bool
+    declared: bool
+    """Whether it comes from ``Queuety.schedule``."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Settings:
     poll_seconds: float = 0.25
     inline_seconds: float = 0
     key_retention: float = 400 * 86400
+    retention: float | None = None
     embedded_relay: bool = True
     pool_size: int = 10
     failure_handler: str | None = None
@@ -53,6 +54,7 @@ class Settings:
             poll_seconds=length("poll_seconds"),
             inline_seconds=length("inline_seconds", positive=False),
             key_retention=length("key_retention", positive=False),
+            retention=None if lookup("queuety_retention") is None else length("retention"),
             embedded_relay=embedded is None or bool(embedded),
             pool_size=cls.pool_size
             if size is None

@@ -176,24 +176,26 @@ def test_research_pipeline_streams_two_drafts_and_publishes_the_second(tmp_path)
 
 
 @pytest.mark.slow
-def test_beat_starts_one_template_at_every_tick_and_the_other_once_a_day(lab):
+def test_the_schedules_run_with_no_beat(lab):
     site = lab.site("mariadb")
     urls = {"DATABASE_URL": site.database_url, "BROKER_URL": site.broker_url}
     celery = ["env", *(f"{name}={url}" for name, url in urls.items()), "EXAMPLE_TICK_SECONDS=0.2"]
     celery += [sys.executable, "-m", "celery", "--workdir", DEMO.parent, "-A", "scheduled"]
     site.start("worker", [*celery, "worker", "--concurrency=1", "--without-mingle", "--without-gossip"])
-    site.start("beat", [*celery, "beat", "--schedule", site.directory / "schedule"])
 
-    def completed(name):
-        return site.queuety.list_workflows(name=name, status="completed")
+    synced = wait_for(lambda: site.queuety.list_workflows(status="completed")[4:], 60, interval=0.1)
 
-    wait_for(lambda: len(completed("sync_stock")) >= 5 and completed("daily_invoices"), 60, interval=0.1)
+    assert site.status(synced[0].workflow_id).state["stored"] == "north: 3 items"
+    assert site.finish(site.queuety.trigger_schedule("invoices")).state["invoices"] == 2
 
-    assert site.status(completed("sync_stock")[0].workflow_id).state["stored"] == "north: 3 items"
-    invoiced = site.queuety.list_workflows(name="daily_invoices")
-    days = [site.status(run.workflow_id).state["day"] for run in invoiced]
-    assert len(days) == len(set(days))  # two, if the test runs over midnight
-    assert site.status(completed("daily_invoices")[0].workflow_id).state["invoices"] == 2
+
+@pytest.mark.slow
+def test_a_subscription_renews_and_answers_its_customer(tmp_path):
+    code, out, err = run_demo(tmp_path, "subscription")
+
+    assert (code, err, story(out).count("done charge")) == (0, "", 3)
+    assert "refused: there is no plan named gold" in out
+    assert "replied: {'plan': 'team', 'next_charge': 2900}" in out
 
 
 def test_unknown_example_lists_the_known_ones(tmp_path):

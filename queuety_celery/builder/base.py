@@ -117,8 +117,13 @@ class BuilderBase:
             raise DefinitionError(message)
         return {"name": plan.name, "steps": [step.to_document() for step in plan.steps]}
 
-    def _as_child(self) -> Mapping[str, Any]:
+    def _as_child(self, *, is_independent: bool = False) -> Mapping[str, Any]:
         definition = self._definition
+        if not is_independent and any(step.ends_round for step in definition.steps):
+            raise DefinitionError(
+                f"{definition.plan.name!r} has a restart(), so it cannot be a leg or a run_workflow child, "
+                "which is undone as a whole. Start it with start_workflows, or loop with repeat_until."
+            )
         if isinstance(self._key, Debounce) or definition.when_full.keys() - {"wait"}:
             raise DefinitionError(
                 f"The child {definition.plan.name!r} is debounced, skipped or replaced, which only a "

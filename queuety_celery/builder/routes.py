@@ -1,6 +1,6 @@
 """The steps and options that send a run somewhere else."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..handlers.registry import StateHandler, class_names
 from ..steps import targets
 from ..steps.choose import Choose
 from ..steps.goto import Goto
+from ..steps.restart import Restart
 from ..values import checks, codec
 from .base import BuilderBase, TargetRef
 
@@ -22,6 +23,16 @@ class Routes(BuilderBase):
     def goto(self, target: TargetRef, name: str | None = None) -> Self:
         """Go to a step's name, ``NEXT``, ``END`` or ``CANCEL``, or through a handler or a builder."""
         return self._add(Goto, name, target=self._target("goto's target", target))
+
+    def restart(self, keep: Sequence[str] | None = None, name: str | None = None) -> Self:
+        """Begin a new round at the first step, with the state keys in ``keep``, or with all of them.
+
+        The run takes its workflow's newest registered definition, and never undoes an earlier round.
+        """
+        if not isinstance(keep, list | tuple | set | frozenset | None):
+            raise checks.wrong("keep", "a list of state keys", keep)
+        keys = None if keep is None else sorted({checks.state_key("Each key in keep", key) for key in keep})
+        return self._add(Restart, name, keep=keys)
 
     def choose(
         self,

@@ -42,7 +42,7 @@ class WorkflowSteps(BuilderBase):
     ) -> Self:
         """Start an independent run for each item of ``state[items_key]``, and store their ids."""
         keys = {"items_key": items_key, "result_key": result_key, "payload_key": payload_key}
-        child = {"workflow": _as_child(workflow), "inherit_state": bool(inherit_state)}
+        child = {"workflow": _as_child(workflow, is_independent=True), "inherit_state": bool(inherit_state)}
         return self._add(StartWorkflows, name, group_key=group_key, **keys, **child)
 
     def start_agents(
@@ -151,7 +151,7 @@ def _which(workflows: object) -> dict[str, Any]:
     return {"ids": list(workflows) if isinstance(workflows, list | tuple) else [workflows]}
 
 
-def _as_child(workflow: object) -> Mapping[str, Any]:
+def _as_child(workflow: object, *, is_independent: bool = False) -> Mapping[str, Any]:
     if not isinstance(workflow, BuilderBase):
         raise checks.wrong("workflow", "a builder from queuety.workflow(name)", workflow)
-    return workflow._as_child()
+    return workflow._as_child(is_independent=is_independent)

@@ -15,6 +15,7 @@ from . import (
     privacy,
     purge,
     runs,
+    schedules,
     service,
     watch,
 )
@@ -35,6 +36,7 @@ _COMMANDS = [
     *actions.COMMANDS,
     *bulk.COMMANDS,
     *mending.COMMANDS,
+    *schedules.COMMANDS,
 ]
 for _command in _COMMANDS:
     if any(parameter.name == "run" for parameter in _command.params):

@@ -15,6 +15,7 @@ from ..errors import (
     IdempotencyConflict,
     InvalidTransition,
     QueuetyError,
+    ScheduleNotFound,
     WorkflowNotFound,
 )
 from .output import printable
@@ -34,6 +35,7 @@ class Exit(IntEnum):
 
 _CODES = {
     WorkflowNotFound: Exit.NOT_FOUND,
+    ScheduleNotFound: Exit.NOT_FOUND,
     InvalidTransition: Exit.REFUSED,
     IdempotencyConflict: Exit.REFUSED,
     DatabaseUnavailable: Exit.DATABASE_DOWN,
@@ -42,6 +44,7 @@ _CODES = {
 _SPELLINGS = {
     "with signal_name=, or use signal()": "with --signal, or use the signal command",
     'Pass gate= with the id from wait_details["gate_id"]': "Pass --gate with the id that status shows",
+    "pause_schedule": "pause-schedule",
     "plaintext=True": "--plaintext",
     "any_payload=True": "--any-payload",
     "Put it in data=": "Put it in --data",

@@ -10,14 +10,14 @@ from typing_extensions import Unpack
 
 from ..builder import WorkflowBuilder
 from ..builder.base import Headers, Payload
-from ..definition import Plan
+from ..definition import Definition, Plan
 from ..errors import SetupError
 from ..handlers.middleware import Middleware
 from ..handlers.registry import Handler
 from ..limit import Limit
 from ..model import BackoffName, Priority, PriorityName, Problem
 from ..steps.canvas import HANDLER_PREFIXES
-from ..transport import bootstep, tasks
+from ..transport import bootstep, heartbeat, tasks
 from ..values import checks, records
 from ..values.checks import Seconds
 from .aio import AsyncQueuety
@@ -26,6 +26,8 @@ from .dispatcher import Dispatcher
 from .managing import Managing
 from .mending import Mending
 from .reading import Reading
+from .schedule_requests import Declared
+from .scheduling import Scheduling
 from .signalling import Signalling
 from .templates import Templates
 
@@ -64,7 +66,7 @@ def new_plan(name: str, state: type | None) -> Plan:
     return Plan(checks.name("A workflow's name", name))
 
 
-class Queuety(Reading, Signalling, Managing, Mending):
+class Queuety(Reading, Signalling, Managing, Mending, Scheduling):
     """Durable workflows on ``app``, stored at ``url`` or ``queuety_url``. Opens no connection."""
 
     def __init__(self, app: Celery, url: str | URL | Engine | None = None) -> None:
@@ -76,10 +78,18 @@ class Queuety(Reading, Signalling, Managing, Mending):
         setattr(app, _ATTRIBUTE, self)
         super().__init__(app, url)
         self._templates = Templates(self)
+        self._declared = Declared(self._templates)
         self._aio = AsyncQueuety(self, self._templates.keyed)
         self._registry.find = self._canvas_handler
         tasks.register(app, self._runtime)
-        bootstep.install(app, self._runtime, self._templates.publish)
+        bootstep.install(app, self._runtime, heartbeat.Duties(self._publish, self._keep_schedules))
+
+    def _publish(self, queues: list[str]) -> None:
+        self._templates.publish(queues)
+        self._declared.apply_once(self._runtime().engine)
+
+    def _keep_schedules(self, unbroken_seconds: float) -> None:
+        self._declared.keep(self._runtime().engine, unbroken_seconds)
 
     @property
     def aio(self) -> AsyncQueuety:
@@ -163,7 +173,7 @@ class Queuety(Reading, Signalling, Managing, Mending):
         """Keep ``builder`` as a template under its name, replacing any earlier one."""
         if not isinstance(builder, WorkflowBuilder):
             raise checks.wrong("A template", "a builder from queuety.workflow(name)", builder)
-        self._templates.own[builder._definition.plan.name] = builder._through(self)
+        self._templates.register(builder._through(self))
         return builder
 
     def run_workflow(
@@ -182,7 +192,12 @@ class Queuety(Reading, Signalling, Managing, Mending):
         )
 
     def check(self) -> list[Problem]:
-        """What is wrong with the registered workflows and their handlers. It needs no server."""
+        """The mistakes in the registered and the scheduled workflows. It needs no server."""
         from ..checking import problems
 
-        return problems([builder._definition for builder in self._templates.own.values()], self._registry)
+        return problems(self._definitions(), self._registry)
+
+    def _definitions(self) -> list[Definition]:
+        scheduled = (one.workflow for one in self._declared.by_key.values())
+        builders = (*self._templates.own.values(), *(one for one in scheduled if not isinstance(one, str)))
+        return list({builder._definition.hash: builder._definition for builder in builders}.values())

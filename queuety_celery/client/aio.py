@@ -17,16 +17,18 @@ from sqlalchemy.util import await_only
 from ..builder import WorkflowBuilder
 from ..builder.base import Headers, Payload
 from ..errors import QueuetyError, SetupError
-from ..inspection import reading, streams, updates
+from ..inspection import streams, updates, waiting
 from ..inspection.watcher import Watcher
 from ..model import WorkflowState, WorkflowUpdate
 from ..store.db.database import off_the_loop
 from ..values import checks
 from ..values.checks import Seconds
-from .base import Client, as_run_id
+from .base import Client, as_run_id, as_timeout
 from .managing import Managing
 from .mending import Mending
 from .reading import Reading
+from .replies import ForReply
+from .scheduling import Scheduling
 from .signalling import Signalling
 
 T = TypeVar("T")
@@ -105,6 +107,13 @@ class AsyncQueuety:
     purge = _as_coroutine(Managing.purge)
     set_limit = _as_coroutine(Managing.set_limit)
     put_artifact = _as_coroutine(Managing.put_artifact)
+    set_schedule = _as_coroutine(Scheduling.set_schedule)
+    pause_schedule = _as_coroutine(Scheduling.pause_schedule)
+    resume_schedule = _as_coroutine(Scheduling.resume_schedule)
+    delete_schedule = _as_coroutine(Scheduling.delete_schedule)
+    trigger_schedule = _as_coroutine(Scheduling.trigger_schedule)
+    backfill_schedule = _as_coroutine(Scheduling.backfill_schedule)
+    list_schedules = _as_coroutine(Scheduling.list_schedules)
     update_state = _as_coroutine(Mending.update_state)
     skip_step = _as_coroutine(Mending.skip_step)
     upgrade_workflow = _as_coroutine(Mending.upgrade_workflow)
@@ -154,21 +163,50 @@ class AsyncQueuety:
 
     async def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
         """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""
-        limit = None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
-        started, mark = time.monotonic(), None
-        with self._watching(id) as watcher:
-            finish = reading.Finish(watcher.engine, id)
-            while (state := await watcher.read(finish.look)) is None:
-                left = None if limit is None else max(started + limit - time.monotonic(), 0)
-                try:
-                    mark = await asyncio.wait_for(watcher.change(id, mark), left)
-                except asyncio.TimeoutError:
-                    raise finish.timed_out(limit or 0) from None
-            return state
+        return await self._until_answered(waiting.ForEnd(self._client._own_engine, id), as_timeout(timeout))
 
-    async def follow_workflow(self, id: int, after: str | None = None) -> AsyncIterator[WorkflowUpdate]:
+    async def wait_until_step(
+        self, id: int, step: int | str, timeout: Seconds | None = None
+    ) -> WorkflowState:
+        """The status once this step has completed in the current round."""
+        return await self._until_answered(
+            waiting.ForStep(self._client._own_engine, id, step), as_timeout(timeout)
+        )
+
+    async def request(
+        self,
+        id: int,
+        signal_name: str,
+        data: Any = None,
+        *,
+        timeout: Seconds | None = 10,
+        signal_id: str | None = None,
+    ) -> dict[str, Any]:
+        """Send a signal that ``on_signal`` handles, and return what its handler returned."""
+        limit = as_timeout(timeout)
+        wait = await asyncio.to_thread(
+            lambda: ForReply(self._client, id, signal_name, data, signal_id).send()
+        )
+        return await self._until_answered(wait, limit)
+
+    async def _until_answered(self, wait: waiting.Wait[T], timeout: float | None) -> T:
+        started, mark = time.monotonic(), None
+        with self._watching(wait.run_id, wait.longest_pause) as watcher:
+            while (found := await watcher.read(wait.look)) is None:
+                left = None if timeout is None else max(started + timeout - time.monotonic(), 0)
+                try:
+                    mark = await asyncio.wait_for(watcher.change(wait.run_id, mark), left)
+                except asyncio.TimeoutError:
+                    break
+            else:
+                return found
+        return await asyncio.to_thread(wait.give_up, timeout or 0)
+
+    async def follow_workflow(
+        self, id: int, after: str | None = None, timeout: Seconds | None = None
+    ) -> AsyncIterator[WorkflowUpdate]:
         """The run's events and chunks as they come, for ``async for``. ``after`` is a cursor."""
-        cursor, mark = updates.Cursor.parse(after), None
+        cursor, mark, patience = updates.Cursor.parse(after), None, updates.Patience(id, as_timeout(timeout))
         with self._watching(id) as watcher:
             engine = watcher.engine
 
@@ -184,7 +222,11 @@ class AsyncQueuety:
                 if not page.is_full:
                     if page.is_over:
                         return
-                    mark = await watcher.change(id, mark)
+                    left = patience.left()
+                    try:
+                        mark = await asyncio.wait_for(watcher.change(id, mark), left)
+                    except asyncio.TimeoutError:
+                        raise patience.timed_out from None
                 page = await watcher.read_once(id, cursor, partial(read, cursor, False))
 
     async def stream_chunks(self, id: int, step_name: str, after: int = 0) -> AsyncIterator[str]:
@@ -201,12 +243,12 @@ class AsyncQueuety:
                     mark = await watcher.change(id, mark)
 
     @contextmanager
-    def _watching(self, run_id: int) -> Iterator[Watcher]:
+    def _watching(self, run_id: int, pause: float = streams.POLL_SECONDS) -> Iterator[Watcher]:
         engine = self._client._own_engine
         key = (asyncio.get_running_loop(), engine)
         watcher = self._watchers.get(key) or self._watchers.setdefault(key, Watcher(engine))
         try:
-            with watcher.watching(as_run_id(run_id)):
+            with watcher.watching(as_run_id(run_id), pause):
                 yield watcher
         finally:
             if watcher.is_idle:

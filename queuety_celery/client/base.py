@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from celery import Celery
-from sqlalchemy import URL, Engine
+from sqlalchemy import URL, Connection, Engine
 
 from ..definition import Definition
 from ..engine import launch, other_code
 from ..engine.core import Engine as WorkflowEngine
+from ..engine.templates import Own
 from ..engine.transaction import Change, Transaction, not_found
 from ..errors import QueuetyError
 from ..handlers.registry import SHARED, Registry
@@ -21,6 +22,7 @@ from ..store.queries import catalog
 from ..transport.run_headers import RunHeaders
 from ..transport.runtime import Runtime
 from ..values import checks
+from ..values.state import Entries
 from ..worker.shared_transaction import SharedTransaction
 
 T = TypeVar("T")
@@ -39,6 +41,9 @@ class Framework(Protocol):
 
     def prepare(self, client: "Client") -> None:
         """Before each call. Under the framework's test runner, it gives the client a test engine."""
+
+    def fill_kit(self, client: "Client", db: Connection) -> None:
+        """Give a new test kit's database the runs that the test has so far."""
 
     def refuse_in_tests(self) -> None:
         """Before anything reaches the real database or broker."""
@@ -76,6 +81,8 @@ class Client:
         self.app = app
         self._url = url
         self._registry = Registry(SHARED)
+        self._own_templates: dict[str, Own] = {}
+        self._validators: dict[str, Callable[[Entries], Entries]] = {}
         self._run_headers = RunHeaders(app)
         self._built: list[Runtime] = []
         self._test_engine: WorkflowEngine | None = None
@@ -95,6 +102,10 @@ class Client:
         return self._built[0]
 
     def _adopt(self, engine: WorkflowEngine) -> None:
+        engine.context.templates.own, engine.context.templates.validators = (
+            self._own_templates,
+            self._validators,
+        )
         engine.begin_step = lambda: self._framework and self._framework.begin_step(self, engine)
 
     @property
@@ -117,7 +128,10 @@ class Client:
 
     @property
     def _inspector(self) -> Inspector:
-        return Inspector(self._engine, self.app.conf.task_default_queue, simulated=bool(self._test_engine))
+        return self._inspector_of(self._engine)
+
+    def _inspector_of(self, engine: WorkflowEngine) -> Inspector:
+        return Inspector(engine, self.app.conf.task_default_queue, simulated=bool(self._test_engine))
 
     def _routes_for(self, definition: Definition, *, is_published: bool = False) -> dict[str, dict[str, Any]]:
         """The database is asked only about handlers that this process lacks, and not at every dispatch."""
@@ -173,6 +187,10 @@ def as_run_id(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**63:
         raise not_found(value)
     return value
+
+
+def as_timeout(timeout: checks.Seconds | None) -> float | None:
+    return None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
 
 
 def as_run_key(name: str, key: str) -> held_signals.RunKey:

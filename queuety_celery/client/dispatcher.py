@@ -1,10 +1,11 @@
 """What a builder's ``dispatch`` does: check the payloads, gather the headers, and store the runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
 from .. import tracing
+from ..builder import WorkflowBuilder
 from ..builder.base import Headers, Key, Keys, Payload
 from ..definition import Debounce, Definition, IdempotencyKey
 from ..engine import launch, limits
@@ -22,11 +23,24 @@ class Dispatcher:
         self._state = state
         self._queue = queue
 
+    @staticmethod
+    def of(builder: WorkflowBuilder) -> "Dispatcher":
+        """That of a builder which has its ``Queuety``."""
+        assert isinstance(builder._dispatch, Dispatcher)
+        return builder._dispatch
+
+    @property
+    def queue(self) -> str:
+        return self._queue or self._client._own_engine.context.code_base.default_queue
+
     def through(self, client: Any) -> "Dispatcher":
         return self
 
     def one(self, definition: Definition, payload: Payload, key: Key, given: Headers, db: Any) -> int:
-        routes, stored = self._checked_routes(definition), self._headers(definition, given)
+        routes, stored = (
+            self.checked_routes(definition),
+            self.headers(given, tracing.headers(definition.plan.name)),
+        )
         new = self._launch(
             definition, payload, "payload", routes, stored, key if isinstance(key, IdempotencyKey) else None
         )
@@ -36,7 +50,10 @@ class Dispatcher:
     def many(
         self, definition: Definition, payloads: Iterable[Payload], keys: Keys, given: Headers, db: Any
     ) -> list[int]:
-        routes, stored = self._checked_routes(definition), self._headers(definition, given)
+        routes, stored = (
+            self.checked_routes(definition),
+            self.headers(given, tracing.headers(definition.plan.name)),
+        )
         each_key, launches, key_count = iter(keys or ()), [], 0
         for index, payload in enumerate(payloads):
             key = list(islice(each_key, 1))
@@ -60,11 +77,12 @@ class Dispatcher:
         key: IdempotencyKey | None = None,
     ) -> launch.Launch:
         given = entries_of(payload, what)
-        entries = self._validated(given, what)
+        entries = self.validated(given, what)
         if (limit := definition.plan.max_state_bytes) and (size := size_of(entries)) > limit:
             raise InvalidPayload(f"{_named(what)} takes {size:,} bytes, and max_state_bytes is {limit:,}.")
-        queue = self._queue or self._client._own_engine.context.code_base.default_queue
-        new = launch.Launch(definition, entries, routes, run_headers, key.text if key else None, queue=queue)
+        new = launch.Launch(
+            definition, entries, routes, run_headers, key.text if key else None, queue=self.queue
+        )
         if type(payload) is not dict:
             new.replaceable = records.defaulted_keys(payload)
         if entries is not given:
@@ -73,7 +91,7 @@ class Dispatcher:
             new.payload_digest, new.takes_any_payload = codec.digest_as_given(payload or {}), key.any_payload
         return new
 
-    def _checked_routes(self, definition: Definition) -> dict[str, dict[str, Any]]:
+    def checked_routes(self, definition: Definition) -> dict[str, dict[str, Any]]:
         client = self._client
         if client._own_engine is not client._test_engine:
             client._runtime().relay.host.refuse_eager()
@@ -81,17 +99,17 @@ class Dispatcher:
             limits.refuse_nesting(definition, client._registry)
         return client._routes_for(definition, is_published=self._queue is not None)
 
-    def _headers(self, definition: Definition, given: Headers) -> str:
+    def headers(self, given: Headers, traced: Mapping[str, Any]) -> str:
         of_host = self._client._run_headers
         if given is not None:
             of_host.refuse_reserved(headers.check(given))
-        every = {**of_host.of_receivers(), **tracing.headers(definition.plan.name), **(given or {})}
+        every = {**of_host.of_receivers(), **traced, **(given or {})}
         if not every:
             return headers.NONE
         text = headers.encode(headers.fitting(every, tracing.HEADERS_TO_SPARE, keep=given or ()))
         return self._client._own_engine.database.seal_headers(text)
 
-    def _validated(self, entries: Entries, what: str) -> Entries:
+    def validated(self, entries: Entries, what: str = "payload") -> Entries:
         if self._state is None:
             return entries
         given = {key: codec.decode(str(text)) for key, text in entries.items()}

@@ -11,7 +11,7 @@ from ..engine.transaction import Change
 from ..engine.view import View
 from ..errors import DefinitionError, QueuetyError
 from ..failure import Failure
-from ..inspection import canvas_results, reading
+from ..inspection import canvas_results, waiting
 from ..model import WorkflowStatus
 from ..operations import control
 from ..steps.canvas import RESULT, is_ignored
@@ -20,7 +20,7 @@ from ..transport.canvas.canvases import Canvases
 from ..transport.canvas.flattening import Given, as_signature
 from ..values import checks, codec
 from ..values.checks import Seconds
-from .base import Client
+from .base import Client, as_timeout
 
 
 class ResultTimeout(exceptions.TimeoutError, TimeoutError):
@@ -43,13 +43,12 @@ class DurableResult:
 
     def get(self, timeout: Seconds | None = None, propagate: bool = True) -> Any:
         """Wait for the canvas and any compensations, and return its result or raise its task's error."""
-        seconds = None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
+        seconds = as_timeout(timeout)
         state: str = states.PENDING
         while state == states.PENDING:  # somebody may retry the run between the wait and the look
             try:
-                reading.wait_until_finished(
-                    self._client._engine_apart(self.workflow_id), self.workflow_id, seconds
-                )
+                engine = self._client._engine_apart(self.workflow_id)
+                waiting.ForEnd(engine, self.workflow_id).until_answered(seconds)
             except TimeoutError as error:
                 raise ResultTimeout(str(error)) from None
             state, value = self._look(view := self._view(self._client._own_engine))

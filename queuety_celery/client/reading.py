@@ -6,7 +6,7 @@ from typing import Any
 
 from ..engine import artifacts
 from ..errors import QueuetyError
-from ..inspection import events, limits, reading, streams, updates
+from ..inspection import events, limits, reading, streams, updates, waiting
 from ..inspection.filters import Where
 from ..model import (
     Artifact,
@@ -27,7 +27,7 @@ from ..store.db import hash_keys
 from ..store.queries import runs
 from ..values import checks
 from ..values.checks import Seconds
-from .base import Client, as_run_id, as_run_key
+from .base import Client, as_run_id, as_run_key, as_timeout
 
 
 class Reading(Client):
@@ -41,8 +41,16 @@ class Reading(Client):
 
     def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
         """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""
-        limit = None if timeout is None else checks.seconds("timeout", timeout, error=QueuetyError)
-        return reading.wait_until_finished(self._engine_apart(as_run_id(id)), id, limit)
+        return waiting.ForEnd(self._engine_apart(as_run_id(id)), id).until_answered(as_timeout(timeout))
+
+    def wait_until_step(self, id: int, step: int | str, timeout: Seconds | None = None) -> WorkflowState:
+        """The status once this step has completed in the current round.
+
+        It raises ``InvalidTransition`` if the run ends without that, and ``TimeoutError``.
+        """
+        return waiting.ForStep(self._engine_apart(as_run_id(id)), id, step).until_answered(
+            as_timeout(timeout)
+        )
 
     def list_workflows(
         self,
@@ -85,10 +93,17 @@ class Reading(Client):
             self._engine.database.run(lambda db: hash_keys.require_ours(hash_keys.oldest(db)))
         return None if row is None else int(row.id)
 
-    def follow_workflow(self, id: int, after: str | None = None) -> Iterator[WorkflowUpdate]:
-        """The run's events and chunks as they come, until it has finished. ``after`` is a cursor."""
+    def follow_workflow(
+        self, id: int, after: str | None = None, timeout: Seconds | None = None
+    ) -> Iterator[WorkflowUpdate]:
+        """The run's events and chunks as they come, until it has finished. ``after`` is a cursor.
+
+        If it would have to wait longer than ``timeout`` after the call, it raises ``TimeoutError``.
+        """
         engine = self._engine_apart(as_run_id(id))
-        return updates.follow(engine, engine.view(id), updates.Cursor.parse(after))
+        return updates.follow(
+            engine, engine.view(id), updates.Cursor.parse(after), updates.Patience(id, as_timeout(timeout))
+        )
 
     def workflow_timeline(self, id: int) -> list[WorkflowEvent]:
         """Everything that happened to the run, oldest first."""

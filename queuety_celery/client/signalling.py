@@ -7,7 +7,8 @@ from ..operations import held_signals, signalling
 from ..operations.signalling import NewSignal
 from ..values import checks
 from ..values.checks import Seconds
-from .base import Client, as_run_key
+from .base import Client, as_run_key, as_timeout
+from .replies import ForReply
 
 
 class Signalling(Client):
@@ -17,6 +18,24 @@ class Signalling(Client):
         """Store a signal for current or later waits. One with the same name and ``signal_id`` is ignored."""
         new = NewSignal.of(checks.name("A signal's name", name, InvalidPayload), data, signal_id)
         self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
+
+    def request(
+        self,
+        id: int,
+        signal_name: str,
+        data: Any = None,
+        *,
+        timeout: Seconds | None = 10,
+        signal_id: str | None = None,
+    ) -> dict[str, Any]:
+        """Send a signal that ``on_signal`` handles, and return its handler's dict once that is stored.
+
+        It raises ``Refused`` if the handler does, ``InvalidTransition`` if the run ends first, and
+        ``RequestTimeout``, a ``TimeoutError``, after ``timeout``. A repeated ``signal_id`` gets the first
+        reply.
+        """
+        limit = as_timeout(timeout)
+        return ForReply(self, id, signal_name, data, signal_id).send().until_answered(limit)
 
     def signal_by_key(
         self,

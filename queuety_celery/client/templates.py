@@ -1,5 +1,6 @@
 """The workflows that can be started by name: this process's own, and those that workers have published."""
 
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -8,6 +9,7 @@ from typing import Any
 from ..builder import WorkflowBuilder
 from ..definition import Debounce, Definition, IdempotencyKey
 from ..engine import launch
+from ..engine.templates import Own
 from ..errors import DefinitionError, SetupError
 from ..store.queries import catalog
 from .base import Client
@@ -18,6 +20,15 @@ class Templates:
     def __init__(self, client: Client) -> None:
         self._client = client
         self.own: dict[str, WorkflowBuilder] = {}
+
+    def register(self, builder: WorkflowBuilder) -> None:
+        definition = builder._definition
+        self.own[definition.plan.name] = builder
+        self._client._own_templates[definition.plan.name] = Own(definition, time.monotonic())
+        self.note_state_class(builder)
+
+    def note_state_class(self, builder: WorkflowBuilder) -> None:
+        self._client._validators[builder._definition.hash] = Dispatcher.of(builder).validated
 
     def publish(self, queues: Collection[str]) -> None:
         engine, registry = self._client._runtime().engine, self._client._registry

@@ -18,7 +18,19 @@ from ..client import Queuety
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
 from ..inspection import event_pages
 from ..values import checks
-from . import actions, addresses, bulk_page, formats, mending, notices, outages, run_list, run_page, starting
+from . import (
+    actions,
+    addresses,
+    bulk_page,
+    formats,
+    mending,
+    notices,
+    outages,
+    run_list,
+    run_page,
+    schedules,
+    starting,
+)
 from .guard import TOKEN_IN_PROCESS, Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
@@ -129,6 +141,15 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
     def start() -> ResponseReturnValue:
         with acting_as(_actor()):
             return starting.start(queuety)
+
+    @app.get("/schedules", endpoint="schedules")
+    def list_schedules() -> ResponseReturnValue:
+        return schedules.page(queuety)
+
+    @app.post(f"/schedules/<any({', '.join(map(repr, schedules.ACTIONS))}):name>")
+    def steer_schedule(name: str) -> ResponseReturnValue:
+        with acting_as(_actor()):
+            return schedules.perform(queuety, name)
 
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:

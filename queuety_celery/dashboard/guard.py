@@ -16,7 +16,7 @@ from ..values import checks, codec
 
 Authenticate = Callable[[dict[str, Any]], str | None]
 
-FORM_PAGES = {"run", "bulk_preview", "workflows"}
+FORM_PAGES = {"schedules", "steer_schedule", "run", "bulk_preview", "workflows"}
 """The endpoints whose pages post a form, and so need the cookie."""
 
 TOKEN_IN_PROCESS = "queuety.token"

@@ -28,6 +28,7 @@ from . import (
     on_signal,
     owed,
     queueing,
+    rounds,
     starting,
 )
 from .transaction import Change
@@ -55,7 +56,7 @@ def proceed(change: Change) -> None:
         if visit.exit:
             if not leave_if_ready(change):
                 return
-        elif run.signals_waiting and on_signal.may_start(change):
+        elif run.signals_waiting and _is_signals_turn(change, has_looked):
             on_signal.start_next(change)
             has_looked = False
         elif visit.phase is not Phase.READY:
@@ -67,11 +68,22 @@ def proceed(change: Change) -> None:
             has_looked = True
         elif change.past_last_step:
             ending.complete(change)
+        elif run.undo.has_children and rounds.must_wait(change):
+            return
         elif _enter(change):
             has_looked = True
+            if change.definition.limits and run.live and change.waits_to_start:  # a new round's limits
+                starting.request(change)
+                return
         else:
             break
     queueing.wake(change)
+
+
+def _is_signals_turn(change: Change, has_looked: bool) -> bool:
+    visit = change.run.visit
+    has_had_its_turn = has_looked and bool(visit.wait or visit.child)
+    return (has_had_its_turn or not on_signal.owes_step_a_turn(change)) and on_signal.may_start(change)
 
 
 def _catch_up(change: Change) -> bool:
@@ -143,6 +155,8 @@ def _apply(change: Change, outcome: Outcome) -> Outcome | None:
             return child.start(change, outcome)
         case outcomes.StartRuns():
             return independent_runs.start(change, outcome)
+        case outcomes.NewRound():
+            return rounds.begin_next(change, outcome)
         case Failure():
             failing.fail_step(change, outcome)
         case Advance():

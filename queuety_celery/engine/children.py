@@ -40,8 +40,9 @@ def start_independent(
     """Start a run that has no link. The payload may refer to the parent's long values."""
     run = parent.run
     routes = {name: route for name, route in run.routes.items() if name in definition.handlers}
+    of_round = f" of round {run.round.number}" if run.round.number > 1 else ""
     # Derived, so that a parent restored from a backup gives its child the same idempotency keys.
-    uid = uuid5(UUID(run.uid), f"child {run.usage.started_workflows}").hex
+    uid = uuid5(UUID(run.uid), f"child {run.usage.started_workflows}{of_round}").hex
     new = Launch(definition, payload, routes, run.headers, queue=run.queue, uid=uid, parent_id=run.id)
     new.replaceable = [
         key for key in run.replaceable if key in payload and payload[key] == run.entries.get(key)

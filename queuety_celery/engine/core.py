@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from .. import log_context
 from ..errors import DatabaseUnavailable
 from ..store.db import server
-from ..store.queries import runs
+from ..store.queries import runs, schedules
 from . import advance, compensation, starting
 from .transaction import JobRelay, Transaction, not_found
 from .view import Context, View
@@ -124,3 +124,5 @@ def _move_runs(tx: Transaction) -> None:
     for change in tx.changes.values():
         if (change.run.slots.ticket or change.run.slots.held_above) and not tx.borrowed:
             starting.free_slots_if_over(change)
+        if change.run.schedule_id and change.run.is_over and not tx.borrowed:
+            schedules.wake(change.db, change.run.schedule_id)

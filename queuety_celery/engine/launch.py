@@ -46,6 +46,9 @@ class Launch:
         self.payload_digest: str | None = None
         """For a keyed dispatch: of the payload as its caller gave it."""
         self.takes_any_payload = False
+        self.schedule_id: int | None = None
+        self.run_id: int | None = None
+        """Set once it has become a run."""
         self.key_digest = runs.key_digest(idempotency_key) if idempotency_key else bytes.fromhex(self.uid)
 
     def row(self, clock: Clock | None) -> dict[str, Any]:
@@ -82,6 +85,7 @@ class Launch:
         run = Run(id=run_id, uid=self.uid, definition_hash=definition.hash)
         run.entries, run.headers, run.routes = self.entries, self.headers, self.routes
         run.queue, run.replaceable = self.queue, list(self.replaceable)
+        run.schedule_id, self.run_id = self.schedule_id, run_id
         if definition.plan.prune_after:
             run.usage.payload_keys = list(self.entries)
         change = Change(tx, run, clock, definition=definition, is_new=True)

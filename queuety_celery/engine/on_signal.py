@@ -3,7 +3,7 @@
 While one has a job, the run stays where it is: no wait ends, no leg is counted and no step begins.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import InvalidPayload
@@ -22,9 +22,24 @@ from .transaction import Change
 from .view import View
 from .visits import delay, wait
 
+_MOST_LATECOMERS = 100
+
 
 def is_under_way(change: Change) -> bool:
     return bool(change.run.signals_waiting) and jobs.any_of(change.db, change.run.id, (SignalJob,))
+
+
+def owes_step_a_turn(change: Change) -> bool:
+    """A step lets the signals that it finds go first, and some later ones.
+
+    A flood must not stop it for good.
+    """
+    visit = change.run.visit
+    if visit.signals_ahead != 0 or change.past_last_step:
+        return False
+    return (
+        visit.phase is Phase.READY or bool(visit.wait or visit.child) or 0 < (visit.due_at or 0) <= change.now
+    )
 
 
 def may_start(change: Change) -> bool:
@@ -58,12 +73,14 @@ def _is_waiting(view: View) -> bool:
 
 
 def start_next(change: Change) -> None:
-    takers = change.definition.signal_handlers
+    takers, visit = change.definition.signal_handlers, change.run.visit
+    visit.signals_ahead = (visit.signals_ahead or change.run.signals_waiting + _MOST_LATECOMERS) - 1
     signal = Signal(*signals.oldest_waiting(change.db, change.run.id, takers))
     name, number = signal.name, signal.number
     if handler := takers[name]["handler"]:
         label = f"on_signal.{name}"
         job = SignalJob(id=f"signal.{number}", label=label, step=name, handler=handler, number=number)
+        job.is_request = bool(signal.is_request)
         queueing.add(change, job)
         return
     try:
@@ -74,7 +91,7 @@ def start_next(change: Change) -> None:
         _consume(change, number)  # or no retry could ever get past it
         failing.fail_run(change, outcome, f" (in the signal {name!r})")
     else:
-        finish(change, name, number, outcome, {})
+        finish(change, name, number, outcome, {}, reply={"output": {}} if signal.is_request else None)
 
 
 def merged_data(view: View, signal: Signal) -> Entries:
@@ -106,9 +123,10 @@ def finish(
     outcome: Advance,
     facts: dict[str, Any],
     event: str = "signal_handled",
+    reply: Mapping[str, Any] | None = None,
 ) -> None:
     """Consume the signal, in the transaction that stores what its handler returned."""
-    _consume(change, number)
+    _consume(change, number, reply)
     output = change.pack(outcome.output)
     change_state(change, output)
     change.run.written_by_signals |= dict.fromkeys(output, number)
@@ -121,6 +139,13 @@ def finish(
         failing.leave(change, Exit("step_interrupted", Advance(goto=outcome.goto), facts))
     elif output and (problem := refresh_visit(change)):
         failing.fail_step(change, problem)
+    release_step(change)
+
+
+def drop(change: Change, number: int, reply: Mapping[str, Any] | None, event: str, **facts: Any) -> None:
+    """Consume a signal that changes nothing, because it was refused or withdrawn."""
+    _consume(change, number, reply)
+    change.record(event, **facts)
     release_step(change)
 
 
@@ -162,6 +187,9 @@ def refresh_visit(change: Change) -> Failure | None:
     return None
 
 
-def _consume(change: Change, number: int) -> None:
-    signals.consume(change.db, change.run.id, [number])
-    change.run.signals_waiting -= 1
+def _consume(change: Change, number: int, reply: Mapping[str, Any] | None = None) -> None:
+    run = change.run
+    signals.consume(change.db, run.id, [number], reply)
+    run.signals_waiting -= 1
+    if not run.signals_waiting:
+        run.visit.signals_ahead = None

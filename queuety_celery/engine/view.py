@@ -24,6 +24,7 @@ from ..values.clock import Clock
 from ..values.formats import Damaged
 from ..values.state import Entries, State, long_digests
 from .long_texts import LongTexts
+from .templates import Templates
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class Context:
     code_base: CodeBase = _NO_APP
     definitions: dict[str, Definition] = field(default_factory=dict)
     """Those that it has parsed, by hash."""
+    templates: Templates = field(default_factory=Templates)
     long_texts: LongTexts = field(default_factory=LongTexts)
     limits_stored_at: dict[str, float] = field(default_factory=dict)
     """When this process last stored its own numbers for each limit."""

@@ -14,6 +14,10 @@ from ..privacy import Privacy
 from .job_options import JobOptions
 
 
+class Stopped(BaseException):
+    """Raised by ``save``. It is no ``Exception``, so that a handler's own error handling lets it through."""
+
+
 class StepContext(Protocol):
     """What a handler or a middleware can know of the work in hand."""
 
@@ -63,6 +67,13 @@ class StepContext(Protocol):
 
     def heartbeat(self, progress: Any = None) -> None:
         """Renew the lease now, and show ``progress`` in the run's status."""
+
+    @property
+    def checkpoint(self) -> Any:
+        """The last value that this piece of work has saved, in any attempt, or None."""
+
+    def save(self, value: Any) -> None:
+        """Store a checkpoint. It then stops the handler if the run or the worker has been told to stop."""
 
     @property
     def chunks(self) -> list[str]:

@@ -124,11 +124,11 @@ async def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
     await loop.shutdown_default_executor()
 
 
-def _caught(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+def _caught(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
     """gevent prints an error that crosses threads as if nobody had handled it."""
     try:
         return function(*arguments), None
-    except Exception as error:
+    except (Exception, context.Stopped) as error:
         return None, error
 
 

@@ -33,6 +33,8 @@ def public(view: View, event: Event) -> WorkflowEvent:
 
 
 def branch_output(view: View, details: Mapping[str, Any]) -> Any:
-    index, output = details.get("step_index"), view.state.text(details["branch_output"])
+    output, index = view.state.text(details["branch_output"]), details.get("step_index")
+    if index is not None and view.run.round.number > 1:  # an earlier round may have had other steps
+        index = view.definition.index_of.get(details["step_name"])
     step = None if index is None else view.definition.steps[index]
     return step.shown_branch_output(output) if isinstance(step, FanOutStep) else codec.decode(output)

@@ -28,7 +28,9 @@ def step_marks(view: View) -> dict[int, str]:
     """The state of each step that the run has reached, by index."""
     run, precedes = view.run, view.definition.layout.precedes
     marks: dict[int, str] = {}
-    for event in view.query(lambda db: timeline.read(db, run.id, only=[*_STEP_MARKS, "rewound"])):
+    for event in view.query(
+        lambda db: timeline.read(db, run.id, only=[*_STEP_MARKS, "rewound"], since=run.round.first_event)
+    ):
         index = event.details.get("step_index")
         if index is None:
             continue

@@ -4,18 +4,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ..definition import Definition
 from ..engine import unreadable
 from ..engine.core import Engine
 from ..errors import QueuetyError, WorkflowNotFound
-from ..model import Explanation, WorkflowSummary
+from ..model import Explanation, ScheduleStatus, WorkflowSummary
+from ..operations import scheduling
 from ..store.db.database import read_clock
 from ..store.queries import definitions, runs
 from ..values.clock import to_datetime
 from ..values.formats import Damaged, MissingKey, Unreadable
-from . import counts, filters, health, reading
+from . import counts, filters, health, reading, schedules
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
 
@@ -79,6 +81,15 @@ class Inspector:
         """Those that have begun to undo their steps, and so cannot be retried."""
         found = self._engine.database.run(lambda db: runs.those_readable(db, run_ids))
         return {run.id for run in found.values() if run.undo.has_begun}
+
+    def schedule(self, key: str) -> ScheduleStatus:
+        if (found := schedules.by_key(self._engine, key)) is None:
+            raise scheduling.not_found(key)
+        return found
+
+    def schedules(self, after: int, most: int) -> list[tuple[int, ScheduleStatus]]:
+        """Each with the number to pass as ``after`` for the next page."""
+        return list(islice(schedules.statuses(self._engine, after), most))
 
     def health(self) -> health.Report:
         return health.read(self._engine, self._deployment())

@@ -1,6 +1,5 @@
 """Reading runs for users."""
 
-import time
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
@@ -14,8 +13,7 @@ from ..engine.core import Engine
 from ..engine.transaction import not_found
 from ..engine.view import Context, View
 from ..engine.visits import wait as wait_visit
-from ..errors import DatabaseUnavailable
-from ..model import LIVE, WaitType, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
+from ..model import WaitType, WorkflowSignal, WorkflowState, WorkflowStatus, WorkflowSummary
 from ..operations import gates
 from ..steps.outcomes import AwaitSignals
 from ..store.db.columns import Row, member
@@ -128,7 +126,11 @@ def _read(context: Context, db: Connection, run_id: int) -> WorkflowState:
     view = View(context, run, clock, lambda work: work(db))
     fields: dict[str, Any] = dict.fromkeys(["wait_type", "wait_mode", "wait_details", "progress"])
     fields.update(_summary_fields(row), state=view.values(run.entries), budget=budgets.summary(view))
-    fields.update(waiting_for=[], artifact_keys=artifacts.names(db, run_id) if run.has_artifacts else [])
+    fields.update(
+        round=run.round.number,
+        waiting_for=[],
+        artifact_keys=artifacts.names(db, run_id) if run.has_artifacts else [],
+    )
     errors = [run.shown_error, None if (run.undo.error or "") in (run.shown_error or "") else run.undo.error]
     if run.live or run.compensation == "running":
         for job, progress in (sample := jobs.sample(db, run_id)):
@@ -176,48 +178,6 @@ def signals_of(view: View) -> list[WorkflowSignal]:
     rows = view.query(lambda db: signals.of_run(db, view.run.id))
     return [
         WorkflowSignal(name, codec.decode(data), signal_id, to_datetime(received_at), consumed)
-        for name, data, signal_id, received_at, consumed in rows
+        for name, data, signal_id, received_at, consumed, reply in rows
+        if "withdrawn" not in (reply or ())
     ]
-
-
-def _is_over(status: WorkflowStatus, compensation: str | None) -> bool:
-    return status not in LIVE and compensation != "running"
-
-
-class Finish:
-    """One caller's wait for the end of a run."""
-
-    def __init__(self, engine: Engine, run_id: int) -> None:
-        self._engine = engine
-        self._run_id = run_id
-        self._last_seen: tuple[WorkflowStatus, str | None] | None = None
-
-    def look(self) -> WorkflowState | None:
-        engine, run_id = self._engine, self._run_id
-        try:
-            if (seen := engine.database.run(lambda db: runs.status_of(db, run_id))) is None:
-                raise not_found(run_id)
-            self._last_seen = seen
-            if _is_over(*seen) and _is_over((state := of_run(engine, run_id)).status, state.compensation):
-                return state
-        except DatabaseUnavailable:
-            # Runs outlive an outage, so a wait that has begun does too.
-            if self._last_seen is None:
-                raise
-        return None
-
-    def timed_out(self, timeout: float) -> TimeoutError:
-        status, compensation = self._last_seen or ("not finished", None)
-        doing = f"{status}, and compensating" if compensation == "running" else status
-        return TimeoutError(f"Workflow {self._run_id} is still {doing} after {timeout:g} s.")
-
-
-def wait_until_finished(engine: Engine, run_id: int, timeout: float | None) -> WorkflowState:
-    started, finish = time.monotonic(), Finish(engine, run_id)
-    while (state := finish.look()) is None:
-        waited = time.monotonic() - started
-        if timeout is not None and waited >= timeout:
-            raise finish.timed_out(timeout)
-        pause = min(max(waited / 20, 0.002), 0.25)
-        engine.wait(pause if timeout is None else min(pause, timeout - waited))
-    return state

@@ -63,9 +63,11 @@ class Route:
 def read(view: View, history: Sequence[Numbered] | None) -> Route:
     """``history`` that is at hand saves a second pass over a large fan-out's events."""
 
+    first_event = view.run.round.first_event
+
     def events(after: int | None) -> list[Event]:
         read = partial(timeline.read, run_id=view.run.id, limit=_EVENTS_AT_EACH_END, only=MILESTONES)
-        return view.query(partial(read, after=after))
+        return view.query(partial(read, after=after, since=first_event))
 
     route = Route()
     found = events(None) if history is None else []
@@ -77,7 +79,9 @@ def read(view: View, history: Sequence[Numbered] | None) -> Route:
             found = earlier + found
         else:
             route.follow(_numbered(earlier))
-    milestones = [one for one in history or _numbered(found) if one[1].kind in MILESTONES]
+    milestones = [
+        one for one in history or _numbered(found) if one[1].kind in MILESTONES and one[0] >= first_event
+    ]
     last = route.follow(milestones)
     # A step that chose CANCEL leaves the run where it was.
     if last is not None and not (last == view.run.step and view.run.visit.phase is Phase.CLOSED):

@@ -1,6 +1,7 @@
 """A run's events and chunks as one resumable sequence, for ``follow_workflow`` and ``watch``."""
 
 import re
+import time
 from collections import deque
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -48,7 +49,21 @@ class Page(NamedTuple):
     is_over: bool
 
 
-def follow(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdate]:
+class Patience:
+    """A follower's ``timeout``, counted from now."""
+
+    def __init__(self, run_id: int, timeout: float | None) -> None:
+        self._ends_at = None if timeout is None else time.monotonic() + timeout
+        self.timed_out = TimeoutError(f"Workflow {run_id} has not finished after {timeout or 0:g} s.")
+
+    def left(self) -> float | None:
+        """Raises once there is none."""
+        if self._ends_at is not None and time.monotonic() >= self._ends_at:
+            raise self.timed_out
+        return None if self._ends_at is None else self._ends_at - time.monotonic()
+
+
+def follow(engine: Engine, view: View, cursor: Cursor, patience: Patience) -> Iterator[WorkflowUpdate]:
     while True:
         found = patiently(partial(page, view, cursor))
         yield from found.updates
@@ -56,7 +71,7 @@ def follow(engine: Engine, view: View, cursor: Cursor) -> Iterator[WorkflowUpdat
         if not found.is_full:
             if found.is_over:
                 return
-            engine.wait(POLL_SECONDS)
+            engine.wait(max(min(POLL_SECONDS, patience.left() or POLL_SECONDS), 0))
             view = patiently(partial(engine.view, view.run.id))
 
 

@@ -39,6 +39,7 @@ class Watcher:
         self._marks: dict[int, Mark] = {}
         self._sleepers: dict[int, set[asyncio.Future[None]]] = defaultdict(set)
         self._shared: dict[int, dict[Hashable, asyncio.Future[Any]]] = defaultdict(dict)
+        self._pause = POLL_SECONDS
         self._polling: asyncio.Task[None] | None = None
 
     @property
@@ -46,8 +47,10 @@ class Watcher:
         return not self._watchers
 
     @contextmanager
-    def watching(self, run_id: int) -> Iterator[None]:
+    def watching(self, run_id: int, pause: float) -> Iterator[None]:
+        """``pause`` is the longest between two polls."""
         self._watchers[run_id] += 1
+        self._pause = min(self._pause, pause)
         try:
             yield
         finally:
@@ -103,7 +106,7 @@ class Watcher:
     def _read_marks(self, run_ids: list[int]) -> dict[int, Mark]:
         """If the poll fails, each task looks for itself now and then, and meets the error."""
         try:
-            self.engine.wait(POLL_SECONDS)
+            self.engine.wait(self._pause)
             found = self.engine.database.run(partial(chunks.marks, run_ids=run_ids))
         except Exception as error:
             pause = _LOOK_ANYWAY_SECONDS if isinstance(error, QueuetyError) else POLL_SECONDS

@@ -1,7 +1,9 @@
 """Users' text and moments, as they appear in a sentence."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+
+from ..model import ScheduleStatus
 
 _MOST_NAMES = 5
 
@@ -29,3 +31,11 @@ def moment(when: datetime) -> str:
 
 def path_words(path: str | Sequence[str] | None) -> str:
     return path if isinstance(path, str) else ".".join(path or ())
+
+
+def timing(schedule: ScheduleStatus) -> str:
+    return (
+        f"{schedule.cron} ({schedule.tz})"
+        if schedule.cron
+        else f"every {timedelta(seconds=schedule.every or 0)}"
+    )

@@ -11,8 +11,9 @@ from ..errors import DatabaseBusy, DatabaseUnavailable, StepTimeout
 from ..failure import Doubt, Failure, FailureKind
 from ..handlers import backoff
 from ..handlers.timeouts import timed_out
-from ..store.queries import branches, jobs, outbox
+from ..store.queries import branches, checkpoints, jobs, outbox
 from ..store.tables.job import BatchJob, Job, JobStatus
+from ..values import codec
 from ..worker import batch, recording
 from ..worker.faults import report_error
 from ..worker.job_kinds import KINDS
@@ -105,8 +106,20 @@ def _result_of(change: Change, job: Job) -> Failed:
         message = f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired"
         pause = 0 if job.handler else min(max(job.attempt - 1, 0), 30)
         result = Failed(Failure(FailureKind.WORKER_LOST, message), pause, doubt=Doubt.WORKER_LOST)
+        result.uses_attempt = not (may_have_acted and _note_new_checkpoint(change, job))
     result.doubt = result.doubt if may_have_acted else None
     return result
+
+
+def _note_new_checkpoint(change: Change, job: Job) -> bool:
+    """Whether the lost attempt got further. One that dies at the same place every time must run out."""
+    if (row := checkpoints.read(change.db, job)) is None or row.claim != job.claim:
+        return False
+    before, job.checkpoint_digest = (
+        job.checkpoint_digest,
+        change.context.database.conceal(codec.digest(row.content)),
+    )
+    return job.checkpoint_digest != before
 
 
 def _of_batch(change: Change, job: BatchJob, result: Failed) -> Result:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..engine import actors, children, compensation, ending, owed, wakeups
+from ..engine import actors, children, compensation, ending, owed, rounds, wakeups
 from ..engine.transaction import Change
 from ..errors import InvalidTransition
 from ..model import WorkflowStatus
@@ -17,7 +17,9 @@ from ..values import codec
 def dismiss(change: Change, reason: str) -> None:
     run = change.run
     facts = {"actor": actors.current.get() or actors.of_this_process(), "note": reason}
-    if run.compensation == "failed":
+    if run.cannot_restart and run.is_over:
+        _dismiss_doubts(change, facts)
+    elif run.compensation == "failed":
         _dismiss_unsettled(change, facts)
     elif (run.failed_not_undone and run.is_over) or (run.status is WorkflowStatus.PAUSED and run.is_exported):
         if jobs.has_lease(change.db, run.id) or (not run.live and children.is_any_working(change)):
@@ -37,6 +39,17 @@ def dismiss(change: Change, reason: str) -> None:
 def _record(change: Change, event: str, steps: Sequence[str], facts: Mapping[str, Any]) -> None:
     output = change.pack({"dismissed": codec.encode(list(steps))})
     change.record(event, step_index=None, step_name=None, output=output, **facts)
+
+
+def _dismiss_doubts(change: Change, facts: Mapping[str, Any]) -> None:
+    """Only what keeps the round from being settled, so that the run can be retried."""
+    tree = rounds.tree_of(change)
+    while stuck := links.one_stuck(change.db, tree):
+        (link, *_) = (one for one in links.leading_to(change.db, [stuck]) if one.status is LinkStatus.STUCK)
+        _dismiss_unsettled(change.tx.lock(link.run_id), facts)
+    while row := snapshots.one_in_doubt(change.db, tree):
+        owner = change.tx.lock(row.run_id)
+        _record(owner, "compensation_dismissed", snapshots.waive_those_in_doubt(owner.db, row.run_id), facts)
 
 
 def _dismiss_unsettled(change: Change, facts: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..definition import Debounce
-from ..engine import advance, deadline, limits, queueing, starting
+from ..engine import adopting, advance, deadline, limits, queueing, starting
 from ..engine.launch import Launch
 from ..engine.transaction import Change, Transaction
 from ..store.db.database import read_clock
@@ -15,7 +15,7 @@ from ..values import codec
 from ..values.clock import micros
 from ..values.formats import Damaged, Unreadable
 from ..values.state import State
-from . import held_signals, keys, upgrading
+from . import held_signals, keys
 
 _RUNS_AT_ONCE = 500
 
@@ -117,7 +117,7 @@ def _postpone(change: Change, new: Launch, debounce: Debounce) -> None:
     run.entries, run.headers, start.last_dispatch_at = dict(new.entries), new.headers, change.now
     change.unsaved_texts.update(new.long_texts)
     if is_changed := new.definition.hash != change.definition.hash:
-        upgrading.adopt(change, new.definition, 0)
+        adopting.adopt(change, new.definition, 0)
     run.queue, run.routes, run.replaceable = new.queue, new.routes, list(new.replaceable)
     run.usage.payload_keys = list(run.entries) if change.definition.plan.prune_after else []
     change.record(

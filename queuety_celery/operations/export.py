@@ -26,7 +26,10 @@ COLUMNS = (
     *("name", "status", "compensation", "step", "step_name", "total_steps", "definition_hash"),
     *("definition_version", "idempotency_key", "error"),
 )
-TABLES = ("blobs", "events", "snapshots", "branches", "stray_branches", "signals", "chunks", "artifacts")
+TABLES = (
+    *("blobs", "events", "snapshots", "branches", "stray_branches", "signals", "chunks", "artifacts"),
+    *("checkpoints", "rounds"),
+)
 LINK_FIELDS = ("visit", "target_id", "status", "position", "undo_window", "is_part")
 _JOB_FIELDS = ("id", "kind", "status", "queue", "priority", "details", "due_at", "attempt")
 _COLLECTIONS = {**dict.fromkeys([*TABLES, "jobs", "links"], list), "needs": dict}

@@ -12,7 +12,7 @@ from ..store.queries import events, timeline
 from ..store.queries.events import Event
 from ..values.state import Entries, State
 
-_STARTS = ("dispatched", "forked", "rewound")
+_STARTS = ("dispatched", "forked", "rewound", "restarted")
 _CHANGES = ("signal_handled", "signal_discarded", "state_updated")
 
 
@@ -36,7 +36,9 @@ def after_each_step(view: View) -> Iterator[tuple[Event, AfterStep]]:
     """With the event that ended the step. An event holds a whole state, or a step's changes."""
     now = AfterStep({})
     kinds = [*timeline.MILESTONES, "debounced", *_CHANGES]
-    for event in view.query(lambda db: timeline.read(db, view.run.id, only=kinds)):
+    for event in view.query(
+        lambda db: timeline.read(db, view.run.id, only=kinds, since=view.run.round.first_event)
+    ):
         details = event.details
         output, by_wait = details.get("output", {}), details.get("replaceable", [])
         if event.kind in (*_STARTS, "debounced"):
@@ -70,9 +72,10 @@ def after_step(view: View, index: int) -> AfterStep:
         if event.details.get("step_index") == index and event.kind != "step_interrupted":
             found = then
     if found is None:
+        in_round = " in this round" if view.run.round.number > 1 else ""
         raise InvalidTransition(
             f"Workflow {view.run.id} is {view.run.status} and has never completed step "
-            f"{view.definition.step_name(index)!r}, so it has no state after it. "
+            f"{view.definition.step_name(index)!r}{in_round}, so it has no state after it. "
             "Choose a step from its timeline."
         )
     return found

@@ -122,8 +122,8 @@ def _require_none_ahead(
     """A step is known by its name, or else by its handler, which is now ahead of the run and not behind."""
     old, here = change.definition, change.run.step
     ahead_before, ahead = (
-        old.layout.reachable(here) | {here},
-        new.layout.reachable(places[here]) | {places[here]},
+        old.layout.reachable(here, in_this_round=True) | {here},
+        new.layout.reachable(places[here], in_this_round=True) | {places[here]},
     )
     was_ahead, was_behind = _work_by_side(old, ahead_before)
     is_ahead, is_behind = _work_by_side(new, ahead)

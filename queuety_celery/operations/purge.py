@@ -17,7 +17,7 @@ from ..errors import DatabaseBusy, QueuetyError, WorkflowNotFound
 from ..model import WorkflowStatus
 from ..store.db.columns import Row
 from ..store.db.database import read_clock
-from ..store.queries import debounces, definitions, links, purged_keys, purging, run_rows, runs
+from ..store.queries import debounces, definitions, links, purged_keys, purging, rounds, run_rows, runs
 from ..store.queries.links import Link, LinkStatus
 from ..values import checks, clock
 from ..values.formats import Damaged, MissingKey, Unreadable
@@ -38,7 +38,7 @@ def cutoff_for(engine: Engine, older_than: checks.Seconds | datetime) -> int:
 
 
 def batches(engine: Engine, cutoff: int, *, dry_run: bool = False) -> Iterator[int]:
-    """Delete the runs that finished before ``cutoff``, yielding each batch's count."""
+    """Delete the runs and the rounds that ended before ``cutoff``, yielding each batch's count of runs."""
     needed, after, counted = awaited_later(engine, cutoff), 0, set[int]()
     while rows := engine.database.run(partial(purging.page, after=after, cutoff=cutoff, most=_RUNS_PER_PAGE)):
         if all(row.created_at >= cutoff for row in rows):
@@ -54,11 +54,28 @@ def batches(engine: Engine, cutoff: int, *, dry_run: bool = False) -> Iterator[i
             counted.update(doomed)
             yield len(doomed)
         after = rows[-1].id
+        yield 0
     if not dry_run:
+        yield from _purge_rounds(engine, cutoff)
         delete_unused_definitions(engine)
         retention = clock.micros(engine.context.settings.key_retention)
         while engine.database.transact(partial(purged_keys.forget_expired, retention=retention)):
-            pass
+            yield 0
+
+
+def _purge_rounds(engine: Engine, cutoff: int) -> Iterator[int]:
+    retention = clock.micros(engine.context.settings.key_retention)
+
+    def purge_some(run_id: int, db: Connection) -> bool:
+        last = runs.lock_unread(db, run_id, wait=False) and rounds.next_to_purge(db, run_id, cutoff)
+        if last:
+            rounds.purge(db, run_id, last, read_clock(db).reading, retention)
+        return bool(last)
+
+    for run_id in engine.database.run(partial(rounds.runs_with_old_rounds, cutoff=cutoff)):
+        with suppress(Damaged, Unreadable):
+            while engine.database.transact(partial(purge_some, run_id)):
+                yield 0
 
 
 def delete_unused_definitions(engine: Engine) -> None:
@@ -138,8 +155,10 @@ def deletable(
     for link in (incoming := links.leading_to(db, run_ids)):
         if link.status is LinkStatus.AWAITED:
             needed_by[link.target_id].add(link.run_id)
+    parents = runs.those_readable(db, list({row.parent_id for row in rows if row.parent_id}))
     for row in rows:
-        if row.parent_id is not None:
+        is_of_ended_round = row.parent_id in parents and row.id <= parents[row.parent_id].round.last_child
+        if row.parent_id is not None and not is_of_ended_round:
             needed_by[row.id].add(row.parent_id)
     unsettled = purging.unsettled(db, set().union(*needed_by.values()) - as_if_gone) if needed_by else set()
     doomed: list[int] = []

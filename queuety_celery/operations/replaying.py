@@ -135,7 +135,7 @@ def _insert(db: Connection, exported: Mapping[str, Any], ancestors: list[int], n
     run.origins.append((run.uid, run.visit.number, run.events))
     run.uid, run.family.ancestors = secrets.token_hex(16), ancestors
     run.slots.ticket, run.slots.is_replaced = None, False  # the slots are the source's
-    run.is_exported = False
+    run.is_exported, run.schedule_id, run.round.last_child = False, None, 0
     if not ancestors:
         run.family.is_leg, run.slots.held_above = False, []
     values = {

@@ -9,7 +9,6 @@ from ..engine import advance, compensation
 from ..engine.transaction import Change
 from ..errors import InvalidPayload, InvalidTransition
 from ..model import WorkflowStatus, require_status
-from ..steps.outcomes import Signal
 from ..steps.signals import match_key_of
 from ..store.queries import runs, signals
 from ..store.tables.run import Answer
@@ -29,6 +28,11 @@ class NewSignal:
     """Stands in for a missing id, so that repeating the transaction cannot store the signal twice."""
     gate: str | None = None
     comment: str | None = None
+    is_request: bool = False
+
+    @property
+    def id_digest(self) -> bytes:
+        return runs.key_digest(self.signal_id or self.token)
 
     @classmethod
     def of(
@@ -60,7 +64,7 @@ def send(change: Change, new: NewSignal) -> None:
 
 def store(change: Change, new: NewSignal) -> bool:
     """False if the run has had it before."""
-    run, id_digest = change.run, runs.key_digest(new.signal_id or new.token)
+    run, id_digest = change.run, new.id_digest
     gate, name, data = None, str(new.name), new.data or "{}"
     if new.answer:
         try:
@@ -71,10 +75,15 @@ def store(change: Change, new: NewSignal) -> bool:
             if signals.has_id(change.db, run.id, id_digest, names):
                 return False  # its first copy has closed the gate
             raise
-    signal = Signal(run.events + 1, name, data, new.answer == "reject")
-    ids = {"run_id": run.id, "signal_id": new.signal_id, "id_digest": id_digest}
+    number = run.events + 1
+    row = {"run_id": run.id, "number": number, "name": name, "data": data, "rejects": new.answer == "reject"}
+    ids: dict[str, Any] = {
+        "signal_id": new.signal_id,
+        "id_digest": id_digest,
+        "reply": {} if new.is_request else None,
+    }
     match_key = match_key_of(name, data, change.definition.steps)
-    if not signals.insert_unless_seen(change.db, **signal._asdict(), **ids, match_key=match_key):
+    if not signals.insert_unless_seen(change.db, **row, **ids, match_key=match_key):
         return False
     require_status("signal", run.id, run.status)
     if run.undo.has_begun:
@@ -83,7 +92,7 @@ def store(change: Change, new: NewSignal) -> bool:
             "never wait again. Undo whatever this signal reports, or dispatch a new run."
         )
     if gate:
-        run.gates.answers.append(Answer(signal.number, gate.name, name))
+        run.gates.answers.append(Answer(number, gate.name, name))
     note = f"{name} ({new.answer})" if new.answer else name
     change.record("signal_received", note=f"{note}: {new.comment}" if new.comment else note)
     run.signals_waiting += name in change.definition.signal_handlers

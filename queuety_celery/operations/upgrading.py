@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..definition import Definition
-from ..engine import advance, children, deadline, on_signal, owed, queueing
+from ..engine import adopting, advance, children, deadline, on_signal, owed, queueing
 from ..engine.transaction import Change
 from ..engine.visits import fan_out, wait
 from ..model import ACTIVE
@@ -12,10 +12,9 @@ from ..steps.fan_out import FanOutStep
 from ..steps.outcomes import FanOut
 from ..steps.parallel import Parallel
 from ..steps.run_workflow import RunWorkflow
-from ..steps.signals import WaitForSignal
-from ..store.queries import chunks, events, jobs, links, runs, search, signals, timeline
+from ..store.queries import chunks, events, jobs, links, signals, timeline
 from ..store.tables.job import BRANCH_JOBS, VISIT_JOBS, DeadlineJob, DelayJob, Job, SignalJob, StepJob
-from ..store.tables.run import Answer, Phase
+from ..store.tables.run import Phase
 from ..values import codec
 from ..values.clock import micros
 from . import mending, past_steps
@@ -39,7 +38,7 @@ def upgrade(change: Change, new: Definition, routes: dict[str, dict[str, Any]], 
     if not change.past_last_step:
         _require_same_debts(change, new.steps[places[run.step]])
         _fit_visit(change, new.steps[places[run.step]])
-    for answer in _answers_without_gate(change, new):
+    for answer in adopting.answers_without_gate(change, new):
         if signals.read(change.db, run.id, answer.number).rejects:
             raise misfit(
                 change, f"step {answer.step!r} has been rejected, so it must keep its name and signal"
@@ -47,7 +46,7 @@ def upgrade(change: Change, new: Definition, routes: dict[str, dict[str, Any]], 
     before = {"definition_hash": old.hash, "definition_version": old.plan.version, "step_index": run.step}
     past_steps.carry_over(change, new, places)
     _renumber_history(change, new, places)
-    adopt(change, new, places[run.step])
+    adopting.adopt(change, new, places[run.step])
     run.routes = {**run.routes, **routes}
     usage.repeats = {str(places[int(index)]): n for index, n in usage.repeats.items() if int(index) in places}
     if new.plan.prune_after and not old.plan.prune_after:
@@ -61,23 +60,6 @@ def upgrade(change: Change, new: Definition, routes: dict[str, dict[str, Any]], 
     _move_deadline(change, old.plan.deadline_seconds)
     change.record("upgraded", before={key: codec.encode(value) for key, value in before.items()}, **facts)
     advance.proceed(change)
-
-
-def adopt(change: Change, new: Definition, step: int) -> None:
-    """Put the run at this step of another definition."""
-    run = change.run
-    change.definition, run.definition_hash, run.step = new, new.hash, step
-    change.tx.new_definitions[new.hash] = new.text
-    runs.save_definition(change.db, run.id, new.hash, new.plan.version, new.step_names[step], len(new.steps))
-    search.forget(change.db, run.id)
-    change.lacks_search_rows = True
-    wait.discard_answers(change, _answers_without_gate(change, new), "the new definition has no such gate")
-    run.signals_waiting = signals.match_afresh(change.db, run.id, new.signal_handlers)
-
-
-def _answers_without_gate(change: Change, new: Definition) -> list[Answer]:
-    gates = {(one.name, name) for one in new.steps if isinstance(one, WaitForSignal) for name in one.signals}
-    return [answer for answer in change.run.gates.answers if (answer.step, answer.name) not in gates]
 
 
 def _is_named_by_position(step: Step) -> bool:
@@ -205,7 +187,7 @@ def _renumber_history(change: Change, new: Definition, places: dict[int, int]) -
     }
     if all(same_kind.get(index) == index for index in range(len(old.steps))):
         return
-    for event in timeline.read(change.db, change.run.id):
+    for event in timeline.read(change.db, change.run.id, since=change.run.round.first_event):
         details = event.details
         if (index := details.get("step_index")) is None or same_kind.get(index) == index:
             continue

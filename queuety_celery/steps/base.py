@@ -76,6 +76,7 @@ class Step:
     """Its handler gets a state that decodes only what is read."""
     falls_through: ClassVar[bool] = True
     """False if it only ever goes to its targets."""
+    ends_round: ClassVar[bool] = False
     _kinds: ClassVar[dict[str, type["Step"]]] = {}
 
     name: str

@@ -118,13 +118,17 @@ class Layout:
         for why, target in self.steps[index].targets():
             place = None if self.cancels(str(target)) else self.step_after(index, str(target))
             found.setdefault(place, []).append(why)
+        if self.steps[index].ends_round:
+            found.setdefault(0, []).append("next round")
         return {place: ", ".join(whys) for place, whys in found.items()}
 
-    def reachable(self, index: int) -> set[int]:
+    def reachable(self, index: int, *, in_this_round: bool = False) -> set[int]:
         """The steps that may follow this one by what the steps declare. One in a loop is among its own."""
         found, reached = set[int](), [index]
         while reached:
-            if (here := reached.pop()) < len(self.steps):
+            if (here := reached.pop()) < len(self.steps) and not (
+                in_this_round and self.steps[here].ends_round
+            ):
                 following = [self.step_after(here, None)] if self.steps[here].falls_through else []
                 reached += (
                     new := {one for one in [*following, *self.jumps(here)] if one is not None} - found

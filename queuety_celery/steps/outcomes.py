@@ -74,6 +74,7 @@ class Signal(NamedTuple):
     name: str
     data: str
     rejects: bool
+    is_request: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,4 +135,13 @@ class Replacement:
     payload: Entries
 
 
-Outcome = Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | Advance | Failure
+@dataclass(frozen=True)
+class NewRound:
+    """Settle what the run has done, and go to its first step with these keys of the state, or with all."""
+
+    keep: Sequence[str] | None
+
+
+Outcome = (
+    Call | Sleep | FanOut | AwaitSignals | AwaitRuns | StartRuns | RunChild | NewRound | Advance | Failure
+)

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from typing_extensions import Self
 
 from ..builder import WorkflowBuilder
@@ -24,7 +25,7 @@ from ..engine.view import Context
 from ..errors import DefinitionError, PermanentError, QueuetyError, describe
 from ..handlers.calling import AttemptFailed
 from ..handlers.registry import Handler, HandlerRef
-from ..maintenance import limits, stalled_slots
+from ..maintenance import due_ticks, limits, stalled_slots
 from ..model import WorkflowState
 from ..settings import Settings
 from ..store.db.database import Database
@@ -42,6 +43,7 @@ T = TypeVar("T")
 
 _MOST_JOBS = 100_000
 _PENDING = select(*jobs.JOB_COLUMNS).where(jobs.has_status(JobStatus.PENDING))
+_NEXT_TICK = select(func.min(schema.schedules.c.check_at))
 _FIRST_PENDING = _PENDING.order_by(schema.jobs.c.check_at).limit(1)
 
 
@@ -89,8 +91,10 @@ class WorkflowKit:
         self._exit.callback(self._database.close)
         with self._database.pools.transactions.begin() as db:
             schema.create_all(db)
+            if framework := self.queuety._framework:
+                framework.fill_kit(self.queuety, db)
         theirs = Settings.read(self.queuety.app.conf.get)
-        kept = ("failure_handler", "redactor", "key_retention")
+        kept = ("failure_handler", "redactor", "key_retention", "retention")
         settings = Settings(**{name: getattr(theirs, name) for name in kept})
         engine = _KitEngine(
             Context(settings, self._stand_ins, self._database, code_base(self.queuety.app)), _NoBroker()
@@ -101,6 +105,7 @@ class WorkflowKit:
         self._exit.callback(setattr, self.queuety, "_test_engine", self.queuety._test_engine)
         self.queuety._test_engine = engine
         self._entered = True
+        self.queuety._declared.apply(engine)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -133,13 +138,18 @@ class WorkflowKit:
         skipped = self._skipped + length
         ran += self._run_until(lambda: system_clock() + skipped)
         self._skipped = skipped
+        if retention := self.queuety._own_engine.context.settings.retention:
+            self.queuety.purge(retention)
         return ran
 
     def finish(self, workflow_id: int) -> WorkflowState:
-        """Skip from timer to timer until the run is over, or only a signal could move it."""
+        """Skip from timer to timer until the run is over, or only a signal could move it.
 
+        Schedules start no runs meanwhile, since there would be no end to their timers.
+        """
         self._run_until(
-            lambda: self._now() if self.queuety._own_engine.view(workflow_id).run.is_over else 2**63
+            lambda: self._now() if self.queuety._own_engine.view(workflow_id).run.is_over else 2**63,
+            with_ticks=False,
         )
         return self.queuety.workflow_status(workflow_id)
 
@@ -180,12 +190,12 @@ class WorkflowKit:
         times = None if times is None else checks.count("times", times, minimum=0)
         self._stand_ins.fail(handler, error or RuntimeError("failed by the test kit"), times)
 
-    def _run_until(self, limit: Callable[[], int]) -> int:
+    def _run_until(self, limit: Callable[[], int], *, with_ticks: bool = True) -> int:
         self._require_entered()
         steps: Counter[int] = Counter()
         for ran in range(_MOST_JOBS):
             self.queuety._engine_apart(EVERY_RUN)  # a worker would not see what is not committed
-            job = self._next_job(limit)
+            job = self._next_job(limit, with_ticks)
             if job is None or job.check_at > limit():
                 return ran
             self._skipped += max(job.check_at - self._now(), 0)
@@ -201,22 +211,29 @@ class WorkflowKit:
             self._execute(job)
         raise QueuetyError(f"{_MOST_JOBS:,} jobs have run and more keep coming. Does a loop never end?")
 
-    def _next_job(self, limit: Callable[[], int]) -> Job | None:
-        """Time passes to whatever a rate releases before it."""
+    def _next_job(self, limit: Callable[[], int], with_ticks: bool) -> Job | None:
+        """Time passes to whatever a rate releases, or a schedule starts, before it."""
         while True:
-            rows = self._database.run(lambda db: db.execute(_FIRST_PENDING).all())
-            job = next(map(jobs.to_job, rows), None)
-            if not self.queuety._registry.limits:
-                return job
-            if (job is None or job.check_at > self._now()) and stalled_slots.look(self.queuety._own_engine)[
-                0
-            ]:
-                continue
-            due_at = self._database.run(allowances.next_release)
-            if due_at is None or due_at > limit() or (job and job.check_at < due_at):
+            engine = self.queuety._own_engine
+            rows, tick_at = self._database.run(
+                lambda db: (db.execute(_FIRST_PENDING).all(), db.scalar(_NEXT_TICK))
+            )
+            job, duties = (
+                next(map(jobs.to_job, rows), None),
+                list[tuple[int, Callable[[Engine, int], object]]](),
+            )
+            if self.queuety._registry.limits:
+                if (job is None or job.check_at > self._now()) and stalled_slots.look(engine)[0]:
+                    continue
+                if (release_at := self._database.run(allowances.next_release)) is not None:
+                    duties.append((release_at, limits.release_due))
+            if with_ticks and tick_at is not None:
+                duties.append((tick_at, partial(due_ticks.start, pause=micros(86400))))
+            due_at, duty = min(duties, key=lambda one: one[0], default=(0, None))
+            if duty is None or due_at > limit() or (job and job.check_at < due_at):
                 return job
             self._skipped += max(due_at - self._now(), 0)
-            limits.release_due(self.queuety._own_engine, self._now())
+            duty(engine, self._now())
 
     def _execute(self, job: Job, around: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
         def call_handler(handler: Handler, call: Callable[[], Any]) -> Any:

@@ -48,6 +48,14 @@ def undo(db: Connection, labels: Collection[str]) -> None:
     db.exec_driver_sql(f"DELETE {theirs} OR id > ?", (*labels, *labels, last))
 
 
+def copy(source: Connection, target: Connection) -> None:
+    """The rows as they are stored, into tables that have just been made."""
+    for table in set(schema.metadata.sorted_tables) - {schema.identity}:
+        if rows := source.exec_driver_sql(f"SELECT * FROM {table.name}").all():
+            marks = ",".join("?" * len(table.c))
+            target.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks})", list(map(tuple, rows)))
+
+
 def empty(db: Connection) -> None:
     for table in schema.metadata.sorted_tables:
         if table not in _SHARED_BY_RUNS:

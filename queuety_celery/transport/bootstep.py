@@ -14,7 +14,7 @@ from ..errors import SetupError
 from ..store.queries.workers import Worker
 from ..values.formats import FORMAT
 from . import pool_process, sealed_headers, stopping
-from .heartbeat import Heartbeat
+from .heartbeat import Duties, Heartbeat
 from .loop import RelayLoop
 from .messages import JOB_TASK, LEAST_TIME_LIMIT, SPARE_SECONDS
 from .runtime import GetRuntime, Runtime
@@ -26,15 +26,15 @@ _FORK_WAIT_SECONDS = 1
 _STOP_WAIT_SECONDS = 3
 
 
-def install(app: Celery, get_runtime: GetRuntime, publish: Callable[[list[str]], None]) -> None:
+def install(app: Celery, get_runtime: GetRuntime, duties: Duties) -> None:
     class QueuetyRelay(_RelayStep):
         name = "queuety_celery.relay"
 
         def runtime(self) -> Runtime:
             return get_runtime()
 
-        def publish(self, queues: list[str]) -> None:
-            publish(queues)
+        def duties(self) -> Duties:
+            return duties
 
     steps: Any = app.steps
     steps["worker"].add(QueuetyRelay)
@@ -52,7 +52,7 @@ class _RelayStep(bootsteps.StartStopStep):
     def runtime(self) -> Runtime:
         raise NotImplementedError
 
-    def publish(self, queues: list[str]) -> None:
+    def duties(self) -> Duties:
         raise NotImplementedError
 
     def create(self, worker: Any) -> None:
@@ -90,11 +90,12 @@ class _RelayStep(bootsteps.StartStopStep):
         if runtime is None:
             return
         self._heartbeat = Heartbeat(
-            runtime.database, lambda: self._while_stopping or _describe(worker, runtime), self.publish
+            runtime.database, lambda: self._while_stopping or _describe(worker, runtime), self.duties()
         )
         locks = [self._heartbeat.in_pass]
         if runtime.settings.embedded_relay:
             self._loop = RelayLoop(runtime.engine, runtime.relay)
+            self._loop.may_start_ticks = self._heartbeat.has_published
             locks.append(self._loop.in_pass)
         if self._watchdog is not None:
             locks.append(self._watchdog.in_pass)

@@ -1,10 +1,12 @@
 """Keeps a worker's row up to date, so that the database alone can tell who consumes a queue."""
 
+import math
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from .. import log_context
 from ..errors import QueuetyError
@@ -15,19 +17,22 @@ from ..store.queries.workers import Worker
 log = log_context.get_logger(__name__)
 
 _LOOK_SECONDS = 0.5
+_BREAK_SECONDS = 60
+
+
+class Duties(NamedTuple):
+    publish: Callable[[list[str]], None]
+    """Tells the database what this worker's code has, for each of these queues."""
+    after_beat: Callable[[float], None]
+    """Gets the seconds for which the worker has been beating without a break."""
 
 
 class Heartbeat:
     """It has a thread of its own, because the relay's may be off, or waiting for the broker."""
 
-    def __init__(
-        self,
-        database: Database,
-        describe: Callable[[], Worker],
-        publish: Callable[[list[str]], None] = lambda _: None,
-    ) -> None:
-        """``publish`` tells other code bases what this worker has, on each of these queues."""
-        self._publish = publish
+    def __init__(self, database: Database, describe: Callable[[], Worker], duties: Duties) -> None:
+        self._duties = duties
+        self._beat_at = self._unbroken_since = -math.inf
         self._published: set[str] = set()
         self._database = database
         self._describe = describe
@@ -50,15 +55,25 @@ class Heartbeat:
         with self.in_pass, suppress(QueuetyError):
             self._database.transact(lambda db: workers.remove(db, self._id), patience=0)
 
+    def has_published(self) -> bool:
+        return bool(self._published)
+
+    def _after_beat(self, worker: Worker) -> None:
+        before, self._beat_at = self._beat_at, time.monotonic()
+        if self._beat_at - before > _BREAK_SECONDS:
+            self._unbroken_since = self._beat_at
+        if new := [queue for queue in worker.queues if queue not in self._published]:
+            self._duties.publish(new)
+            self._published.update(new)
+        self._duties.after_beat(self._beat_at - self._unbroken_since)
+
     def _beat_if_due(self) -> None:
         try:
             worker = self._describe()
             if worker != self._written or time.monotonic() >= self._next_beat:
                 self._written, self._next_beat = worker, time.monotonic() + workers.BEAT_SECONDS
                 self._database.transact(lambda db: workers.beat(db, self._id, worker), patience=0)
-                if new := [queue for queue in worker.queues if queue not in self._published]:
-                    self._publish(new)
-                    self._published.update(new)
+                self._after_beat(worker)
         except QueuetyError:
             pass  # the relay and the tasks report an outage or missing tables
         except Exception:

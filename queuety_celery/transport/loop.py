@@ -5,12 +5,14 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from .. import log_context
 from ..engine.core import Engine
 from ..errors import QueuetyError
-from ..maintenance import held_signals, limits, stalled_slots
+from ..maintenance import due_ticks, held_signals, limits, stalled_slots
 from ..maintenance.expired_leases import LeaseRecovery
+from ..maintenance.retention import Retention
 from ..store.queries import outbox
 from ..values.clock import SECOND
 from . import probes
@@ -35,7 +37,11 @@ class RelayLoop:
         name = f"{socket.gethostname()}:{os.getpid()}"
         self._rota = Rota(engine.database, name, self._settings.poll_seconds)
         self._complaints: Reminders | None = None
+        seconds = self._settings.retention
+        self._retention = Retention(engine, seconds) if seconds else None
         self.in_pass = threading.Lock()
+        self.may_start_ticks: Callable[[], bool] = lambda: True
+        """A worker's schedules come first, or a tick that is due at a deploy would get the old definition."""
 
     def stop(self) -> None:
         self._stopping.set()
@@ -89,6 +95,13 @@ class RelayLoop:
                 pause = min(pause, max((checks.allowance - checks.clock.now()) / SECOND, 0.005))
             else:
                 pause = min(pause, 0.001 if limits.release_due(self._engine, now) else 0.05)
+        if checks.schedule is not None and self.may_start_ticks():
+            if checks.schedule > now:
+                pause = min(pause, max((checks.schedule - checks.clock.now()) / SECOND, 0.005))
+            else:
+                pause = min(pause, 0.001 if due_ticks.start(self._engine, now) else 0.05)
+        if self._retention and self._rota.turn[0] == 0 and self._retention.take_turn():
+            at_most = min(at_most, 0.005)
         if not self._relay.ready():
             return min(self._rota.on_duty_after(min(pause, 0.5)), at_most)
         if checks.pending is not None:

@@ -54,6 +54,7 @@ def register(app: Celery, get_runtime: GetRuntime) -> None:
         delivery.call = partial(task_base.call_in_base, task, run_id, job_id)
         delivery.ends_the_process = stopping.ends_the_process
         delivery.may_go_on = partial(_may_go_on, task, time.monotonic())
+        delivery.is_stopping = _is_stopping
         if request.get(SEALED):
             delivery.unreadable = sealed_headers.why_unopened(runtime().database, request)
         with log_context.working_on(run_id) as log_fields:
@@ -77,7 +78,11 @@ def register(app: Celery, get_runtime: GetRuntime) -> None:
 def _may_go_on(task: "Task[Any, Any]", started: float) -> bool:
     """The next handler must have its whole timeout within the task's time limit."""
     is_late = task.soft_time_limit and time.monotonic() - started > SPARE_SECONDS / 2
-    return not (is_late or stopping.is_stopping() or pool_process.is_told_to_stop())
+    return not (is_late or _is_stopping())
+
+
+def _is_stopping() -> bool:
+    return stopping.is_stopping() or pool_process.is_told_to_stop()
 
 
 def _end(result: TaskResult, settings: Settings) -> str:

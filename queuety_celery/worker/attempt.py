@@ -102,7 +102,7 @@ class Attempt:
         # It lacks its slots after a back-off, or if a caller or a process with other code queued it.
         if any(not job.ticket or limit.name not in job.ticket.allowances for limit in handler.limits):
             if problem := limits.problem_with(view, job):
-                raise results.Refused(problem)
+                raise results.Unacceptable(problem)
             return NotStarted()
         arguments = self._kind.arguments(view, job)
         return (
@@ -174,7 +174,7 @@ class Attempt:
 
     def _commit(self, result: Result, shared: SharedTransaction | None) -> TaskResult:
         engine, job = self._engine, self._job
-        if isinstance(result, results.Interrupted) and not result.must_be_noted:
+        if isinstance(result, results.Interrupted) and not (result.must_be_noted or result.doubt):
             # It needs no lock on the run. If an unanswered COMMIT worked after all, this does nothing.
             engine.database.run_autocommit(lambda db: jobs.give_back_if_mine(db, result.job, result.pause))
             return TaskResult("interrupted", result.error, retry=True)

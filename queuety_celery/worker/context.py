@@ -24,6 +24,8 @@ from ..store.queries import chunks, jobs, runs, snapshots
 from ..store.tables.job import BranchJob, CompensationJob, HookJob, Job, StepJob
 from ..values import codec, headers
 from .backlog import through_outage
+from .checkpoint import Checkpoint
+from .delivery import Delivery
 from .job_kinds import KINDS
 from .leases import Lease
 
@@ -34,7 +36,17 @@ _ASK_EVERY_SECONDS = 0.1
 
 
 class JobContext:
-    def __init__(self, engine: Engine, view: View, job: Job, lease: Lease, shared: Connection | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        view: View,
+        job: Job,
+        lease: Lease,
+        shared: Connection | None,
+        delivery: Delivery,
+    ) -> None:
+        self._delivery = delivery
+        self.checkpoint_in_use: Checkpoint | None = None
         self._engine = engine
         self._view = view
         self._shared = shared
@@ -149,6 +161,24 @@ class JobContext:
         shown = {} if progress is None else {"progress": codec.encode(progress, "progress")}
         if self._only_writer is None:
             self._lease.renew(**shown)
+
+    def _checkpoint(self) -> Checkpoint:
+        if self.checkpoint_in_use is None:
+            is_stopping = self._delivery.is_stopping
+            self.checkpoint_in_use = Checkpoint(self._engine.context, self._job, self._lease, is_stopping)
+        return self.checkpoint_in_use
+
+    @property
+    def checkpoint(self) -> Any:
+        return None if self._shared is not None else self._checkpoint().read()
+
+    def save(self, value: Any) -> None:
+        if self._shared is not None:
+            raise PermanentError(
+                "A transactional handler cannot save a checkpoint, since its writes commit only at its end, "
+                "and the next attempt would skip them. Leave transactional=True off, or use several steps."
+            )
+        self._checkpoint().save(value)
 
     @property
     def connection(self) -> Connection:

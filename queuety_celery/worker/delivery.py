@@ -25,6 +25,8 @@ class Delivery:
     ends_the_process: Callable[[BaseException], bool] = faults.ends_the_process
     may_go_on: Callable[[], bool] = lambda: True
     """Whether the task may start another handler after its first."""
+    is_stopping: Callable[[], bool] = lambda: False
+    """Whether the worker is shutting down."""
     unreadable: Exception | None = None
     """Why the message's headers could not be opened. The host's receivers have then missed them."""
     started_at: float = field(default_factory=time.monotonic)

@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from .. import tracing
 from ..engine.core import Engine
 from ..engine.view import View
-from ..errors import PermanentError, RetryAfter, StepTimeout, members_of
+from ..errors import PermanentError, Refused, RetryAfter, StepTimeout, describe, members_of, message_of
 from ..failure import Doubt, Failure, FailureKind
 from ..handlers import annotations, backoff, calling, error_groups, timeouts
 from ..handlers.registry import Handler, class_names
@@ -33,9 +33,9 @@ from .backlog import through_outage
 from .context import JobContext
 from .delivery import Delivery
 from .faults import Fault
-from .job_kinds import Arguments
+from .job_kinds import Arguments, Refusal
 from .leases import Lease
-from .results import Failed, NotStarted, Refused, Result, Returned
+from .results import Failed, NotStarted, Result, Returned, Unacceptable
 from .shared_transaction import SharedTransaction
 
 T = TypeVar("T")
@@ -94,9 +94,11 @@ class HandlerCaller:
                 state, extra = annotations.convert(*classes, state, extra)
         except Mismatch as problem:
             failure = Failure(FailureKind.INVALID_STATE, f"in {handler.name}, {problem}.")
-            raise Refused(failure) from problem.__cause__
+            raise Unacceptable(failure) from problem.__cause__
         self.shared = self._begin() if handler.transactional else None
-        context = JobContext(self._engine, view, job, self.lease, self.shared.db if self.shared else None)
+        context = JobContext(
+            self._engine, view, job, self.lease, self.shared.db if self.shared else None, self.delivery
+        )
         chain = (
             tracing.middleware(lambda error: self.privacy(view.run).exception(error))
             + view.context.registry.middleware
@@ -115,10 +117,16 @@ class HandlerCaller:
         except BaseException as error:
             has_committed = self.shared is not None and self.shared.has_ended_early
             self.close()
+            if (checkpoint := context.checkpoint_in_use) and checkpoint.stopped_because:
+                return results.stopped(checkpoint.stopped_because, self.duration)
             result = self._raised(view, job, handler, error)
             if has_committed and isinstance(result, Failed):
                 result.doubt = Doubt.COMMITTED
+            if checkpoint and checkpoint.is_saved and isinstance(result, Failed | results.Interrupted):
+                result.doubt = result.doubt or Doubt.CHECKPOINTED
             return result
+        if (checkpoint := context.checkpoint_in_use) and checkpoint.stopped_because:
+            return results.stopped(checkpoint.stopped_because, self.duration)  # it has caught the exception
         if context.has_seen_cancelled and (self.shared or isinstance(job, SignalJob)):
             self.close()  # what it did may be incomplete, and can still be taken back whole
             return NotStarted()
@@ -158,6 +166,9 @@ class HandlerCaller:
         of_task = error if isinstance(error, calling.AttemptFailed) else None
         raised = of_task.error if of_task else error
         cause = error_groups.agreed(raised)
+        if isinstance(job, SignalJob) and isinstance(cause, Refused):
+            shown = self.privacy(view.run).redacted(describe(cause))
+            return Returned(Refusal(message_of(cause), shown), self.duration)
         fault = faults.of_handler_error(cause, job, view.now, transactional=handler.transactional)
         if fault is Fault.ENVIRONMENT:
             if behind := faults.database_error_behind(cause):
@@ -165,7 +176,7 @@ class HandlerCaller:
             result = results.interrupted(job, cause, view.now)
             result.job.conflicts += faults.is_conflict(cause)
             is_undoable = isinstance(job, VISIT_JOBS) and view.step.compensation is not None
-            result.must_be_noted = is_undoable and not handler.transactional
+            result.must_be_noted = (is_undoable or isinstance(job, SignalJob)) and not handler.transactional
             return result
         has_attempts = job.attempt < (handler.max_attempts or view.definition.plan.max_attempts)
         has_attempts |= bool(of_task and handler.retries_itself)

@@ -19,7 +19,7 @@ from ..store.tables.job import BatchJob, BranchJob, CompensationJob, Job, Remind
 from ..store.tables.run import Run
 from ..values import codec
 from ..values.state import NEXT_STEP, LazyState
-from .results import Refused, Returned, Succeeded
+from .results import Returned, Succeeded, Unacceptable
 
 J = TypeVar("J", bound=Job)
 
@@ -45,12 +45,14 @@ class Kind(Generic[J]):
         return self.is_current(run, job) and (goes_forward or not isinstance(job, jobs.FORWARD_JOBS))
 
     def may_start(self, run: Run, job: J, now: int) -> bool:
-        is_held = run.status is WorkflowStatus.PAUSED or (run.deadline_at and deadline.has_passed(run, now))
-        if run.has_lost_slots or (
-            run.signals_waiting and run.takes_signal_first and isinstance(job, jobs.ATTEMPT_JOBS)
-        ):
+        if run.signals_waiting and run.takes_signal_first and isinstance(job, jobs.ATTEMPT_JOBS):
             return False
-        return self.is_wanted(run, job) and not (is_held and isinstance(job, jobs.PAUSED_JOBS))
+        return self.may_go_on(run, job, now)
+
+    def may_go_on(self, run: Run, job: J, now: int) -> bool:
+        is_held = run.status is WorkflowStatus.PAUSED or (run.deadline_at and deadline.has_passed(run, now))
+        is_free = not (run.has_lost_slots or (is_held and isinstance(job, jobs.PAUSED_JOBS)))
+        return is_free and self.is_wanted(run, job)
 
     def about(self, view: View, job: J) -> dict[str, Any]:
         """Which step the job's events are about."""
@@ -78,7 +80,7 @@ class Kind(Generic[J]):
 
 def _unless_refused(outcome: Advance | Failure) -> Advance:
     if isinstance(outcome, Failure):
-        raise Refused(outcome)
+        raise Unacceptable(outcome)
     return outcome
 
 
@@ -119,7 +121,7 @@ class BranchKind(_FanKind[BranchJob]):
                 f"a branch of step {job.step!r} returned {NEXT_STEP}, and a branch cannot choose where its "
                 "run goes. Return a plain value, and act on it in a reducer or in a later step."
             )
-            raise Refused(Failure(FailureKind.DEFINITION_ERROR, message, undo=False))
+            raise Unacceptable(Failure(FailureKind.DEFINITION_ERROR, message, undo=False))
         return view.fan_step.branch_output(value, view.state)
 
     def succeed(self, change: Change, job: BranchJob, accepted: str, facts: dict[str, Any]) -> None:
@@ -143,6 +145,19 @@ class BatchKind(_FanKind[BatchJob]):
             failing.fail_step(change, failure)
 
 
+class Refusal(NamedTuple):
+    """Stands for the value of a signal's handler that has raised ``Refused``."""
+
+    reason: str
+    shown: str
+    """For the timeline."""
+
+
+class _Handled(NamedTuple):
+    outcome: Advance
+    reply: dict[str, Any] | None
+
+
 class SignalKind(Kind[SignalJob]):
     def about(self, view: View, job: SignalJob) -> dict[str, Any]:
         return {"note": f"in the signal {job.step}"}
@@ -153,14 +168,25 @@ class SignalKind(Kind[SignalJob]):
     def arguments(self, view: View, job: SignalJob) -> Arguments:
         return Arguments(view.values(view.run.entries), (codec.decode(self._signal(view, job).data),))
 
-    def accept(self, view: View, job: SignalJob, value: Any) -> Advance:
+    def accept(self, view: View, job: SignalJob, value: Any) -> _Handled | Refusal:
+        if isinstance(value, Refusal):
+            return value
         returned = Advance.returning(value, view.state)
         has_key = view.definition.signal_handlers[str(job.step)]["result_key"]
         data = on_signal.merged_data(view, self._signal(view, job)) if has_key else {}
-        return _unless_refused(on_signal.vet(view, Advance({**data, **returned.output}, returned.goto)))
+        outcome = _unless_refused(on_signal.vet(view, Advance({**data, **returned.output}, returned.goto)))
+        return _Handled(outcome, {"output": returned.output} if job.is_request else None)
 
-    def succeed(self, change: Change, job: SignalJob, accepted: Advance, facts: dict[str, Any]) -> None:
-        on_signal.finish(change, str(job.step), job.number, accepted, facts)
+    def succeed(
+        self, change: Change, job: SignalJob, accepted: _Handled | Refusal, facts: dict[str, Any]
+    ) -> None:
+        if isinstance(accepted, Refusal):
+            reply = {"refused": accepted.reason} if job.is_request else None
+            on_signal.drop(
+                change, job.number, reply, "signal_refused", note=job.step, error=accepted.shown, **facts
+            )
+        else:
+            on_signal.finish(change, str(job.step), job.number, accepted.outcome, facts, reply=accepted.reply)
         advance.proceed(change)
 
     def give_up(self, change: Change, job: SignalJob, failure: Failure) -> None:

@@ -13,7 +13,7 @@ from ..errors import QueuetyError
 from ..failure import Doubt, Failure, FailureKind
 from ..steps.base import Branch
 from ..steps.outcomes import Replacement
-from ..store.tables.job import VISIT_JOBS, BatchJob, BranchJob, Job, JoinJob, StepJob
+from ..store.tables.job import VISIT_JOBS, BatchJob, BranchJob, Job, JoinJob, SignalJob, StepJob
 from ..values.clock import SECOND, micros
 from . import results
 from .delivery import TaskResult
@@ -73,6 +73,8 @@ def _apply(change: Change, job: Job, result: Result) -> TaskResult:
         case results.Interrupted():
             if result.must_be_noted:
                 _note_attempt(change, job)
+            if result.doubt:
+                strays.note_doubt_of_job(change, job, result.doubt)
             _put_back(change, result.job, change.now + result.pause)
             return TaskResult("interrupted", result.error, retry=True)
         case results.HandlerMissing():
@@ -103,6 +105,8 @@ def _note_attempt(change: Change, job: Job) -> None:
         visit.has_started = True
         if not isinstance(job, JoinJob):
             visit.began_with = None  # nothing changes the state while an attempt runs
+    elif isinstance(job, SignalJob):
+        change.run.begun_signal = job.number
 
 
 def _note_cut_short(change: Change, job: Job, is_cut_short: bool) -> None:
@@ -139,7 +143,7 @@ def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
     again = job.changed(attempt=job.attempt - (not result.uses_attempt), failure=failure, interruptions=0)
     again.missing_since = again.lacks_key = again.overran = again.unrecorded = again.interruption = None
     again.is_still_running = False
-    again.lost += failure.kind is FailureKind.WORKER_LOST
+    again.lost += result.uses_attempt and failure.kind is FailureKind.WORKER_LOST
     if result.options:
         again.options = result.options
         again.queue, again.priority = change.lane(job.handler, result.options)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from .. import log_context
 from ..errors import PermanentError, RetryAfter, describe
-from ..failure import Doubt, Failure
+from ..failure import Doubt, Failure, FailureKind
 from ..handlers.job_options import JobOptions
 from ..privacy import Privacy
 from ..store.tables.job import BranchJob, Job
@@ -61,7 +61,8 @@ class Interrupted(Struct):
     pause: int
     error: BaseException
     must_be_noted: bool = False
-    """The handler of a step with a compensation had begun."""
+    """The handler of a signal, or of a step with a compensation, had begun."""
+    doubt: Doubt | None = None
 
 
 class Dropped(Struct):
@@ -94,7 +95,7 @@ _Unstarted = NotStarted | HandlerMissing | OutOfAttempts
 Result = Returned | Succeeded | Failed | Interrupted | Dropped | ItemsEnded | _Unstarted
 
 
-class Refused(PermanentError):
+class Unacceptable(PermanentError):
     """The run cannot take what the handler returned, or cannot give the handler what it needs."""
 
     def __init__(self, failure: Failure) -> None:
@@ -117,6 +118,12 @@ def failed(
     log.log(level, "Workflow %s, %s: attempt %s %s in task %s. %s", *facts, extra=log_context.about_job(job))
     lines = privacy.redacted("".join(traceback.format_exception(error)))[-_TRACEBACK_CHARACTERS:]
     return Failed(privacy.failure(failure), retry_in, privacy.exception(error), lines, uses_attempt, duration)
+
+
+def stopped(reason: str, duration: float | None) -> Failed:
+    """The result of a handler that ``save`` has stopped."""
+    failure = Failure(FailureKind.EXCEPTION, f"at a checkpoint, because {reason}", exception="Stopped")
+    return Failed(failure, 0, uses_attempt=False, duration=duration, doubt=Doubt.CHECKPOINTED)
 
 
 def interrupted(job: Job, error: BaseException, now: int) -> Interrupted:
@@ -147,7 +154,9 @@ def of_engine_error(
         return interrupted(job, error, now)
     if fault is Fault.OURS:
         faults.report_error(f"finish job {job.id!r}", job.run_id, error)
-    failure = error.failure if isinstance(error, Refused) else Failure.of(error, undo=fault is Fault.HANDLER)
+    failure = (
+        error.failure if isinstance(error, Unacceptable) else Failure.of(error, undo=fault is Fault.HANDLER)
+    )
     result = failed(job, error, failure, None, duration, privacy)
     result.doubt = Doubt.OUTPUT_REFUSED if has_returned and job.handler else None
     return result

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
 
-from ..errors import DatabaseUnavailable, PermanentError
+from ..errors import DatabaseUnavailable, PermanentError, StepTimeout
 from ..store.db import causes
 from ..store.db.causes import Cause
 from ..store.db.database import Database
@@ -48,6 +48,13 @@ class SharedTransaction:
         try:
             with orm_sessions.flushed(db):
                 yield
+        except StepTimeout:
+            try:
+                if transaction.is_active and not db.invalidated:
+                    self._require_savepoint()
+            except DBAPIError:
+                db.invalidate()  # the time-out has cut a statement short, which is no outage
+            raise
         except Exception as error:
             if transaction.is_active and not db.invalidated and faults.database_error_behind(error) is None:
                 self._require_savepoint()

@@ -72,6 +72,9 @@ def audit(cluster, driver):
     if canvasser := driver.canvasser:
         found += canvasser.violations(notes := cluster.outside.notes_of_canvases())
         figures["canvases"], figures["calls of their tasks"] = len(canvasser.runs), len(notes)
+    if keeper := driver.keeper:
+        found += keeper.violations(cluster.outside.notes_of_lasting_work())
+        figures |= keeper.figures()
     return figures, found
 
 

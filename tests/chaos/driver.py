@@ -22,12 +22,12 @@ _MONEY_SHARE, _CANVAS_SHARE = 0.25, 0.05
 
 
 class Driver:
-    def __init__(self, cluster, chance, recipes, meddling, cashier=None, canvasser=None):
+    def __init__(self, cluster, chance, recipes, meddling, cashier=None, canvasser=None, keeper=None):
         """``meddling`` is the share of runs that is cancelled, and also the share that is paused.
 
         With a ``cashier``, a share of the runs moves money. With a ``canvasser``, a share are canvases.
         """
-        self.cashier, self.canvasser = cashier, canvasser
+        self.cashier, self.canvasser, self.keeper = cashier, canvasser, keeper
         self._cluster, self._queuety, self._chance = cluster, cluster.queuety, chance
         self._states = {recipe: fault_free_state(recipe.parts) for recipe in recipes}
         self._flows = {
@@ -47,7 +47,7 @@ class Driver:
     def expected_states(self):
         return {run: self._states[recipe] for run, recipe in self.recipes.items()}
 
-    def turn(self, up_to):
+    def turn(self, up_to, is_ending=False):
         """Do what there is to do. Whatever an outage interrupts is repeated in a later turn."""
         try:
             if (
@@ -67,6 +67,8 @@ class Driver:
                 self._attend_to(self.cashier, money.PREFIX)
             if self.canvasser:
                 self._attend_to(self.canvasser, CANVAS_PREFIX)
+            if self.keeper:
+                self.keeper.turn(is_ending)
         except DatabaseUnavailable:
             self.operations["repeated after an outage"] += 1
             time.sleep(0.2)
@@ -78,10 +80,11 @@ class Driver:
         while give_up_at is None or time.monotonic() < give_up_at:
             attended = len(self._attended)
             open_runs = set(self._cluster.rows(tables.OPEN_RUNS))
-            self.turn(up_to=0)
+            self.turn(up_to=0, is_ending=True)
             if not (
                 open_runs
                 or self._agenda
+                or (self.keeper and not self.keeper.has_ended)
                 or len(self._attended) > attended
                 or self._cluster.rows(tables.OPEN_RUNS)
             ):

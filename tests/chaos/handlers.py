@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.chaos import canvases, census
+from tests.chaos import canvases, census, lasting
 from tests.chaos.outside import OutsideInFiles
 from tests.proof import money, workload
 from tests.support.site_app import app, config, queuety
@@ -15,4 +15,5 @@ if config.settings["uses_django"]:
 workload.register(queuety, outside, without=config.settings["lacking_handlers"])
 money.register(queuety, outside)
 canvases.register(app, outside)
+lasting.register(queuety, outside)
 census.answer_in(app, Path(config.directory))

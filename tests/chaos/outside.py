@@ -23,6 +23,8 @@ class OutsideInFiles(workload.Outside):
         self._account.touch()
         self._canvases = directory / "canvases.jsonl"
         self._canvases.touch()
+        self._lasting = directory / "lasting.jsonl"
+        self._lasting.touch()
 
     def task(self):
         return current_task.request.id, current_task.request.hostname
@@ -54,6 +56,13 @@ class OutsideInFiles(workload.Outside):
 
     def notes_of_canvases(self):
         return _read(self._canvases)
+
+    def note_of_lasting_work(self, note):
+        _append(self._lasting, note)
+        time.sleep(_HANDLER_SECONDS)
+
+    def notes_of_lasting_work(self):
+        return _read(self._lasting)
 
     def has_charged(self, run_id, step):
         return json.dumps(["charge", run_id, step]).encode()[:-1] in self._account.read_bytes()

@@ -12,6 +12,7 @@ from tests.chaos.canvases import Canvasser
 from tests.chaos.cluster import LEASE_SECONDS, REPUBLISH_SECONDS
 from tests.chaos.driver import SHORT_QUEUE, Driver
 from tests.chaos.faults import MUST_BITE, Faults, schedule
+from tests.chaos.lasting import Keeper
 from tests.proof.cashier import Cashier
 
 RECOVERY_BOUND = LEASE_SECONDS + REPUBLISH_SECONDS
@@ -37,6 +38,7 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
         meddling=0.1,
         cashier=cashier,
         canvasser=Canvasser(cluster.queuety, random.Random(f"{seed} canvases")),
+        keeper=Keeper(cluster.queuety, random.Random(f"{seed} lasting work")),
     )
     driver.most_jobs_queued = _LONG_QUEUE
     kinds = schedule(chance, faults)

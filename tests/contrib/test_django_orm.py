@@ -70,11 +70,14 @@ def test_a_dispatch_in_the_handler_commits_with_the_step(shop):
         ("commit", "debit", "COMMIT is refused"),
         ("close", "debit", "closed Django's connection"),
         ("write elsewhere", "debit", "cannot write to the database 'narrow'"),
+        ("thread", "debit", "from another thread"),
+        ("plain", "overrun", "StepTimeout"),
+        ("nested", "overrun", "StepTimeout"),
         ("async", "debit_async", "from async code"),
     ],
 )
 def test_what_cannot_be_covered_is_refused_and_writes_nothing(shop, then, handler, words):
-    if then == "write elsewhere":
+    if then == "write elsewhere" or handler == "overrun":
         needs_a_server(shop)
 
     assert words in debit(shop, then, handler).error

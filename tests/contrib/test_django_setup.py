@@ -11,11 +11,13 @@ import pytest
 from django.core.management import CommandError
 from sqlalchemy import make_url
 
+from queuety_celery.store.db.version import REVISION
 from queuety_celery.testing import WorkflowKit
 from tests.support.django_shop import EXAMPLE, Shop
 from tests.support.lab import Lab
 from tests.support.process import Process
 from tests.support.server import free_port
+from tests.support.site import PROJECT_ROOT
 from tests.support.waiting import wait_for
 
 PASSWORD = "p@ss/w%rd:1"
@@ -216,17 +218,30 @@ def test_under_djangos_runner_nothing_reaches_the_real_database_or_broker(lab, w
         result = shop.manage("test", "--noinput", "tests.support.django_project.runner_cases")
 
     assert result.returncode == 0, result.stdout
-    assert f"Ran {9 if 'own' in where else 16} tests" in result.stdout
+    assert f"Ran {11 if 'own' in where else 18} tests" in result.stdout
     assert (site.count_rows("queuety_runs"), site.broker.keys()) == (0, [])
 
 
 def test_the_examples_own_tests_pass_under_pytest_django(tmp_path):
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    (early := tmp_path / "test_early.py").write_text(
+        "from orders.workflows import fulfil\nfulfil.dispatch()\n"
+    )
+    command = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", "-c", "pytest.ini"]
     env = {**os.environ, "SHOP_FOLDER": str(tmp_path)}
-    result = subprocess.run(command, cwd=EXAMPLE, env=env, capture_output=True, text=True, check=False)
+    for path, words in [(".", " 5 passed"), (early, "no tests ran")]:
+        result = subprocess.run(
+            [*command, path], cwd=EXAMPLE, env=env, capture_output=True, text=True, check=False
+        )
 
-    assert " 5 passed" in result.stdout, result.stdout
-    assert list(tmp_path.iterdir()) == []
+        assert words in result.stdout, result.stdout
+        assert list(tmp_path.iterdir()) == [early]
+
+
+def test_each_revision_of_the_schema_has_a_django_migration():
+    """Or ``migrate --check`` would let a deploy skip it."""
+    names = [path.stem for path in (PROJECT_ROOT / "queuety_celery/contrib/django/migrations").glob("0*.py")]
+
+    assert max(names).endswith(f"_revision_{REVISION}")
 
 
 @pytest.mark.slow

@@ -69,8 +69,6 @@ class Reader:
                 self.worker.stop()
             self.worker = self.site.start("worker", process)
             self.worker.wait_until(lambda: " ready." in self.worker.log())
-        elif "beat" in words:
-            self.site.start("beat", process)
         else:
             self.run(*words)
 
@@ -95,14 +93,11 @@ def test_a_recipe_runs_on_a_real_worker(reader, recipe, completed):
 
 
 @pytest.mark.slow
-def test_beat_asks_at_every_tick_and_starts_one_run_a_day(reader):
+def test_a_schedule_is_backfilled_and_triggered(reader):
     reader.follow(on_servers("schedule", reader))
 
-    wait_for(lambda: len(re.findall(r"start_invoices\[.*succeeded", reader.worker.log())) >= 2, 60)
-    runs = [reader.site.finish(run.workflow_id) for run in reader.site.queuety.list_workflows()]
-    days = {run.state["day"] for run in runs}  # two, if the test runs over midnight
-    assert [run.status for run in runs] == ["completed"] * len(days) != []
-    assert reader.worker.log().count("invoicing ada") == len(days)
+    wait_for(lambda: len(reader.site.queuety.list_workflows(status="completed")) >= 8)
+    assert all(f"invoicing ada for 2026-01-0{day}" in reader.worker.log() for day in range(1, 8))
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ import sqlalchemy
 from queuety_celery import END, QueuetyError, WorkflowNotFound
 from queuety_celery.operations import purge
 from queuety_celery.steps.base import Branch
-from queuety_celery.store.queries import stray_branches
+from queuety_celery.store.queries import rounds, stray_branches
+from queuety_celery.store.tables import schema
 from tests.app import basic, fanning, order, streaming
 from tests.support.orphans import orphans, rows_of
 from tests.support.waiting import wait_for
@@ -45,12 +46,18 @@ def test_a_purge_under_load_is_batched_leaves_no_orphans_and_spares_sleepers(pri
     child = queuety.list_workflows()[0].workflow_id
     # Only work that is going on has rows in these.
     assert {name for name, rows in rows_of(site.engine, rich, child).items() if not rows} <= {
+        "queuety_checkpoints",
         "queuety_jobs",
+        "queuety_rounds",
         "queuety_stray_branches",
         "queuety_tickets",
     }
     with site.engine.begin() as db:
         stray_branches.put(db, rich, 1, [Branch(0, "1", "2", None)])
+        rounds.insert(db, rich, 1, 1, 2**61)
+        db.execute(
+            schema.checkpoints.insert().values(run_id=rich, job_id="1", claim=1, number=1, content="1")
+        )
     queuety.dismiss_compensation(rich, reason="Nothing is owed")
     instant = queuety.workflow("instant").wait_for_workflows([])
     campaign = queuety.workflow("campaign").delay(days=30).then(basic.increment)

@@ -12,7 +12,7 @@ ENDED = ("completed", "failed", "cancelled")
 STEP_ENDS = ("step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped")
 _RETRIES = ("retried", "compensation_retried")
 _PAGE = 1000
-CANVAS_PREFIX = "canvas "
+CANVAS_PREFIX, LASTING_PREFIX = "canvas ", "lasting "
 
 
 def all_runs(queuety):
@@ -38,7 +38,7 @@ def read(queuety, effects, calls, numberings, read_all=None):
     ids = [
         summary.workflow_id
         for summary in all_runs(queuety)
-        if not summary.name.startswith((money.PREFIX, CANVAS_PREFIX))
+        if not summary.name.startswith((money.PREFIX, CANVAS_PREFIX, LASTING_PREFIX))
     ]
     readings = read_all(ids) if read_all else (reading(queuety, run_id) for run_id in ids)
     runs = {

@@ -26,6 +26,8 @@ KEPT_UNTIL_PURGED = {
     "artifacts",
     "search",
     "stray_branches",
+    "checkpoints",
+    "rounds",
 }
 KEPT_UNLESS_COMPLETED = {"branches"}
 JUDGED_BY_STATUS = {"links"}

@@ -181,3 +181,18 @@ def test_a_release_and_a_poll_read_no_more_for_more_waiting_jobs(meter):
 
     assert 0 < many[0] < 1.2 * few[0]
     assert 0 < many[1] < 1.2 * few[1]
+
+
+def test_an_idle_relay_reads_no_more_for_more_schedules(meter):
+    loop, flow = (
+        RelayLoop(meter.engine, meter.queuety._runtime().relay),
+        meter.queuety.workflow("later").delay(1),
+    )
+
+    def among(count):
+        for number in range(count):
+            meter.queuety.set_schedule(str(number), flow, every=86400)
+        loop.one_pass()
+        return meter.rows_read_by(loop.one_pass)
+
+    assert among(1) >= among(50) > 0

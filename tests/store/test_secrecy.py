@@ -7,7 +7,7 @@ from hashlib import sha256
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from queuety_celery import END, InvalidPayload, Limit, QueuetyError, SetupError
+from queuety_celery import END, InvalidPayload, Limit, QueuetyError, Refused, SetupError
 from queuety_celery.admin import Admin
 from queuety_celery.metrics import QueuetyCollector
 from queuety_celery.store.queries import search
@@ -43,6 +43,9 @@ def plant(queuety):
     queuety.signal(run, MARKER, MARKER, signal_id=MARKER)
     queuety.put_artifact(run, MARKER, MARKER, kind=MARKER)
     queuety.update_state(run, {MARKER: MARKER}, reason=MARKER)
+    queuety.set_schedule(
+        MARKER, queuety.workflow("ticking").goto(END), every=3600, payload=PAYLOAD, headers=HEADERS
+    )
     return run
 
 
@@ -52,6 +55,10 @@ def assert_still_known(queuety, run):
     for wanted in ({"where": {"customer": MARKER}}, {"idempotency_key": MARKER}):
         (found,) = queuety.list_workflows(**wanted)
         assert (found.workflow_id, found.idempotency_key, found.definition_version) == (run, MARKER, MARKER)
+    queuety.set_schedule(
+        MARKER, queuety.workflow("ticking").goto(END), every=3600, payload=PAYLOAD, headers=HEADERS
+    )
+    assert [one.key for one in queuety.list_schedules()] == [MARKER]
     queuety.signal_by_key("keyed", MARKER, MARKER, "again", signal_id=MARKER)
     assert [(one.name, one.signal_id) for one in queuety.workflow_signals(run)] == [(MARKER, MARKER)]
     queuety.put_artifact(run, MARKER, "new", kind=MARKER)
@@ -76,6 +83,16 @@ def test_a_marker_is_in_no_table_export_message_log_metric_or_event(lab, databas
         )
         saga = saga.then("task", "last").compensate_on_failure().dispatch(PAYLOAD, headers=HEADERS)
         queuety.signal(saga, "go", {"customer": MARKER})
+        queuety.trigger_schedule(MARKER)
+        asked = (
+            queuety.workflow("asked")
+            .wait_for_signal("end")
+            .on_signal("ask", "reply")
+            .dispatch(PAYLOAD, headers=HEADERS)
+        )
+        assert queuety.request(asked, "ask", MARKER, timeout=60) == {"reply": MARKER}
+        with pytest.raises(Refused, match=MARKER):
+            queuety.request(asked, "ask", timeout=60)
         unmatched = (
             queuety.workflow("choice").choose("customer", {"a": END}).dispatch(PAYLOAD, headers=HEADERS)
         )
@@ -121,7 +138,15 @@ def test_keys_and_searches_hold_before_during_and_after_rekey(bench, process):
     old_id = purged.dispatch()
     wait_for(lambda: bench.queuety.purge(0))
     run = plant(bench.queuety)
-    assert guessable(bench.site) == {"runs", "search", "signals", "held_signals", "debounces", "purged_keys"}
+    assert guessable(bench.site) == {
+        "runs",
+        "search",
+        "signals",
+        "held_signals",
+        "debounces",
+        "purged_keys",
+        "schedules",
+    }
 
     for keys in ([OLD], [NEW, OLD]):
         other = process(*keys)

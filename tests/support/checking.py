@@ -1,12 +1,21 @@
 """``check()`` on all the workflows of a module, registered or not."""
 
-from queuety_celery import WorkflowBuilder
+from contextlib import suppress
+
+from queuety_celery import DefinitionError, WorkflowBuilder
 from queuety_celery.checking import problems
 
 
 def workflows_in(names):
     values = [*names.values(), *(run[1] for run in names.get("DEMO_RUNS", ()))]
-    return [value for value in values if isinstance(value, WorkflowBuilder) and value._plan.steps]
+    return [value for value in values if isinstance(value, WorkflowBuilder) and _is_whole(value)]
+
+
+def _is_whole(builder):
+    """A detour may name a step of the workflow that takes it."""
+    with suppress(DefinitionError):
+        return bool(builder._definition)
+    return False
 
 
 def false_alarms(names):

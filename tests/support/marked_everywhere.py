@@ -3,7 +3,7 @@
 import sentry_sdk
 from celery import signals
 
-from queuety_celery import Limit, step_context
+from queuety_celery import Limit, Refused, step_context
 from tests.support import traced
 from tests.support.inside import site_directory
 from tests.support.marked import MARKER
@@ -24,6 +24,14 @@ def store(state):
     assert context.headers["tenant"] == MARKER
     context.put_artifact(customer, customer, kind=customer)
     sentry_sdk.capture_exception(raised(KeyError("by the handler itself")))
+
+
+@queuety.handler(name="reply")
+def reply(state, data):
+    step_context().save(MARKER)
+    if not data:
+        raise Refused(MARKER)
+    return {"reply": data}
 
 
 def raised(error):

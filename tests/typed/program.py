@@ -148,6 +148,20 @@ def use() -> None:
     queuety.rewind_workflow(queuety.fork_workflow(run), "charge")
     queuety.delete_workflow(queuety.replay_workflow(queuety.export_workflow(run)))
     print(queuety.purge(timedelta(days=90)) + 1)
+    reply: dict[str, Any] = queuety.request(
+        queuety.wait_until_step(run, "charge").workflow_id, "plan", timeout=5
+    )
+    queuety.schedule("nightly", flow.restart(keep=["total"]), cron="0 2 * * *", tz="Europe/Berlin")
+    queuety.set_schedule("hourly", "order", every=timedelta(hours=1), payload=reply)
+    queuety.pause_schedule("hourly")
+    queuety.resume_schedule("hourly")
+    schedules: list[q.ScheduleStatus] = queuety.list_schedules()
+    print(
+        schedules,
+        queuety.trigger_schedule("hourly")
+        + queuety.backfill_schedule("hourly", status.created_at, status.created_at),
+    )
+    queuety.delete_schedule("hourly")
     with WorkflowKit(queuety) as kit:
         print(kit.run(flow, Order(total=1)).state, kit.call(charge, {"total": 1}))
 

@@ -44,6 +44,7 @@ def test_the_program_uses_every_method_and_aio_has_every_call():
         "durable",
         "durable_result",
         "check",
+        "schedule",
     }
 
     assert (public(Queuety) | public(WorkflowBuilder)) - used == set()

@@ -37,6 +37,13 @@ def opened() -> list[Any]:
     return [one for one in connections.all(initialized_only=True) if is_open(one)]
 
 
+def on_commit_first(django_db: Any, changes: Changes) -> None:
+    """A callback that raises drops those after it. A ``TestCase`` runs none, and counts on their places."""
+    django_db.on_commit(changes)
+    if not of_tests(django_db):
+        django_db.run_on_commit.insert(0, django_db.run_on_commit.pop())
+
+
 def note_locks(django_db: Any, run_ids: Collection[int]) -> None:
     """InnoDB keeps a row's lock when it rolls back to a savepoint, so this note belongs to none."""
     if django_db.in_atomic_block and django_db.vendor == "mysql":

@@ -26,6 +26,9 @@ class DjangoFramework:
     def prepare(self, client: Client) -> None:
         test_runs.prepare(client)
 
+    def fill_kit(self, client: Client, db: Connection) -> None:
+        test_runs.carry_over(client, db)
+
     def refuse_in_tests(self) -> None:
         if test_runs.is_testing():
             raise SetupError(
@@ -85,7 +88,7 @@ class DjangoFramework:
         made = result if isinstance(result, list) else ()  # dispatch_many does not keep its runs in hand
         changes.run_ids = {*transactions[-1].changes, *made}
         if given.in_atomic_block:
-            given.on_commit(changes)
+            blocks.on_commit_first(given, changes)
         return result
 
     def require_free(self, client: Client, engine: Engine, run_id: int | None) -> None:

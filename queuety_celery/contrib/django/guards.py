@@ -1,6 +1,7 @@
 """Keeping a transactional handler's ORM inside its step's transaction."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from django.db import Error, connections
 from django.db.backends.signals import connection_created
 from sqlalchemy.exc import DBAPIError
 
-from ...errors import PermanentError, RetryAfter
+from ...errors import PermanentError, RetryAfter, StepTimeout
 from ...store.db import causes
 from ...store.db.causes import Cause
 from ...worker import faults
@@ -25,6 +26,8 @@ _DEADLOCK = 1213
 
 # It follows the handler into the threads in which the async ORM works.
 _current: ContextVar["OrmGuard | None"] = ContextVar("queuety_orm_guard", default=None)
+# A plain thread inherits nothing. While the main thread is in a handler, a new thread is that handler's.
+_of_main_thread: list["OrmGuard"] = []
 
 
 def as_ours(django_db: Any, error: Any) -> DBAPIError:
@@ -36,6 +39,8 @@ def as_ours(django_db: Any, error: Any) -> DBAPIError:
 
 def _wrapper(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
     if (guard := _current.get()) is None or not guard.is_watching:
+        for one in _of_main_thread:
+            one.check_thread(str(sql))
         return execute(sql, params, many, context)
     guard.check(context["connection"], str(sql))
     try:
@@ -72,6 +77,13 @@ class OrmGuard:
                 "commits in another. Write there in a step of its own that is safe to repeat."
             )
 
+    def check_thread(self, sql: str) -> None:
+        if threading.current_thread() not in self._older_threads and _WRITES.match(without_comments(sql)):
+            raise PermanentError(
+                "A transactional handler cannot write through the ORM from another thread, since that has a "
+                "connection of its own. Write in the handler's own thread."
+            )
+
     def note(self, django_db: Any, error: Exception) -> None:
         if (
             django_db is self._db
@@ -89,8 +101,13 @@ class OrmGuard:
         for one in connections.all(initialized_only=True):
             _watch(one)
         token, self.is_watching = _current.set(self), True
+        if is_main := threading.current_thread() is threading.main_thread():
+            self._older_threads = set(threading.enumerate())
+            _of_main_thread.append(self)
         try:
             yield
+        except StepTimeout:
+            raise
         except Exception as error:
             is_behind = self._trouble and self._trouble[0] in faults.chain_of(error)
             if self._trouble and (
@@ -102,6 +119,8 @@ class OrmGuard:
         finally:
             self.is_watching = False
             _current.reset(token)
+            if is_main:
+                _of_main_thread.remove(self)
         is_doomed = self._db is not None and self._db.needs_rollback
         if self._trouble and (is_doomed or self._has_lost_transaction()):
             raise self._trouble[1]  # the handler has caught it, but its writes are gone

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from ... import log_context
-from ...errors import DatabaseUnavailable, PermanentError
+from ...errors import DatabaseUnavailable, PermanentError, StepTimeout
 from ...store.db.database import TAKE_SQLITES_LOCK, Database
 from ...store.db.django import lend
 from ...worker.shared_transaction import RULE, SharedTransaction
@@ -75,6 +75,8 @@ class TransactionBeside(SharedTransaction):
         try:
             with super().guarded(), OrmGuard(self._django_db).watching():
                 yield
+        except StepTimeout:
+            raise
         except Exception:
             if self._django_db is not None and self._django_db.closed_in_transaction:
                 raise PermanentError(f"The handler has closed Django's connection. {RULE}") from None

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from django.db import connections
+from django.db import DEFAULT_DB_ALIAS, connections
 from sqlalchemy import Connection
 
 from ...client import Queuety
@@ -27,9 +27,9 @@ _standing_in: list[Engine] = []
 
 
 def is_testing() -> bool:
-    """Django's runner and pytest-django both call ``setup_test_environment``."""
+    """Django's runner and pytest-django both call ``setup_test_environment``, the latter only late."""
     utils = sys.modules.get("django.test.utils")
-    return hasattr(getattr(utils, "_TestState", None), "saved_data")
+    return hasattr(getattr(utils, "_TestState", None), "saved_data") or "pytest_django.plugin" in sys.modules
 
 
 def prepare(client: Client) -> None:
@@ -41,6 +41,18 @@ def prepare(client: Client) -> None:
         _standing_in.append(client._own_engine)
     if client._test_engine is not None:
         of(client._test_engine).catch_up()
+
+
+def carry_over(client: Client, db: Connection) -> None:
+    """Give a new kit the runs that the test has made without one, since its rows have their ids."""
+    if (outer := client._test_engine) is None or outer not in _standing_in:
+        return
+    try:
+        connections[DEFAULT_DB_ALIAS].ensure_connection()
+    except (AssertionError, RuntimeError):
+        return  # a test that may not use the database has no such rows, and nothing has cleared older runs
+    of(outer).catch_up()
+    outer.database.run(lambda source: of(outer).log.copy(source, db))
 
 
 def of(engine: Engine) -> "KitRuns":

@@ -70,7 +70,8 @@ def _child_allows_retry(view: View) -> bool:
 def _can_dismiss(view: View) -> bool:
     """It takes any failed run too, which is seldom what somebody who looks at one should do."""
     run = view.run
-    return run.compensation == "failed" or (run.status is WorkflowStatus.PAUSED and run.is_exported)
+    is_moved = run.status is WorkflowStatus.PAUSED and run.is_exported
+    return run.compensation == "failed" or is_moved or (run.cannot_restart and run.is_over)
 
 
 _FITS: dict[str, Callable[[View], bool]] = {

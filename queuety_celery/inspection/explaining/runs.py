@@ -192,14 +192,15 @@ def _held_up_by_limit(view: View, deployment: Deployment) -> Finding | None:
 
 
 def _waiting_for_legs(view: View, deployment: Deployment) -> Finding | None:
-    """Or for a child to be undone, so that the run can leave its step."""
+    """Or for a child to be undone, so that the run can leave its step or end its round."""
     visit = view.run.visit
-    if not visit.exit and not (visit.fan and (visit.fan.has_legs or view.fan_step.legs())):
+    is_leaving = visit.exit or (not view.past_last_step and view.step.ends_round)
+    if not is_leaving and not (visit.fan and (visit.fan.has_legs or view.fan_step.legs())):
         return None
     own = jobs.worst(view, deployment)
     if own and own.cause in STALLED:
         return own
-    leg = _worst_child(view, deployment, LinkStatus.UNDOING if visit.exit else LinkStatus.OPEN)
+    leg = _worst_child(view, deployment, LinkStatus.UNDOING if is_leaving else LinkStatus.OPEN)
     return leg if leg and (own is None or leg.cause in STALLED) else own
 
 

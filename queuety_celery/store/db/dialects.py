@@ -112,3 +112,14 @@ def delete_listed(db: Connection, key: Column[int], ids: Collection[int], **equa
     matches = " AND ".join([f"{key} = doomed.id", *(f"{table.c[name]} = %s" for name in equal)])
     joined = f"({doomed}) AS doomed STRAIGHT_JOIN {table.name} FORCE INDEX (PRIMARY) ON {matches}"
     db.exec_driver_sql(f"DELETE {table.name} FROM {joined}", tuple(equal.values()))
+
+
+class Replace(Insert):
+    """``REPLACE INTO``, which all three have."""
+
+    inherit_cache = True
+
+
+@compiles(Replace)
+def _replace(element: Replace, compiler: Any, **options: Any) -> str:
+    return "REPLACE" + str(compiler.visit_insert(element, **options)).removeprefix("INSERT")

@@ -55,6 +55,11 @@ def insert(packet: Packet, run_id: int, texts: Mapping[str, str]) -> None:
     packet.insert(_INSERT, rows)
 
 
+def delete(db: Connection, run_id: int, digests: Iterable[str]) -> None:
+    for some in in_batches(name for digest in digests for name in names(digest)):
+        db.execute(blobs.delete().where(_c.run_id == run_id, _c.digest.in_(some)))
+
+
 def _find(db: Connection, run_id: int, digests: Collection[str], *, lock: bool) -> dict[str, str]:
     by_name, found = {name: digest for digest in digests for name in names(digest)}, {}
     for some in in_batches(by_name):

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     queues: list[str]
     """Those on which workers have it. The first is the one to send it to."""
     content: Any
+    published_at: int
 
 
 def publish(
@@ -50,6 +51,11 @@ def publish(
             db.execute(insert_if_absent(catalog).values(code_base=ours.key, queue=queue, **values))
 
 
+def version(db: Connection) -> tuple[int, ...]:
+    """It changes whenever a worker publishes."""
+    return tuple(db.scalars(select(_c.published_at)))
+
+
 def handlers(db: Connection) -> dict[str, Entry]:
     return _read(db, _c.handlers)
 
@@ -61,11 +67,11 @@ def workflows(db: Connection) -> dict[str, Entry]:
 def _read(db: Connection, column: Any) -> dict[str, Entry]:
     """By name, each as it was published last."""
     found: dict[str, Entry] = {}
-    for code_base, queue, default_queue, named in db.execute(
-        select(*_PLACE, column).order_by(_c.published_at.desc())
+    for code_base, queue, default_queue, named, at in db.execute(
+        select(*_PLACE, column, _c.published_at).order_by(_c.published_at.desc())
     ):
         for name, content in named.items():
-            queues = found.setdefault(name, Entry(code_base, [], content)).queues
+            queues = found.setdefault(name, Entry(code_base, [], content, at)).queues
             is_home = queue == default_queue and code_base == found[name].code_base
             queues.insert(0 if is_home else len(queues), queue)
     return found

@@ -18,7 +18,7 @@ from ..db.columns import unseal
 from ..db.database import Query
 from ..db.dialects import insert_if_absent, using_index
 from ..db.prepared import Packet, Prepared
-from ..tables.schema import definitions, runs
+from ..tables.schema import definitions, runs, schedules
 
 _c = definitions.c
 _HAS_HASH = _c.hash == bindparam("of_hash")
@@ -28,6 +28,7 @@ _INSERT = Prepared(insert_if_absent(definitions))
 _COPIES = select(_c.key_name, type_coerce(_c.content, LargeBinary)).where(_HAS_HASH)
 _RUNS = using_index(select(runs.c.id), runs, "queuety_runs_definition")
 _ONE_RUN = _RUNS.where(runs.c.definition_hash == bindparam("of_hash")).limit(1)
+_ONE_SCHEDULE = select(schedules.c.id).where(schedules.c.definition_hash == bindparam("of_hash")).limit(1)
 
 
 def store(packet: Packet, texts: Mapping[str, str], *, for_caller: bool = False) -> None:
@@ -69,5 +70,7 @@ def unused(db: Connection) -> list[str]:
 def delete_if_unused(db: Connection, digest: str) -> None:
     """It waits for no lock, and raises a contention error if a dispatch is using the definition."""
     db.execute(select(_c.hash).where(_HAS_HASH).with_for_update(nowait=True), {"of_hash": digest}).all()
-    if db.scalar(_ONE_RUN.with_for_update(nowait=True), {"of_hash": digest}) is None:
+    if not any(
+        db.scalar(one.with_for_update(nowait=True), {"of_hash": digest}) for one in (_ONE_RUN, _ONE_SCHEDULE)
+    ):
         db.execute(definitions.delete().where(_HAS_HASH), {"of_hash": digest})

@@ -29,7 +29,7 @@ def has_status(status: JobStatus) -> Any:
 
 IS_THIS = (_c.run_id == bindparam("of_run"), _c.id == bindparam("job_id"))
 # The fence: a worker may touch a job only while the row still holds the token of its claim.
-_IS_MINE = (*IS_THIS, _c.claim == bindparam("token"))
+IS_MINE = (*IS_THIS, _c.claim == bindparam("token"))
 _WORK_COLUMNS = (_c.kind, _c.queue, _c.priority, _c.task_number, _c.details, _c.due_at, _c.attempt)
 JOB_COLUMNS = (_c.run_id, _c.id, *_WORK_COLUMNS, _c.status, _c.check_at, _c.claim, _c.worker, _c.task_id)
 
@@ -50,22 +50,22 @@ _RUN_PARTS = [
     for part in (CommaJoined(*runs.RUN_WORDS), *runs.RUN_TEXTS)
 ]
 _READ_CLAIMED = Prepared(
-    select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, *_RUN_PARTS).where(*_IS_MINE).with_for_update()
+    select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, *_RUN_PARTS).where(*IS_MINE).with_for_update()
 )
 # The same with less work for the server. A replica that lags does not have the claim, and finds nothing.
 _READ_JUST_CLAIMED = Prepared(
     select(CommaJoined(*_JOB_WORDS), _c.queue, _c.details, CommaJoined(*runs.RUN_WORDS), *runs.RUN_TEXTS)
     .join_from(_jobs, runs_table, runs_table.c.id == _c.run_id)
-    .where(*_IS_MINE)
+    .where(*IS_MINE)
 )
-_READ_RUN_IF_MINE = Prepared(select(*_RUN_PARTS).select_from(_jobs).where(*_IS_MINE).with_for_update())
+_READ_RUN_IF_MINE = Prepared(select(*_RUN_PARTS).select_from(_jobs).where(*IS_MINE).with_for_update())
 _UNTIL_DUE = select(_c.due_at - Now()).where(*IS_THIS, has_status(JobStatus.SENT)).with_for_update()
-_SET_LEASE = _jobs.update().where(*_IS_MINE).values(check_at=Now() + bindparam("lease"))
-_UPDATE_MINE = _jobs.update().where(*_IS_MINE)
+_SET_LEASE = _jobs.update().where(*IS_MINE).values(check_at=Now() + bindparam("lease"))
+_UPDATE_MINE = _jobs.update().where(*IS_MINE)
 _REPLACE_MINE = Prepared(_UPDATE_MINE)
-_DELETE_MINE = Prepared(_jobs.delete().where(*_IS_MINE))
+_DELETE_MINE = Prepared(_jobs.delete().where(*IS_MINE))
 _UNCLAIM = _UPDATE_MINE.values(status="pending", check_at=Now(), attempt=_c.attempt - 1, claim=null())
-_LOCK_MINE = select(_c.id).where(*_IS_MINE).with_for_update()
+_LOCK_MINE = select(_c.id).where(*IS_MINE).with_for_update()
 _LOCK = select(*JOB_COLUMNS).where(*IS_THIS).with_for_update()
 _LOCK_IF_LIMITED = Prepared(
     using_index(select(*JOB_COLUMNS), _jobs, "PRIMARY")
@@ -86,7 +86,7 @@ def key_of(job: Job) -> dict[str, Any]:
     return {"of_run": job.run_id, "job_id": job.id}
 
 
-def _fence(job: Job) -> dict[str, Any]:
+def fence(job: Job) -> dict[str, Any]:
     return {"of_run": job.run_id, "job_id": job.id, "token": job.claim}
 
 
@@ -137,12 +137,12 @@ def insert(packet: Packet, jobs: Sequence[Job]) -> None:
 
 
 def delete_if_mine(packet: Packet, job: Job, lost: type[Exception]) -> None:
-    packet.add(_DELETE_MINE, _fence(job), lost)
+    packet.add(_DELETE_MINE, fence(job), lost)
 
 
 def replace_if_mine(packet: Packet, old: Job, new: Job, lost: type[Exception]) -> None:
     """Finish ``old`` and write ``new`` in one statement. Progress stays only with the same job."""
-    values = {**_values(new), **_fence(old)}
+    values = {**_values(new), **fence(old)}
     if new.id != old.id:
         values["progress"] = None
     packet.add(_REPLACE_MINE, values, lost)
@@ -185,10 +185,10 @@ def claim(
     return None
 
 
-def run_if_mine(db: Connection, job: Job) -> tuple[Run, Clock] | None:
+def run_if_mine(db: Connection, job: Job, after: Packet | None = None) -> tuple[Run, Clock] | None:
     """The job's run as it stands, with no wait for its lock."""
     asked_at = time.monotonic()
-    for words, *texts in _READ_RUN_IF_MINE.read(db, _fence(job)):
+    for words, *texts in (after or Packet(db)).read(_READ_RUN_IF_MINE, fence(job)):
         return None if words is None else runs.to_run(job.run_id, words, texts, asked_at)
     return None
 
@@ -199,7 +199,7 @@ def unclaim(db: Connection, run_id: int, job_id: str, token: int) -> None:
 
 def give_back_if_mine(db: Connection, job: Job, pause: int) -> None:
     """Undo the claim and its attempt, without the run's lock. The relay publishes the job after the pause."""
-    db.execute(_UNCLAIM.values(check_at=Now() + pause, details=dump_details(job)), _fence(job))
+    db.execute(_UNCLAIM.values(check_at=Now() + pause, details=dump_details(job)), fence(job))
 
 
 def try_a_write(db: Connection) -> None:
@@ -215,7 +215,7 @@ def leave_to_others(
     True the first time.
     """
     mine = {"of_run": run_id, "job_id": job_id, "token": token}
-    for now, details in db.execute(select(Now(), _c.details).where(*_IS_MINE).with_for_update(), mine).all():
+    for now, details in db.execute(select(Now(), _c.details).where(*IS_MINE).with_for_update(), mine).all():
         since = details.setdefault("missing_since", now)
         if lacks_key:
             details["lacks_key"] = lacks_key
@@ -232,7 +232,7 @@ def until_due(db: Connection, run_id: int, job_id: str) -> int | None:
 
 
 def set_lease_if_mine(db: Connection, job: Job, lease: int, **also: Any) -> bool:
-    return db.execute(_SET_LEASE, {**_fence(job), "lease": lease, **also}).rowcount == 1
+    return db.execute(_SET_LEASE, {**fence(job), "lease": lease, **also}).rowcount == 1
 
 
 def renew_leases(db: Connection, jobs: Sequence[Job | Claim], lease: int) -> dict[int | None, bool]:
@@ -247,7 +247,7 @@ def renew_leases(db: Connection, jobs: Sequence[Job | Claim], lease: int) -> dic
 
 
 def lock_if_mine(db: Connection, job: Job) -> bool:
-    return db.execute(_LOCK_MINE, _fence(job)).first() is not None
+    return db.execute(_LOCK_MINE, fence(job)).first() is not None
 
 
 def lock(db: Connection, run_id: int, job_id: str) -> Job | None:

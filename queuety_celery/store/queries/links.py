@@ -86,6 +86,10 @@ _IS_OWNED = _c.status != LinkStatus.AWAITED.value
 _HAS_JOBS = exists().where(jobs.c.run_id == runs.c.id)
 _TARGETS = select(runs.c.id, _c.run_id, runs.c.finished_at.is_(None), runs.c.compensation, _HAS_JOBS)
 _CHILDREN = straight_join(_TARGETS.join_from(links, runs, runs.c.id == _c.target_id).where(_IS_OWNED))
+_IS_KEPT = _c.status.in_(
+    [one.value for one in LinkStatus if one not in (LinkStatus.AWAITED, LinkStatus.RELEASED)]
+)
+_KEPT_CHILDREN = using_index(_CHILDREN.where(_IS_KEPT), links, "queuety_links_status")
 
 
 def _to_link(row: Row) -> Link:
@@ -115,6 +119,24 @@ def set_part(db: Connection, link: Link, *, is_part: bool) -> None:
 def take_back(db: Connection, link: Link, visit: int) -> None:
     """Make a completed child that was left behind in this visit a part of the run."""
     _update(db, link, visit=visit, status=LinkStatus.COUNTED.value, is_part=True)
+
+
+def release_all(db: Connection, run_id: int) -> None:
+    statement = using_index(links.update(), links, "queuety_links_status")
+    db.execute(
+        statement.where(_c.run_id == run_id, _IS_KEPT).values(
+            status=LinkStatus.RELEASED.value, has_news=False
+        )
+    )
+
+
+def one_stuck(db: Connection, run_ids: Collection[int]) -> int | None:
+    """A child of one of these runs whose compensation has failed."""
+    query = using_index(select(_c.target_id), links, "queuety_links_status")
+    query = query.where(_c.status == LinkStatus.STUCK.value).limit(1)
+    return next(
+        filter(None, (db.scalar(query.where(_c.run_id.in_(some))) for some in in_batches(run_ids))), None
+    )
 
 
 def mark_news(db: Connection, link: Link) -> bool:
@@ -189,15 +211,17 @@ def delete_awaited(db: Connection, run_id: int, *, before_visit: int | None = No
 
 
 def descendants(
-    db: Connection, run_ids: Collection[int], *, visit: int | None = None
+    db: Connection, run_ids: Collection[int], *, visit: int | None = None, kept_only: bool = False
 ) -> Iterator[Descendant]:
     """The legs and children of these runs at any depth, a level at a time.
 
-    With ``visit``, only those that the runs started in that visit, and whatever is below them.
+    With ``visit``, only those that the runs started in that visit, and whatever is below them. With
+    ``kept_only``, none that was left behind.
     """
-    query = _CHILDREN if visit is None else _CHILDREN.where(_c.visit == visit)
+    children = _KEPT_CHILDREN if kept_only else _CHILDREN
+    query = children if visit is None else children.where(_c.visit == visit)
     while run_ids:
         rows = (row for some in in_batches(run_ids) for row in db.execute(query.where(_c.run_id.in_(some))))
         level = [Descendant(*row) for row in rows]
         yield from level
-        query, run_ids = _CHILDREN, [one.id for one in level]
+        query, run_ids = children, [one.id for one in level]

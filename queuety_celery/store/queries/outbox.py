@@ -15,7 +15,7 @@ from ..db.columns import Row
 from ..db.dialects import Now, using_index
 from ..tables import schema
 from ..tables.job import TIME_LIMITS, Job, JobStatus
-from ..tables.schema import allowances, held_signals, tickets
+from ..tables.schema import allowances, held_signals, schedules, tickets
 from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_job
 
 log = log_context.get_logger(__name__)
@@ -35,6 +35,7 @@ _NEXT_CHECKS = select(
     select(func.min(held_signals.c.check_at)).scalar_subquery(),
     select(func.min(allowances.c.check_at)).scalar_subquery(),
     select(func.min(tickets.c.run_id)).scalar_subquery(),
+    select(func.min(schedules.c.check_at)).scalar_subquery(),
 ).with_for_update()  # it locks nothing, but a proxy sends it to the primary
 _TAKE = (
     select(*JOB_COLUMNS)
@@ -87,6 +88,7 @@ class NextChecks:
     held_signal: int | None
     allowance: int | None
     run_with_ticket: int | None
+    schedule: int | None
 
 
 def next_checks(db: Connection) -> NextChecks:

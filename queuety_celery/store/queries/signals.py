@@ -1,6 +1,10 @@
-"""Signals, kept after they are consumed so that a repeated ``signal_id`` is still known."""
+"""Signals, kept after they are consumed so that a repeated ``signal_id`` is still known.
 
-from collections.abc import Collection, Sequence
+A request has a ``reply``. It is empty until it gets the key ``output``, ``refused`` or ``withdrawn``.
+"""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, case, false, func, select
@@ -10,18 +14,18 @@ from ..db import encryption
 from ..db.columns import Row
 from ..db.dialects import using_index
 from ..db.lookups import among, as_stored, forms_of
-from ..tables.schema import events, signals
+from ..tables.schema import events, runs, signals
 
 _c = signals.c
 _INSERT = signals.insert()
-_COLUMNS = (_c.number, _c.name, _c.data, _c.rejects)
+_COLUMNS = (_c.number, _c.name, _c.data, _c.rejects, _c.reply.is_not(None).label("is_request"))
 
 
 def insert_unless_seen(db: Connection, **values: Any) -> bool:
     if encryption.in_use.get():
         values["match_key"] = None  # it is a hash of the data. Without one, every wait reads the signal.
-        if values["signal_id"] and _is_seen_in_any_form(db, values):
-            return False
+        if values["signal_id"] and with_id(db, values["run_id"], values["name"], values["id_digest"]):
+            return False  # the unique index misses one from before encryption, or under another key
     try:
         db.execute(_INSERT, {**values, "consumed": False})
     except IntegrityError:
@@ -29,10 +33,21 @@ def insert_unless_seen(db: Connection, **values: Any) -> bool:
     return True
 
 
-def _is_seen_in_any_form(db: Connection, values: dict[str, Any]) -> bool:
-    """The unique index misses one from before encryption, or under another key."""
-    its = (among(_c.id_digest, [values["id_digest"]]), among(_c.name, [values["name"]]))
-    return db.scalar(select(_c.number).where(_c.run_id == values["run_id"], *its).limit(1)) is not None
+def with_id(db: Connection, run_id: int, name: str, id_digest: bytes) -> Row:
+    its = (among(_c.id_digest, [id_digest]), among(_c.name, [name]))
+    query = using_index(select(_c.number, _c.reply), signals, "queuety_signals_once")
+    return db.execute(query.where(_c.run_id == run_id, *its).limit(1)).first()
+
+
+def fate(db: Connection, run_id: int, number: int) -> Row:
+    """What has become of a request, and of its run."""
+    query = select(_c.reply, _c.consumed, runs.c.finished_at).join(runs, runs.c.id == _c.run_id)
+    return db.execute(query.where(_c.run_id == run_id, _c.number == number)).first()
+
+
+def free_id(db: Connection, run_id: int, number: int) -> None:
+    this = signals.update().where(_c.run_id == run_id, _c.number == number)
+    db.execute(this.values(signal_id=None, id_digest=secrets.token_bytes(16)))
 
 
 def has_id(db: Connection, run_id: int, id_digest: bytes, names: Collection[str]) -> bool:
@@ -75,12 +90,17 @@ def read(db: Connection, run_id: int, number: int) -> Row:
 def of_run(db: Connection, run_id: int) -> Sequence[Row]:
     """Oldest first. A signal has the number of the event that tells of its arrival."""
     arrival = (events.c.run_id == _c.run_id) & (events.c.number == _c.number)
-    query = select(_c.name, _c.data, _c.signal_id, events.c.created_at, _c.consumed).join(events, arrival)
+    query = select(_c.name, _c.data, _c.signal_id, events.c.created_at, _c.consumed, _c.reply).join(
+        events, arrival
+    )
     return db.execute(query.where(_c.run_id == run_id).order_by(_c.number)).all()
 
 
-def consume(db: Connection, run_id: int, numbers: Collection[int]) -> None:
-    db.execute(signals.update().where(_c.run_id == run_id, _c.number.in_(numbers)).values(consumed=True))
+def consume(
+    db: Connection, run_id: int, numbers: Collection[int], reply: Mapping[str, Any] | None = None
+) -> None:
+    these = signals.update().where(_c.run_id == run_id, _c.number.in_(numbers))
+    db.execute(these.values(consumed=True, **({"reply": reply} if reply else {})))
 
 
 def match_afresh(db: Connection, run_id: int, handled: Collection[str]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import Enum
+from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, select
@@ -10,7 +11,7 @@ from sqlalchemy import Connection, select
 from ...failure import Doubt, Failure
 from ...values.state import Entries
 from ..db.columns import Row, member
-from ..db.dialects import using_index
+from ..db.dialects import in_batches, using_index
 from ..db.prepared import Packet, Prepared
 from ..tables.schema import snapshots
 from . import deleting
@@ -38,6 +39,7 @@ UNSETTLED = (SnapshotStatus.FAILED, SnapshotStatus.HELD, SnapshotStatus.UNSURE)
 _c = snapshots.c
 _IS_NOTICE = _c.hook.is_not(None) & _c.hook.in_(NOTICES)
 _IS_UNSETTLED = _c.status.in_([status.value for status in UNSETTLED])
+_WOULD_BE_HELD = (_c.status == SnapshotStatus.STORED.value) & _c.doubt.is_not(None)
 _INSERT = Prepared(snapshots.insert())
 _MOST_ERRORS = 10
 
@@ -128,7 +130,25 @@ def reopen(db: Connection, run_id: int, *, held: bool) -> None:
 
 def waive(db: Connection, run_id: int, statuses: Collection[SnapshotStatus]) -> list[str]:
     """Returns the names of their steps and hooks, in the order of undoing."""
-    which = (_c.run_id == run_id, _c.status.in_([status.value for status in statuses]))
+    return _waive(db, _c.run_id == run_id, _c.status.in_([status.value for status in statuses]))
+
+
+def _waive(db: Connection, *which: Any) -> list[str]:
     names = db.scalars(select(_c.step_name).where(*which).order_by(_c.position.desc())).all()
     db.execute(snapshots.update().where(*which).values(status=SnapshotStatus.WAIVED.value))
     return list(dict.fromkeys(names))
+
+
+def one_in_doubt(db: Connection, run_ids: Collection[int]) -> Row:
+    """A compensation of one of these runs that would be held, or None."""
+    query = select(_c.run_id, _c.step_name, _c.doubt).where(_WOULD_BE_HELD).limit(1)
+    found = (db.execute(query.where(_c.run_id.in_(some))).first() for some in in_batches(run_ids))
+    return next(filter(None, found), None)
+
+
+def waive_those_in_doubt(db: Connection, run_id: int) -> list[str]:
+    return _waive(db, _c.run_id == run_id, _WOULD_BE_HELD)
+
+
+def delete_steps(db: Connection, run_id: int) -> None:
+    db.execute(snapshots.delete().where(_c.run_id == run_id, _c.hook.is_(None)))

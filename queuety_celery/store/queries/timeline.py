@@ -10,7 +10,7 @@ from ..tables.schema import events
 from .events import Event
 
 MILESTONES = (
-    *("dispatched", "forked", "rewound"),
+    *("dispatched", "forked", "rewound", "restarted"),
     *("step_completed", "step_timed_out", "step_failed", "step_interrupted", "step_skipped"),
 )
 """The events that tell a run's way through its steps."""
@@ -29,11 +29,13 @@ def read(
     without: Collection[str] = (),
     after: int | None = None,
     before: int | None = None,
+    since: int = 0,
     brief: bool = False,
 ) -> list[Event]:
     """The first events ``after`` a number, or else the last. They come oldest first either way.
 
-    With ``brief``, a large event of a branch comes without its details.
+    None comes from before the number ``since``. With ``brief``, a large event of a branch comes without its
+    details.
     """
     details = type_coerce(case((_IS_LARGE, null()), else_=_c.details), Document) if brief else _c.details
     query = select(_c.number, _c.kind, _c.created_at, details).where(_c.run_id == run_id)
@@ -43,8 +45,8 @@ def read(
         query = query.where(_c.kind.not_in(without))
     if before is not None:
         query = query.where(_c.number < before)
-    if after is not None:
-        query = query.where(_c.number > after)
+    if after is not None or since:
+        query = query.where(_c.number > max(after or 0, since - 1))
     rows = db.execute(query.order_by(_c.number.desc() if after is None else _c.number).limit(limit))
     found = (Event(number, kind, at, details or {}) for number, kind, at, details in rows)
     return sorted(found, key=lambda event: event.number)

@@ -69,6 +69,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     ticket: Ticket | None = None
     lost: int = 0
     """How many of its attempts lost their workers."""
+    checkpoint_digest: str | None = None
+    """Of the checkpoint that it had when it last lost its worker."""
     failure: Failure | None = None
     """Of the attempt before."""
     missing_since: int | None = None
@@ -149,6 +151,7 @@ class SignalJob(Job, kw_only=True):
     kind = "signal"
 
     number: int
+    is_request: bool = False
 
 
 class ReminderJob(Job, kw_only=True):

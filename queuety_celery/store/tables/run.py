@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from ...failure import IN_DOUBT, Doubt, Failure
+from ...failure import IN_DOUBT, Doubt, Failure, FailureKind
 from ...model import LIVE, CompensationState, WorkflowStatus
 from ...steps.outcomes import Advance
 from ...values.state import Entries, Entry
@@ -111,6 +111,8 @@ class Visit(_Part):
     began_with: Entries | None = None
     """The state that the step's last attempt got. Set once a signal or an operator has changed that."""
     stream_restarts: int = 0
+    signals_ahead: int | None = None
+    """How many more signals ``on_signal`` may handle before the step has its turn."""
     retry_arguments: dict[str, Entry] = {}
     """By job: those that its task gave to ``retry()``. They outlast the job, for ``retry_workflow``."""
     late: Advance | None = None
@@ -152,6 +154,13 @@ class Usage(_Part):
     """The keys that pruning always keeps."""
     written: list[list[str]] = []
     """The keys that the last steps wrote, as far back as pruning looks."""
+
+
+class Round(_Part):
+    number: int = 1
+    first_event: int = 0
+    last_child: int = 0
+    """The highest id among the runs that earlier rounds have started."""
 
 
 class Family(_Part):
@@ -251,6 +260,9 @@ class Run(_Part, kw_only=True):
     deadline_at: int | None = None
     signals_waiting: int = 0
     """How many signals ``on_signal`` has yet to handle."""
+    begun_signal: int = 0
+    """The number of the last signal whose handler has failed an attempt."""
+    schedule_id: int | None = None
     written_by_signals: dict[str, int] = {}
     """The number of the signal by which ``on_signal`` wrote each key. An older signal does not replace it."""
     has_artifacts: bool = False
@@ -272,6 +284,7 @@ class Run(_Part, kw_only=True):
     """The errors of a caller's transaction, for a worker to log: step, message, and whether to report it."""
     gates: Gates = field(default_factory=Gates)
     usage: Usage = field(default_factory=Usage)
+    round: Round = field(default_factory=Round)
     family: Family = field(default_factory=Family)
     undo: Undo = field(default_factory=Undo)
     start: Start = field(default_factory=Start)
@@ -290,6 +303,13 @@ class Run(_Part, kw_only=True):
     def failed_not_undone(self) -> bool:
         """There is still a choice between going on and undoing."""
         return self.status is WorkflowStatus.FAILED and not self.undo.has_begun
+
+    @property
+    def cannot_restart(self) -> bool:
+        """It has failed at a ``restart``, for something in doubt."""
+        return (
+            self.failed_not_undone and self.failure is not None and self.failure.kind is FailureKind.IN_DOUBT
+        )
 
     @property
     def takes_signal_first(self) -> bool:

@@ -214,6 +214,8 @@ signals = _table(
     _required("consumed", Boolean),
     Column("signal_id", PrivateText),
     Column("match_key", BigInteger),
+    Column("reply", Document),
+    Column("purged_at", BigInteger),
     Index("queuety_signals_once", "run_id", "id_digest", "name", unique=True),
     Index("queuety_signals_waiting", "run_id", "consumed", "number"),
     Index("queuety_signals_match", "run_id", "consumed", "name", "match_key", "number"),
@@ -314,6 +316,50 @@ artifacts = _table(
     Column("step_name", Name),
     _required("updated_at", BigInteger),
 )
+
+# The number counts the saves of one claim.
+checkpoints = _table(
+    "checkpoints",
+    _key("run_id"),
+    _key("job_id", String(48)),
+    _required("claim", BigInteger),
+    _required("number", BigInteger),
+    _required("content", Encoded),
+)
+
+# The rounds that have ended, and whose history has not been purged.
+rounds = _table(
+    "rounds",
+    _key("run_id"),
+    _key("last_event"),
+    _required("last_visit", BigInteger),
+    _required("ended_at", BigInteger),
+    Index("queuety_rounds_ended", "ended_at"),
+)
+
+schedules = _table(
+    "schedules",
+    Column("id", SERIAL, primary_key=True),
+    _required("key_digest", Digest),
+    _required("given_key", PrivateText),
+    _required("rule", PlainDocument),
+    _required("progress", PlainDocument),
+    _required("launch", Document),
+    Column("headers", Headers),
+    Column("definition_hash", String(64)),
+    _required("is_waiting", Boolean),
+    Column("check_at", BigInteger),
+    Column("declared_by", Name),
+    Column("declared_at", BigInteger),
+    Index("queuety_schedules_key", "key_digest", unique=True),
+    Index("queuety_schedules_check", "check_at"),
+    Index("queuety_schedules_declared", "declared_by"),
+    Index("queuety_schedules_definition", "definition_hash"),
+    sqlite_autoincrement=True,
+)
+
+# The ticks that a backfill has queued. A pause holds those that are there.
+backfills = _table("backfills", _key("schedule_id"), _key("is_held", Boolean), _key("tick"))
 
 relays = _table("relays", _key("name", Name), _required("beat_at", BigInteger))
 

@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import create_engine, text
 
-from queuety_celery import Queuety
+from queuety_celery import Queuety, step_context
 from tests.support.commits import commands_sent
 from tests.support.workbench import Workbench
 
@@ -79,3 +79,14 @@ def test_an_engine_that_takes_one_statement_at_a_time_works_too(bench):
     sent = sent_for(bench, bench.flow(bench.handler("step"), "step").inline(60))
 
     assert (len(bench.calls), [sql for sql in sent if ";" in sql]) == (2, [])
+
+
+def test_a_checkpoint_takes_one_round_trip(bench):
+    def save(state):
+        for number in range(STEPS):
+            step_context().save(number)
+
+    flow = bench.flow(bench.handler("step", does=save))
+    sent_for(bench, flow)
+
+    assert len(sent_for(bench, flow)) == 3 + STEPS

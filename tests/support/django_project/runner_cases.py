@@ -2,6 +2,7 @@
 
 import io
 import re
+from contextlib import suppress
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -36,6 +37,12 @@ class WithoutAKit(TestCase):
 
     test_and_so_has_the_next = test_a_test_has_its_own_runs
 
+    def test_a_kit_has_the_runs_that_were_made_before_it(self):
+        with WorkflowKit(queuety) as kit:
+            assert gate().dispatch({"item": "kettle"}) != self.waiting
+            queuety.signal(self.waiting, "go")
+            assert kit.finish(self.waiting).status == "completed"
+
     def test_the_test_database_has_the_tables_unless_workflows_have_their_own(self):
         assert ("queuety_runs" in connection.introspection.table_names()) != HAS_OWN_DATABASE
 
@@ -50,6 +57,13 @@ class AfterAFlush(TransactionTestCase):
         counting.dispatch({"item": "kettle"})
 
     test_and_so_has_the_next = test_a_test_has_its_own_runs
+
+    def test_a_callback_that_raises_undoes_no_run(self):
+        with suppress(ZeroDivisionError), transaction.atomic():
+            transaction.on_commit(lambda: 1 / 0)
+            run = counting.dispatch({"item": "kettle"}, connection=False if HAS_OWN_DATABASE else None)
+
+        assert queuety.workflow_status(run)
 
     def test_an_async_handler_sees_the_tests_rows(self):
         Order.objects.create(item="kettle")

@@ -1,7 +1,8 @@
 import os
 import signal
 import threading
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, IntegrityError, connection, transaction
@@ -75,6 +76,9 @@ def debit(state):
         Order.objects.using("narrow").create(item=item)
     if then == "commit":
         connection.cursor().execute("COMMIT")
+    if then == "thread":
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(Order.objects.create, item=item).result()
     if then == "close":
         connection.close()
     if then == "raise later":
@@ -83,6 +87,13 @@ def debit(state):
         return None
     count = f"SELECT COUNT(*) FROM orders_order WHERE item = '{item}'"
     return {"seen": step_context().connection.exec_driver_sql(count).scalar()}
+
+
+@shared_handler(name="overrun", transactional=True, timeout=0.3, max_attempts=1)
+def overrun(state):
+    Order.objects.create(item=state["item"])
+    with transaction.atomic() if state["then"] == "nested" else nullcontext():
+        connection.cursor().execute("SELECT SLEEP(1)")
 
 
 @shared_handler(name="debit_async", transactional=True)

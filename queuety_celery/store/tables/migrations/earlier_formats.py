@@ -61,7 +61,7 @@ def convert_export(run: Json) -> Json:
     packed = b"".join(map(b64decode, parts))
     new["definition"] = (zlib.decompress(packed) if packed.startswith(b"x") else packed).decode()
     new["blobs"] = [row for row in run["blobs"] if row["digest"] != run["definition_hash"]]
-    return {**run, **new, "stray_branches": []}
+    return {**run, **new, "stray_branches": [], "checkpoints": [], "rounds": []}
 
 
 def _take(old: Mapping[str, Any], *same: str, **renamed: str) -> Json:

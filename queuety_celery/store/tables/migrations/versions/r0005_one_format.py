@@ -56,6 +56,7 @@ def upgrade() -> None:
     _shut_out_earlier_releases(db)
     _add_columns_and_indexes(db)
     _add_tables(db)
+    _add_tables_for_lasting_work(db)
     db.exec_driver_sql("UPDATE queuety_tickets SET is_for_run = (SUBSTR(job_id, 1, 6) = 'start.')")
     if _convert_runs(db, attributes["save_progress"], attributes["report"]):
         for table in ("queuety_legs", "queuety_watches"):
@@ -107,6 +108,8 @@ def _add_columns_and_indexes(db: sa.Connection) -> None:
         ("queuety_snapshots", "doubt", sa.String(16)),
         ("queuety_snapshots", "is_partial", sa.Boolean()),
         ("queuety_snapshots", "aggregate_key", BYTES),
+        ("queuety_signals", "reply", BYTES),
+        ("queuety_signals", "purged_at", sa.BigInteger()),
         ("queuety_tickets", "is_for_run", sa.Boolean()),
         ("queuety_tickets", "has_yielded", sa.Boolean()),
     ):
@@ -184,8 +187,44 @@ def _add_tables(db: sa.Connection) -> None:
     )
 
 
-def _add_table(db: sa.Connection, name: str, *parts: Any) -> None:
-    table = sa.Table(name, sa.MetaData(), *parts, mysql_engine="InnoDB")
+def _add_tables_for_lasting_work(db: sa.Connection) -> None:
+    def key(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
+        return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+    def required(kind: Any, *names: str) -> list[sa.Column[Any]]:
+        return [sa.Column(name, kind, nullable=False) for name in names]
+
+    _add_table(
+        db,
+        "queuety_checkpoints",
+        *(key("run_id"), key("job_id", sa.String(48))),
+        *(*required(sa.BigInteger, "claim", "number"), *required(BYTES, "content")),
+    )
+    _add_table(
+        db,
+        "queuety_rounds",
+        *(key("run_id"), key("last_event"), *required(sa.BigInteger, "last_visit", "ended_at")),
+        sa.Index("queuety_rounds_ended", "ended_at"),
+    )
+    _add_table(
+        db,
+        "queuety_schedules",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        *(*required(DIGEST, "key_digest"), *required(BYTES, "given_key", "rule", "progress", "launch")),
+        *(sa.Column("headers", BYTES), sa.Column("definition_hash", sa.String(64))),
+        *(*required(sa.Boolean, "is_waiting"), sa.Column("check_at", sa.BigInteger())),
+        *(sa.Column("declared_by", NAME), sa.Column("declared_at", sa.BigInteger())),
+        sa.Index("queuety_schedules_key", "key_digest", unique=True),
+        sa.Index("queuety_schedules_check", "check_at"),
+        sa.Index("queuety_schedules_declared", "declared_by"),
+        sa.Index("queuety_schedules_definition", "definition_hash"),
+        sqlite_autoincrement=True,
+    )
+    _add_table(db, "queuety_backfills", key("schedule_id"), key("is_held", sa.Boolean), key("tick"))
+
+
+def _add_table(db: sa.Connection, name: str, *parts: Any, **options: Any) -> None:
+    table = sa.Table(name, sa.MetaData(), *parts, mysql_engine="InnoDB", **options)
     table.create(db, checkfirst=True)
     for index in table.indexes:
         index.create(db, checkfirst=True)
