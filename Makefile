@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Work stealing keeps a file's tests together, so fewer processes start its servers and workers.
 PYTEST_ARGS ?= -n 6 --dist worksteal
 
-.PHONY: test test-slow test-upgrade test-all-databases test-oldest test-pythons test-djangos lint docs proof chaos soak bench demo demo-agent demo-django clean
+.PHONY: test test-slow test-upgrade test-all-databases test-oldest test-pythons test-djangos lint docs proof chaos cluster soak bench demo demo-agent demo-django clean
 
 test: .venv/installed
 	.venv/bin/pytest $(PYTEST_ARGS) -m 'not slow'
@@ -61,6 +61,10 @@ proof: .venv/installed
 # Options: make chaos CHAOS_ARGS='--seed 7 --runs 1000 --faults 30 --database mariadb --broker rabbitmq'
 chaos: .venv/installed
 	.venv/bin/python -m tests.chaos $(CHAOS_ARGS)
+
+# Needs Debian's galera-4 and haproxy besides. Options: make cluster CLUSTER_ARGS='galera --runs 300 --failovers 5'
+cluster: .venv/installed
+	.venv/bin/python -m tests.cluster $(CLUSTER_ARGS)
 
 # Options: make soak SOAK_ARGS='--steps 10000'
 soak: .venv/installed

@@ -121,7 +121,7 @@ def answers(rig, times=50, callers=1000):
     runs, began = account.dispatch_many([{}] * callers), time.perf_counter()
     waits = asyncio.run(all_at_once(runs))
     held = queuety._engine.database.pools
-    connections = held.single.pool.checkedin() + held.transactions.pool.checkedin()
+    connections = held.transactions.pool._open
     print(
         f"{callers:,} asyncio requests at once: {time.perf_counter() - began:.1f} s in all, on "
         f"{connections} connections; "

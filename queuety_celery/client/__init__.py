@@ -167,7 +167,10 @@ class Queuety(Reading, Signalling, Managing, Mending, Scheduling):
 
     def workflow(self, name: str, *, state: type | None = None) -> WorkflowBuilder:
         """Begin a definition. With ``state``, a Pydantic model or a dataclass, every payload must fit it."""
-        return WorkflowBuilder(new_plan(name, state), self._registry, Dispatcher(self, state))
+        plan, dispatcher = new_plan(name, state), Dispatcher(self, state)
+        if state:
+            self._validators[plan.name] = dispatcher.validated
+        return WorkflowBuilder(plan, self._registry, dispatcher)
 
     def register_workflow(self, builder: WorkflowBuilder) -> WorkflowBuilder:
         """Keep ``builder`` as a template under its name, replacing any earlier one."""

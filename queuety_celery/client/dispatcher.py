@@ -21,6 +21,7 @@ class Dispatcher:
         """Every payload must fit the class ``state``. ``queue`` is that of a published workflow."""
         self._client = client
         self._state = state
+        self.is_typed = state is not None
         self._queue = queue
 
     @staticmethod

@@ -28,7 +28,8 @@ class Templates:
         self.note_state_class(builder)
 
     def note_state_class(self, builder: WorkflowBuilder) -> None:
-        self._client._validators[builder._definition.hash] = Dispatcher.of(builder).validated
+        if (dispatcher := Dispatcher.of(builder)).is_typed:
+            self._client._validators[builder._definition.hash] = dispatcher.validated
 
     def publish(self, queues: Collection[str]) -> None:
         engine, registry = self._client._runtime().engine, self._client._registry

@@ -4,8 +4,10 @@ Its visits and events count on, so no job id, gate id or idempotency key ever co
 """
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from ..definition import Definition
+from ..errors import InvalidPayload
 from ..failure import Doubt, Failure, FailureKind
 from ..model import WorkflowStatus
 from ..steps.outcomes import NewRound
@@ -51,9 +53,8 @@ def _why_not(change: Change) -> Failure | None:
         problem = f"the compensation of workflow {stuck}, below this one, is held or has failed"
     elif row := snapshots.one_in_doubt(change.db, tree):
         where = "" if row.run_id == change.run.id else f" of workflow {row.run_id}"
-        problem = (
-            f"step {row.step_name!r}{where} {member(Doubt, row.doubt).words}, and may have had its effect"
-        )
+        what = member(Doubt, row.doubt).words if row.doubt else "has a branch that did not complete"
+        problem = f"step {row.step_name!r}{where} {what}, and may have had its effect"
     else:
         return None
     return Failure(FailureKind.IN_DOUBT, f"the round cannot be settled: {problem}. {_REMEDY}", undo=False)
@@ -70,6 +71,7 @@ def begin_next(change: Change, outcome: NewRound) -> Failure | None:
     usage, run.usage = run.usage, Usage()
     if outcome.keep is not None:
         _keep_only(change, {*outcome.keep, *_keys_in_use(old), *_keys_in_use(change.definition)})
+    _fill_defaults(change)
     if change.definition.plan.prune_after:
         was_pruning = old.plan.prune_after and outcome.keep is None
         run.usage.payload_keys = usage.payload_keys if was_pruning else list(run.entries)
@@ -129,3 +131,14 @@ def _keep_only(change: Change, keys: Collection[str]) -> None:
     run.entries = {key: entry for key, entry in run.entries.items() if key in keys}
     run.replaceable = [key for key in run.replaceable if key in keys]
     run.written_by_signals = {key: number for key, number in run.written_by_signals.items() if key in keys}
+
+
+def _fill_defaults(change: Change) -> None:
+    """Those of the workflow's ``state=`` class, if this process has it."""
+    run, validators, definition = change.run, change.context.templates.validators, change.definition
+    if validate := validators.get(definition.hash) or validators.get(definition.plan.name):
+        with suppress(InvalidPayload):  # a handler that needs the missing field says so
+            new = {
+                key: entry for key, entry in validate(change.state.texts()).items() if key not in run.entries
+            }
+            run.entries, run.replaceable = {**run.entries, **change.pack(new)}, [*run.replaceable, *new]

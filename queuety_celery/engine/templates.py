@@ -35,7 +35,7 @@ class Templates:
     def __init__(self) -> None:
         self.own: Mapping[str, Own] = {}
         self.validators: Mapping[str, Callable[[Entries], Entries]] = {}
-        """By a definition's hash: what its ``state=`` class makes of a payload."""
+        """By a definition's hash, or else by its name: what its ``state=`` class makes of a payload."""
         self._published = Published((), {}, {}, {})
 
     def published(self, db: Connection) -> Published:

@@ -11,6 +11,7 @@ from ..store.queries.events import Event
 from ..values import codec
 from ..values.state import State
 from . import events, previews
+from .events import step_of
 
 _OUTPUT_KEYS = 10
 _LARGEST_BRANCH_OUTPUT = 8192
@@ -54,8 +55,7 @@ def _output(view: View, event: Event) -> Any:
     details = event.details
     if "branch_output" not in details:
         return details.get("output", {})
-    index = details.get("step_index")
-    if index is not None and isinstance(view.definition.steps[index], Parallel):
+    if isinstance(step_of(view, details), Parallel):
         entry = details["branch_output"]
         is_large = not isinstance(entry, str) and entry[1] > _LARGEST_BRANCH_OUTPUT
         return {} if is_large else codec.load_json(view.state.text(entry))

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..engine.view import View
 from ..model import WorkflowEvent
+from ..steps.base import Step
 from ..steps.fan_out import FanOutStep
 from ..store.queries import timeline
 from ..store.queries.events import Event
@@ -32,9 +33,12 @@ def public(view: View, event: Event) -> WorkflowEvent:
     return replace(without_values(event), **values) if values else without_values(event)
 
 
+def step_of(view: View, details: Mapping[str, Any]) -> Step | None:
+    """None if an upgrade has removed it, or an earlier round had it."""
+    index = None if details.get("step_index") is None else view.definition.index_of.get(details["step_name"])
+    return None if index is None else view.definition.steps[index]
+
+
 def branch_output(view: View, details: Mapping[str, Any]) -> Any:
-    output, index = view.state.text(details["branch_output"]), details.get("step_index")
-    if index is not None and view.run.round.number > 1:  # an earlier round may have had other steps
-        index = view.definition.index_of.get(details["step_name"])
-    step = None if index is None else view.definition.steps[index]
+    output, step = view.state.text(details["branch_output"]), step_of(view, details)
     return step.shown_branch_output(output) if isinstance(step, FanOutStep) else codec.decode(output)

@@ -13,10 +13,12 @@ from ..values.clock import SECOND
 
 log = log_context.get_logger(__name__)
 
+MOST_AT_ONCE = ticks.MOST_AT_ONCE
 
-def start(engine: Engine, now: int, pause: int = 10 * SECOND) -> bool:
-    """False if others have all their locks. A schedule that cannot start is left alone for ``pause``."""
-    due = partial(schedules.due, now=now, most=ticks.MOST_AT_ONCE)
+
+def start(engine: Engine, now: int, pause: int = 10 * SECOND) -> int:
+    """How many schedules it has seen to. A schedule that cannot start is left alone for ``pause``."""
+    due = partial(schedules.due, now=now, most=MOST_AT_ONCE)
     try:
         return engine.write_at_once(lambda tx: _start(due(tx.db, lock=True), tx))
     except Exception as error:
@@ -35,10 +37,10 @@ def start(engine: Engine, now: int, pause: int = 10 * SECOND) -> bool:
             engine.database.transact(
                 partial(schedules.postpone, schedule_id=schedule_id, until=until), patience=0
             )
-    return True
+    return 1
 
 
-def _start(ids: Sequence[int], tx: Transaction) -> bool:
+def _start(ids: Sequence[int], tx: Transaction) -> int:
     if locked := schedules.lock(tx.db, ids, wait=False):
         ticks.Ticks(tx).start_due(locked)
-    return bool(locked)
+    return len(locked)

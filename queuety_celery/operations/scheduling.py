@@ -14,8 +14,8 @@ from ..privacy import Privacy
 from ..store.db import hash_keys
 from ..store.db.database import read_clock
 from ..store.queries import runs, schedules
-from ..store.tables.schedule import Progress, Schedule
-from ..values.clock import SECOND
+from ..store.tables.schedule import Progress, Schedule, Stretch
+from ..values.clock import SECOND, to_datetime
 from . import dispatching, held_signals, ticks
 
 log = log_context.get_logger(__name__)
@@ -23,6 +23,7 @@ log = log_context.get_logger(__name__)
 RETIRE_AFTER_SECONDS = 600
 _MOST_BACKFILLED = 100_000
 _KEYS_AT_ONCE = 400
+_MOST_STRETCHES = 50
 
 
 def _try_lock(tx: Transaction, key: str) -> Schedule | None:
@@ -86,8 +87,37 @@ def put(tx: Transaction, new: Schedule, definition: Definition | None) -> None:
             one.check_at = now  # a deploy that spans a tick must not lose it
         else:
             ticks.note_missed(tx, one, old.count_due(now), "it was changed while they were due")
+            _end_stretch(old, now)
+            if one.rule.workflow != old.rule.workflow:
+                _forget_the_past(tx, one)
             _count_from(one, now)
     schedules.save(tx.db, one)
+
+
+def _end_stretch(one: Schedule, now: int) -> None:
+    progress, timetable = one.progress, one.rule.timetable
+    if progress.last_run is None and not progress.has_backfill:
+        return
+    anchor = progress.anchor if timetable.every else 0
+    if progress.earlier and (progress.earlier[-1].timetable, progress.earlier[-1].anchor) == (
+        timetable,
+        anchor,
+    ):
+        progress.earlier.pop()
+    progress.earlier.append(Stretch(timetable, anchor, now))
+    if len(progress.earlier) > _MOST_STRETCHES:
+        progress.known_since = progress.earlier.pop(0).until + 1
+
+
+def _forget_the_past(tx: Transaction, one: Schedule) -> None:
+    """Its ticks were another workflow's."""
+    progress = one.progress
+    if progress.has_backfill:
+        ticks.note_missed(
+            tx, one, schedules.count_backfilled(tx.db, one.id, None), "it has another workflow now"
+        )
+        schedules.remove_backfill(tx.db, one.id)
+    progress.earlier, progress.known_since, progress.has_backfill = [], 0, False
 
 
 def _count_from(one: Schedule, now: int) -> None:
@@ -104,10 +134,12 @@ def set_paused(tx: Transaction, key: str, *, is_paused: bool) -> None:
         one.progress.is_paused = is_paused
         if one.progress.has_backfill:
             schedules.hold_backfill(tx.db, one.id, is_held=is_paused)
-        anchor = one.progress.anchor
-        _count_from(one, now)
         if is_paused:
-            one.progress.anchor = anchor  # so that a backfill finds the ticks that have run
+            one.progress.next_at = one.check_at = None
+            one.is_waiting = False
+        else:
+            _end_stretch(one, now)
+            _count_from(one, now)
         schedules.save_progress(tx.db, [one])
 
 
@@ -127,9 +159,13 @@ def trigger(tx: Transaction, key: str, uid: str) -> int:
 
 def backfill(tx: Transaction, key: str, start: int, end: int) -> int:
     one, now = lock(tx, key), read_clock(tx.db).reading
-    found = takewhile(
-        lambda tick: tick < end and tick <= now, one.rule.timetable.after(start - 1, one.progress.anchor)
-    )
+    if start < (since := one.progress.known_since):
+        raise QueuetyError(
+            f"The schedule has changed so often that its ticks before {to_datetime(since):%Y-%m-%d %H:%M} "
+            "UTC "
+            "are no longer known. Start the backfill later, or dispatch those runs yourself."
+        )
+    found = takewhile(lambda tick: tick < end and tick <= now, one.ticks_since(start))
     if len(moments := list(islice(found, _MOST_BACKFILLED + 1))) > _MOST_BACKFILLED:
         raise QueuetyError(f"That period has over {_MOST_BACKFILLED:,} ticks. Backfill it in shorter parts.")
     wanted = _without_a_run(

@@ -66,7 +66,8 @@ class Ticks:
             return []
         taken: list[int] = []
         while len(taken) < most:
-            if not one.rule.catch_up and not queued and not self._skip_to_newest(one):
+            is_next = not queued or (progress.next_at or now) < queued[0]
+            if not one.rule.catch_up and is_next and not self._skip_to_newest(one):
                 break
             tick = min([*queued[:1], *filter(None, [progress.next_at])], default=now + 1)
             if tick > now:
@@ -136,6 +137,8 @@ class Ticks:
         for one, launch in new:
             if launch.run_id:
                 note_run(one, launch.run_id)
+            elif "skip" in launch.definition.when_full:
+                note_missed(self._tx, one, 1, "its workflow's limit was full")
 
 
 def note_run(schedule: Schedule, run_id: int) -> None:

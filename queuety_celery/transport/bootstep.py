@@ -48,6 +48,7 @@ class _RelayStep(bootsteps.StartStopStep):
     _heartbeat: Heartbeat | None = None
     _watchdog: Watchdog | None = None
     _while_stopping: Worker | None = None
+    _restarts = 0
 
     def runtime(self) -> Runtime:
         raise NotImplementedError
@@ -89,9 +90,7 @@ class _RelayStep(bootsteps.StartStopStep):
         runtime = self._runtime
         if runtime is None:
             return
-        self._heartbeat = Heartbeat(
-            runtime.database, lambda: self._while_stopping or _describe(worker, runtime), self.duties()
-        )
+        self._heartbeat = Heartbeat(runtime.database, lambda: self._look_at(worker, runtime), self.duties())
         locks = [self._heartbeat.in_pass]
         if runtime.settings.embedded_relay:
             self._loop = RelayLoop(runtime.engine, runtime.relay)
@@ -107,6 +106,12 @@ class _RelayStep(bootsteps.StartStopStep):
         signals.worker_shutdown.connect(self._after_last_task, sender=worker)
         if self._loop is not None:
             self._relay_thread = _in_thread("queuety-relay", self._loop.run)
+
+    def _look_at(self, worker: Any, runtime: Runtime) -> Worker:
+        if (restarts := worker.consumer.restart_count) > self._restarts and self._loop:
+            self._restarts = restarts
+            self._loop.note_reconnection()
+        return self._while_stopping or _describe(worker, runtime)
 
     def close(self, worker: Any) -> None:
         """The first that a shutdown does."""

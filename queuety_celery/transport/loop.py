@@ -14,13 +14,17 @@ from ..maintenance import due_ticks, held_signals, limits, stalled_slots
 from ..maintenance.expired_leases import LeaseRecovery
 from ..maintenance.retention import Retention
 from ..store.queries import outbox
-from ..values.clock import SECOND
+from ..values.clock import SECOND, micros
 from . import probes
 from .relay import BATCH, Relay
 from .reminders import Reminders
 from .rota import Rota
 
 log = log_context.get_logger(__name__)
+
+_WARY_REPUBLISH_SECONDS = 4
+# While workers are behind, a full batch of ticks starts this often, which is 12,000 a minute.
+_CROWD_SECONDS = 0.5
 
 
 class RelayLoop:
@@ -30,7 +34,8 @@ class RelayLoop:
         self._settings = engine.context.settings
         self._leases = leases or LeaseRecovery(engine)
         self._stopping = threading.Event()
-        self._probed_at = 0.0
+        self._probed_at = self._crowd_until = 0.0
+        self._reconnected_at = -math.inf
         self._audit_at, self._audited_run = 0.0, 0
         self._stalls_at, self._last_allowance = 0.0, ""
         self._reminders = Reminders()
@@ -96,10 +101,7 @@ class RelayLoop:
             else:
                 pause = min(pause, 0.001 if limits.release_due(self._engine, now) else 0.05)
         if checks.schedule is not None and self.may_start_ticks():
-            if checks.schedule > now:
-                pause = min(pause, max((checks.schedule - checks.clock.now()) / SECOND, 0.005))
-            else:
-                pause = min(pause, 0.001 if due_ticks.start(self._engine, now) else 0.05)
+            pause = min(pause, self._start_ticks(checks))
         if self._retention and self._rota.turn[0] == 0 and self._retention.take_turn():
             at_most = min(at_most, 0.005)
         if not self._relay.ready():
@@ -111,15 +113,41 @@ class RelayLoop:
                 return 0.001
             if checks.pending > now:
                 pause = min(pause, max((checks.pending - checks.clock.now()) / SECOND, 0.005))
-        if checks.sent is not None and checks.sent <= now:
-            self._probe(now)
+        if checks.sent is not None:
+            self._probe(checks.sent, now)
         return min(self._rota.on_duty_after(pause), at_most)
 
-    def _probe(self, now: int) -> None:
+    def note_reconnection(self) -> None:
+        """The worker's own connection to the broker has been made anew."""
+        self._reconnected_at = time.monotonic()
+
+    def _probe(self, first_overdue_at: int, now: int) -> None:
+        """A failover loses messages, so for a while after one, they count as overdue much sooner."""
+        database, publisher, usual = (
+            self._engine.database,
+            self._relay.publisher,
+            self._settings.republish_seconds,
+        )
+        since_trouble = time.monotonic() - max(database.outage_at, publisher.failed_at, self._reconnected_at)
+        is_wary = since_trouble < usual + self._settings.countdown_horizon_seconds
+        interval = min(usual, _WARY_REPUBLISH_SECONDS) if is_wary else usual
+        overdue_at = now + micros(usual) - micros(interval)
         # Counting a long backlog is not free, so it is not done on every pass.
-        if time.monotonic() - self._probed_at >= min(self._settings.republish_seconds / 8, 5):
+        if first_overdue_at <= overdue_at and time.monotonic() - self._probed_at >= min(interval / 8, 5):
             self._probed_at = time.monotonic()
-            probes.send_where_overdue(self._engine.database, self._relay.publisher, self._settings, now)
+            probes.send_where_overdue(database, publisher, micros(interval), now, overdue_at)
+
+    def _start_ticks(self, checks: outbox.NextChecks) -> float:
+        """Seconds until the next look. A crowd of ticks is spread out, so that other runs get workers too."""
+        now, started = checks.clock.reading, time.monotonic()
+        if (due_at := checks.schedule or 0) > now:
+            return max((due_at - checks.clock.now()) / SECOND, 0.005)
+        oldest_message_at = (checks.sent or math.inf) - micros(self._settings.republish_seconds)
+        if started < self._crowd_until and oldest_message_at < now - micros(_CROWD_SECONDS):
+            return 0.05
+        count = due_ticks.start(self._engine, now)
+        self._crowd_until = started + _CROWD_SECONDS * count / due_ticks.MOST_AT_ONCE
+        return 0.001 if count else 0.05
 
     def _complain(self, error: Exception) -> None:
         self._complaints = self._complaints or Reminders()

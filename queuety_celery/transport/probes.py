@@ -8,25 +8,34 @@ message, or is stuck in a busy worker's prefetch buffer. Only those are publishe
 from contextlib import suppress
 from uuid import uuid4
 
-from ..settings import Settings
 from ..store.db.database import Database
 from ..store.queries import lanes, outbox
-from ..values.clock import SECOND, micros
+from ..values.clock import SECOND
 from .messages import DATABASE_HEADER, PROBE_TASK, Message
 from .publisher import BrokerDown, Publisher
 
 _LONGEST_PAUSE = 3600 * SECOND
 
 
-def send_where_overdue(database: Database, publisher: Publisher, settings: Settings, now: int) -> None:
-    for queue, priority, waiting in database.run(lambda db: outbox.overdue_lanes(db, now)):
+def send_where_overdue(
+    database: Database, publisher: Publisher, interval: int, now: int, overdue_at: int
+) -> None:
+    """A job is overdue if its ``check_at`` is not after ``overdue_at``."""
+    for queue, priority, waiting in database.run(lambda db: outbox.overdue_lanes(db, overdue_at)):
         with suppress(BrokerDown):
-            _probe(database, publisher, micros(settings.republish_seconds), now, queue, priority, waiting)
+            _probe(database, publisher, interval, (now, overdue_at), queue, priority, waiting)
 
 
 def _probe(
-    database: Database, publisher: Publisher, interval: int, now: int, queue: str, priority: str, waiting: int
+    database: Database,
+    publisher: Publisher,
+    interval: int,
+    times: tuple[int, int],
+    queue: str,
+    priority: str,
+    waiting: int,
 ) -> None:
+    now, overdue_at = times
     last, unanswered = database.run(lambda db: lanes.last_probe(db, queue, priority))
     if unanswered:
         if now - last < interval:
@@ -41,16 +50,16 @@ def _probe(
     if database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, last, now, unanswered + 1)):
         headers = {DATABASE_HEADER: database.identity}
         probe = Message(
-            PROBE_TASK, (queue, priority, now), str(uuid4()), queue, priority, own_headers=headers
+            PROBE_TASK, (queue, priority, now, overdue_at), str(uuid4()), queue, priority, own_headers=headers
         )
         if not publisher.publish([probe]).sent:
             database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, now, last, unanswered))
 
 
-def arrived(database: Database, queue: str, priority: str, sent_at: int) -> int:
+def arrived(database: Database, queue: str, priority: str, sent_at: int, overdue_at: int) -> int:
     """How many jobs the probe overtook."""
     overtaken = 0
-    while found := database.transact(lambda db: outbox.resend_overdue(db, queue, priority, sent_at)):
+    while found := database.transact(lambda db: outbox.resend_overdue(db, queue, priority, overdue_at)):
         overtaken += found
     database.run(lambda db: lanes.note_answer(db, queue, priority, sent_at))
     return overtaken

@@ -1,5 +1,6 @@
 """Publishing that fails fast, so that a broker outage never holds up a caller for long."""
 
+import math
 import re
 import threading
 import time
@@ -55,6 +56,8 @@ class Publisher:
     """One per process. After a failure it refuses at once, until a background thread gets through again."""
 
     def __init__(self, host: Host) -> None:
+        self.failed_at = -math.inf
+        """When a connection last broke, by ``time.monotonic``."""
         self._host = host
         self._idle: list[Link] = []
         self._recovering = threading.Lock()
@@ -158,6 +161,7 @@ class Publisher:
         try:
             result = work(link)
         except BaseException:
+            self.failed_at = time.monotonic()
             if not link.is_blocked:
                 link.discard()
             raise
@@ -165,6 +169,7 @@ class Publisher:
         return result
 
     def _start_recovering(self, reason: str, link: Link | None, queue: Queue) -> None:
+        self.failed_at = time.monotonic()
         if not self._recovering.acquire(blocking=False):
             if link:
                 link.discard()

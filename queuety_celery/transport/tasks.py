@@ -64,13 +64,13 @@ def register(app: Celery, get_runtime: GetRuntime) -> None:
         return _end(result, runtime().settings)
 
     @app.task(name=PROBE_TASK, bind=True, __call__=task_base.skip_base, **_PINNED)
-    def probe(task: "Task[Any, Any]", queue: str, priority: str, sent_at: int) -> str:
+    def probe(task: "Task[Any, Any]", queue: str, priority: str, sent_at: int, overdue_at: int = 0) -> str:
         if shared_queues.turn_away(runtime(), task.request):
             return _FOREIGN
+        report = partial(probes.arrived, runtime().database, queue, priority, sent_at, overdue_at or sent_at)
         try:
-            return f"{probes.arrived(runtime().database, queue, priority, sent_at)} to publish again"
+            return f"{report()} to publish again"
         except DatabaseUnavailable as error:
-            report = partial(probes.arrived, runtime().database, queue, priority, sent_at)
             runtime().executor.after_outage(report, error)
             return "postponed: the database is away"
 

@@ -27,7 +27,7 @@ class Checkpoint:
         self._is_stopping = is_stopping
         self._text: str | None = None
         self._numbers = count(1)
-        self.is_saved = False
+        self.is_saved = self.was_found = False
         self.stopped_because: str | None = None
 
     def _run(self, work: Callable[[Connection], Any]) -> Any:
@@ -37,7 +37,7 @@ class Checkpoint:
     def read(self) -> Any:
         if self._text is None:
             row = self._run(partial(checkpoints.read, job=self._job))
-            self._text = row.content if row else codec.encode(None)
+            self._text, self.was_found = row.content if row else codec.encode(None), row is not None
         return codec.decode(self._text)
 
     def save(self, value: Any) -> None:

@@ -196,6 +196,8 @@ class JobContext:
 
     def streamed(self) -> list[str]:
         """The step's chunks. An attempt that has not taken the earlier ones starts the stream again."""
+        if self._chunks is None and self.checkpoint_in_use and self.checkpoint_in_use.was_found:
+            self._chunks = self.chunks  # it goes on from there, and so does its stream
         if self._chunks is None:
             if self._view.query(partial(chunks.read, stream=self._stream, start=0, most=1, lock=True)):
                 self._write(self._restart_stream)

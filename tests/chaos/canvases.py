@@ -125,7 +125,7 @@ class Canvasser:
             if _fails(order) or result.result != RESULT or calls.keys() != {*expected, "link"}:
                 yield f"completed with {result.result!r}, after {sorted(calls)}"
             return
-        if now.compensation != "completed":
+        if now.compensation not in ("completed", None):  # None if it was revoked before its first task
             yield f"is {now.status}, with compensation {now.compensation}"
         yield from (
             f"owes a refund for {part}"

@@ -6,11 +6,9 @@ import os
 import re
 import shutil
 import signal
-import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import click
 import psutil
@@ -87,9 +85,9 @@ class Cluster:
         self.relays = [self.start_relay() for _ in range(RELAYS)]
         self.wait_until_ready()
 
-    def start_worker(self, lacking=()):
+    def start_worker(self, lacking=(), **settings):
         options = ("--include=tests.chaos.handlers", "--loglevel=WARNING")
-        settings = {"lacking_handlers": lacking, "uses_django": next(self._uses_django)}
+        settings |= {"lacking_handlers": lacking, "uses_django": next(self._uses_django)}
         return self.site.start_worker(*options, wait=False, settings=settings)
 
     def start_relay(self):
@@ -172,8 +170,8 @@ class Cluster:
                 connection.default_channel.queue_delete(self.site.app.conf.task_default_queue)
 
     def keep_logs(self):
-        kept = Path(tempfile.mkdtemp(prefix="queuety-logs-"))
-        for path in (*self._lab.log_paths(), *self.site.directory.glob("*.jsonl")):
+        kept = self._lab.keep_logs()
+        for path in self.site.directory.glob("*.jsonl"):
             shutil.copy(path, kept)
         (kept / "halts.txt").write_text("".join(f"{halt}\n" for halt in self.halts))
         return kept

@@ -2,12 +2,20 @@
 
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from itertools import pairwise
 from uuid import uuid4
 
-from queuety_celery import END, InvalidTransition, RequestTimeout, ScheduleNotFound, step_context
+from queuety_celery import (
+    END,
+    DatabaseUnavailable,
+    InvalidTransition,
+    RequestTimeout,
+    ScheduleNotFound,
+    step_context,
+)
 from tests.proof.history import LASTING_PREFIX, all_runs
 
 _SCHEDULES = {"in turn": False, "overlapping": True}
@@ -49,6 +57,8 @@ class Keeper:
         self._unsent, self._next_at = None, 0
         self._schedules_made, self._deleted_at = False, {}
         self._closed = set()
+        self._thread = ThreadPoolExecutor(1)
+        self._asking = self._thread.submit(lambda: None)
 
     def turn(self, is_ending):
         queuety = self._queuety
@@ -69,8 +79,9 @@ class Keeper:
             self._send(run)
         if is_ending:
             self._wind_up()
-        else:
-            self._ask(run)
+        elif self._asking.done():
+            self._asking.result()
+            self._asking = self._thread.submit(self._ask, run, self._chance.uniform(0, 1.5) ** 4)
         with suppress(InvalidTransition):
             queuety.retry_workflow(run)
 
@@ -80,7 +91,7 @@ class Keeper:
 
     def _account(self):
         flow = self._queuety.workflow(LASTING_PREFIX + "account").on_signal("deposit", "lasting.deposit")
-        flow = flow.then("lasting.export", "export").wait_for_signal("next", "next")
+        flow = flow.with_priority("urgent").then("lasting.export", "export").wait_for_signal("next", "next")
         return flow.choose(("next", "is_last"), {True: END}, "again").restart(keep=["deposits"], name="again")
 
     def _send(self, run):
@@ -89,21 +100,22 @@ class Keeper:
         self._signals[run] += 1
         self._unsent = None
 
-    def _ask(self, run):
-        """With so little patience that many time-outs race with the handler's claim."""
+    def _ask(self, run, timeout):
+        """With a patience so varied that many time-outs race with the handler's claim."""
         number = len(self._requests)
         self._requests[number] = "unknown"
         try:
-            reply = self._queuety.request(
-                run, "deposit", {"id": number}, timeout=self._chance.uniform(0, 0.1)
-            )
+            reply = self._queuety.request(run, "deposit", {"id": number}, timeout=timeout)
             self._requests[number] = "replied" if reply["deposits"][-1] == number else "misdirected"
         except RequestTimeout as error:
             self._requests[number] = "withdrawn" if error.withdrawn else "unknown"
         except InvalidTransition as error:
             self._requests[number] = "withdrawn" if "was withdrawn" in str(error) else "unknown"
+        except DatabaseUnavailable:
+            pass
 
     def _wind_up(self):
+        self._asking.result()
         for run in set(self._accounts) - self._closed:
             self._queuety.signal(run, "next", {"is_last": True}, signal_id="last")
             self._closed.add(run)
@@ -126,6 +138,8 @@ class Keeper:
                 yield f"rounds: run {now.workflow_id} is {now.status} in round {now.round} of {sent + 1}"
         applied = Counter(number for now in accounts for number in now.state["deposits"])
         begun = {note[1] for note in notes if note[0] == "deposit"}
+        if "replied" not in self._requests.values():
+            yield "harmless: no request was ever answered"
         for number, told in self._requests.items():
             allowed = {"replied": [1], "withdrawn": [0] * (number not in begun), "unknown": [0, 1]}
             if applied[number] not in allowed.get(told, []):

@@ -24,10 +24,7 @@ _PATIENCE_SECONDS = 30
 _LONG_QUEUE = 120
 
 
-def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
-    """Figures by name, and a line for each violation. The load and the faults stop after ``seconds``."""
-    started = time.monotonic()
-    chance = random.Random(seed)
+def mixed_load(cluster, seed, chance):
     cashier = Cashier(
         cluster.queuety, cluster.outside, random.Random(f"{seed} money"), recipes=120, overruns=True
     )
@@ -41,6 +38,14 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
         keeper=Keeper(cluster.queuety, random.Random(f"{seed} lasting work")),
     )
     driver.most_jobs_queued = _LONG_QUEUE
+    return driver
+
+
+def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
+    """Figures by name, and a line for each violation. The load and the faults stop after ``seconds``."""
+    started = time.monotonic()
+    chance = random.Random(seed)
+    driver = mixed_load(cluster, seed, chance)
     kinds = schedule(chance, faults)
     injector = Faults(cluster, chance)
     share = (runs - _RUNS_FOR_FINALE) / (faults + 1)
@@ -48,7 +53,7 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
     def tell(news):
         say(f"{time.monotonic() - started:6.0f} s {driver.dispatched:7} runs  {news}")
 
-    with _Load(driver).running() as load:
+    with Load(driver).running() as load:
 
         def check():
             load.require_health()
@@ -112,7 +117,7 @@ def storm(cluster, seed, runs, faults, seconds, say=lambda line: None):
     }, found
 
 
-class _Load:
+class Load:
     """The driver has a thread, because a frozen worker or a restart can hold up either side."""
 
     def __init__(self, driver):

@@ -1,5 +1,7 @@
 """``restart``, and the purging of rounds."""
 
+import dataclasses
+
 import pytest
 from sqlalchemy import func, select
 
@@ -126,7 +128,7 @@ def test_budgets_and_the_deadline_start_again(desk):
 
 def test_it_takes_the_newest_registered_definition(desk):
     old = (
-        desk.flow()
+        desk.flow("x", "y", "z")
         .parallel([desk.step("a"), desk.step("b")], name="both")
         .wait_for_signal("next", "got")
         .restart()
@@ -162,13 +164,14 @@ def in_doubt(desk):
     return flow.compensate_with(desk.step("refund")).on_error(TimeoutError, "__next__")
 
 
-@pytest.mark.parametrize("where", ["own step", "child", "leg that cannot be undone"])
+@pytest.mark.parametrize("where", ["own step", "branch", "child", "leg that cannot be undone"])
 def test_it_fails_in_doubt_until_a_person_has_settled_that(desk, where):
     leg = desk.flow("paid", after=desk.queuety.workflow("leg")).compensate_with(
         desk.step("undo", raising(KeyError()))
     )
     first = {
         "own step": in_doubt(desk),
+        "branch": desk.flow().for_each("items", "charge", mode="all_settled").compensate_with("refund"),
         "child": desk.flow().run_workflow("child", in_doubt(desk)),
         "leg that cannot be undone": desk.flow().for_each(
             "items", leg.then(desk.step("fail", raising(KeyError()))), mode="all_settled"
@@ -272,3 +275,21 @@ def test_a_signals_id_outlasts_its_round_for_as_long_as_keys_do(desk):
     go(desk, run)
     desk.queuety.purge(0)
     assert pay() == 4
+
+
+@dataclasses.dataclass
+class Basket:
+    plan: str
+    items: list = dataclasses.field(default_factory=list)
+
+
+def test_a_round_starts_with_the_defaults_of_its_state_class(desk):
+    run = desk.settled(
+        desk.flow("a", after=desk.queuety.workflow("typed", state=Basket))
+        .wait_for_signal("next", "got")
+        .restart(keep=["plan"]),
+        {"plan": "gold", "items": [1]},
+    )
+    go(desk, run)
+
+    assert desk.calls[-1].state == {"plan": "gold", "items": []}

@@ -309,6 +309,7 @@ def test_a_tick_that_gives_way_to_another_run_does_not_wait_for_it(desk):
     desk.queuety.set_schedule("s", flow, every=HOUR)
     desk.skip(hours=2.5)
 
+    assert the_schedule(desk).missed == 2
     assert (the_schedule(desk).behind, [run.workflow_id for run in desk.queuety.list_workflows()]) == (
         0,
         [other],
@@ -397,3 +398,37 @@ def test_the_dashboard_has_them_all(desk):
     assert ("Paused." in press("pause"), the_schedule(desk).paused) == (True, True)
     assert ("Resumed." in press("resume"), "Deleted." in press("delete")) == (True, True)
     assert desk.queuety.list_schedules() == []
+
+
+@pytest.mark.parametrize("change", ["resume", "payload", "time of day"])
+def test_a_backfill_goes_by_the_timetable_that_was_in_force(desk, change):
+    timing = {"cron": "0 2 * * *"} if change == "time of day" else {"every": DAY}
+    desk.queuety.set_schedule("s", desk.flow("work"), **timing)
+    start = desk.now
+    desk.skip(days=3, minutes=20)
+    if change == "resume":
+        desk.queuety.pause_schedule("s")
+        desk.skip(days=2)
+        desk.queuety.resume_schedule("s")
+    else:
+        changed = {"cron": "0 3 * * *"} if "cron" in timing else {**timing, "payload": {"n": 2}}
+        desk.queuety.set_schedule("s", desk.flow("work"), **changed)
+    desk.skip(days=2)
+
+    assert desk.queuety.backfill_schedule("s", start + timedelta(seconds=1), desk.now) == (
+        2 if change == "resume" else 0
+    )
+
+
+def test_a_backfill_does_not_turn_catching_up_on_or_pass_to_another_workflow(desk):
+    desk.queuety.set_schedule("s", desk.flow("work"), every=HOUR, catch_up=False)
+    first = the_schedule(desk).next_at
+    outage(desk, 5.5 * HOUR)
+    desk.queuety.backfill_schedule("s", first + 3 * HOUR, first + 4 * HOUR)
+    desk.drain()
+    assert [(tick - first) / HOUR for tick in ticks(desk)] == [3, 4]
+
+    desk.queuety.backfill_schedule("s", first, first + 3 * HOUR)
+    desk.queuety.set_schedule("s", desk.flow("other", after=desk.queuety.workflow("other")), every=DAY)
+    desk.drain()
+    assert (ticks(desk, "other"), the_schedule(desk).behind) == ([], 0)

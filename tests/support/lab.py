@@ -71,5 +71,12 @@ class Lab:
     def log_paths(self):
         return sorted(self.directory.glob("*/*.log"))
 
+    def keep_logs(self):
+        """Copies them to a folder that outlasts the lab."""
+        kept = Path(tempfile.mkdtemp(prefix="queuety-logs-"))
+        for path in self.log_paths():
+            shutil.copy(path, kept / f"{path.parent.name}-{path.name}")
+        return kept
+
     def _new_directory(self, role):
         return self.directory / f"{role}{next(self._numbers)}"

@@ -25,10 +25,16 @@ class RabbitMQServer(Server):
         self._distribution_port = free_port()
         self._cookie = secrets.token_hex(16)
         self._vhost_numbers = itertools.count()
-        self._epmd = None
+        self._epmd = self._first = None
+        self.node_name = f"queuety{self.port}@localhost"
+
+    def join(self, first):
+        """Before its start. It then shares the first node's cookie and port mapper, and joins its cluster."""
+        self._first, self._cookie, self._epmd_port = first, first._cookie, first._epmd_port
 
     def initialise(self):
-        (self.directory / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {HOST}:{self.port}\n")
+        peer = f"cluster_formation.classic_config.nodes.1 = {self._first.node_name}\n" if self._first else ""
+        (self.directory / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {HOST}:{self.port}\n{peer}")
         (self.directory / "enabled_plugins").write_text("[].\n")
         (self.directory / "rabbitmq-env.conf").touch()
         cookie = self.directory / ".erlang.cookie"
@@ -44,7 +50,7 @@ class RabbitMQServer(Server):
 
     def start(self):
         self.command()  # a missing server is reported before anything starts
-        if self._epmd is None or not self._epmd.alive:
+        if not self._first and (self._epmd is None or not self._epmd.alive):
             # Left to Erlang, the port mapper would be a daemon that outlives the tests.
             command = [find_program("epmd", "rabbitmq-server"), "-address", HOST, "-port", self._epmd_port]
             self._epmd = Process(command, self.directory / "epmd.log")
@@ -112,7 +118,7 @@ class RabbitMQServer(Server):
             "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
             # Makes the script exec Erlang, which then dies with the tests.
             "RUNNING_UNDER_SYSTEMD": "true",
-            "RABBITMQ_NODENAME": f"queuety{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.node_name,
             "RABBITMQ_DIST_PORT": str(self._distribution_port),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "rabbitmq-env.conf"),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),

@@ -187,3 +187,18 @@ def test_three_deploys_do_not_fail_a_healthy_export(private_site, pool, handler)
 
     assert (site.status(run).status, {effect.attempt for effect in site.effects.of(run)}) == ("running", {1})
     assert rows_of(site, run) == list(range(1, len(rows_of(site, run)) + 1))
+
+
+def test_a_stream_goes_on_from_its_checkpoint(desk):
+    def talk(state):
+        for number in range((step_context().checkpoint or 0) + 1, 4):
+            yield str(number)
+            if number == 2:
+                desk.queuety.pause_workflow(step_context().workflow_id)
+            step_context().save(number)
+
+    desk.queuety.handler(name="talk")(talk)
+    run = desk.settled(desk.flow().then("talk", "talk"))
+    desk.queuety.resume_workflow(run)
+
+    assert desk.finish(run).state == {"talk_chunks": ["1", "2", "3"]}

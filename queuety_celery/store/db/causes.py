@@ -17,12 +17,16 @@ class Cause(Enum):
 _CONTENTION = {1020, 1205, 1213, 3572}
 # Shut down, killed, unreachable or cut off. mysqlclient says 2026 for a cut TLS connection.
 _CUT_OFF = {1053, 1927, 2002, 2003, 2006, 2013, 2026, 2055, 4031}
+# A member that loses its cluster fails the commit, which the others may have received all the same.
+_CUT_OFF |= {1180, 3100, 3101}
 # A demoted primary keeps its connections open, and so does a Galera node that has lost its cluster (1047).
 _READ_ONLY = {1047, 1290, 1792, 1836}
+# A member of a group that is changing its primary.
+_READ_ONLY |= {3781, 3782, 3783, 3796, 3797, 3798, 3799}
 _NO_SPACE = {3, 1021, 1026, 1030, 1114, 1197, 1637}
 _NO_GRANT = {1044, 1142, 1143}
-# A commit or its logging failed, or the account is past a quota.
-_NOT_NOW = {1180, 1226, 1598, 1665, 3100, 3101}
+# A commit's logging failed, or the account is past a quota.
+_NOT_NOW = {1226, 1598, 1665}
 # Percona XtraDB Cluster in strict mode, and MariaDB with Galera.
 _NO_NAMED_LOCKS = {1105, 1235}
 _NO_TABLE = 1146

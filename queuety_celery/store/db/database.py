@@ -1,5 +1,6 @@
 """Running work on the database: retries that are safe, and one clear error for the rest."""
 
+import math
 import os
 import random
 import time
@@ -16,7 +17,7 @@ from sqlalchemy.exc import DBAPIError
 from ...errors import DatabaseBusy, DatabaseUnavailable, QueuetyError, SetupError
 from ...process import PerProcess
 from ...values.clock import Clock, system_clock
-from . import causes, encryption, hash_keys, packets, sealed_headers, urls
+from . import causes, clusters, encryption, hash_keys, packets, sealed_headers, urls
 from .causes import Cause
 from .dialects import Now
 from .encryption import Keys
@@ -113,6 +114,9 @@ class Database:
         """While one connection is writing, no other can, so a process must not wait for its own."""
         self._pools = PerProcess(lambda: Pools(address, host_engine, stall_seconds, clock, pool_size))
         self._schema_checked = False
+        self._cluster: clusters.Cluster | None = None
+        self.outage_at = -math.inf
+        """When this process last met an outage, by ``time.monotonic``."""
         self.identity = ""
         """Tells this database's messages from another's. It is read with the schema's revision."""
 
@@ -210,6 +214,7 @@ class Database:
     def finish_long_work(self, db: Connection, work: Callable[[Connection], T]) -> T:
         """Add ``work`` to the open transaction of a ``long_work`` connection, and commit it."""
         try:
+            self.admit_foreign(db)
             self.pools.limit_waits(db, True)
             with self.using_keys():
                 result = work(db)
@@ -221,13 +226,32 @@ class Database:
     def connect(self, engine: Engine, *, autocommit: bool = False) -> Connection:
         token = wants_autocommit.set(autocommit)
         try:
-            return engine.connect()
+            db = engine.connect()
         except DBAPIError as error:
             if self._is_sqlite and causes.of_our_statement(error) is Cause.CONTENTION:
                 raise
             raise self._unreachable(error) from None
         finally:
             wants_autocommit.reset(token)
+        if self._cluster:
+            self._admit(self._cluster, db)
+        return db
+
+    def _admit(self, cluster: clusters.Cluster, db: Connection) -> None:
+        try:
+            cluster.admit(db, is_ours=True)
+        except BaseException as error:
+            db.invalidate()  # the next connection may lead to the right server
+            db.close()
+            if isinstance(error, DatabaseUnavailable):
+                self.outage_at = time.monotonic()
+            raise
+
+    def admit_foreign(self, db: Connection) -> None:
+        """For a connection that is in a transaction already, and is about to change runs."""
+        if isinstance(self._cluster, clusters.Galera):
+            self._run(lambda _: None)  # which renews the role
+            self._cluster.admit(db, is_ours=False)
 
     def _retrying(
         self, engine: Engine, work: Callable[[Connection], T], patience: float, *, autocommit: bool = False
@@ -295,9 +319,11 @@ class Database:
     def reconnect_after(self, error: DBAPIError) -> None:
         """After an outage the address may lead to another server, while the old one still answers reads."""
         if causes.of_any_statement(error) is Cause.OUTAGE:
+            self.outage_at = time.monotonic()
             self.close()
 
     def _unreachable(self, error: DBAPIError) -> DatabaseUnavailable:
+        self.outage_at = time.monotonic()
         return DatabaseUnavailable(
             f"Cannot reach the database at {self}: {error.orig}. Check that it is running, "
             "and that its URL (queuety_url) has the right host, port, user, password and database."
@@ -314,6 +340,7 @@ class Database:
                 f"The workflow tables in {self} are outdated: they are at revision {found or 'none'}, "
                 f"and this release needs {REVISION:04}. {MIGRATE}"
             )
+        self._cluster = self._run(clusters.of_server)
         self.read_identity()
         if self.keys is not None:
             self._run(partial(hash_keys.adopt, keys=self.keys))
@@ -346,6 +373,7 @@ class Database:
             message = "connection= is in autocommit mode, so it has no transaction to join. Leave it out."
             raise SetupError(message)
         try:
+            self.admit_foreign(db)
             with _savepoint(db), _in_own_schema(db), self.using_keys():
                 yield db
         except DBAPIError as error:

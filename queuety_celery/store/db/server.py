@@ -35,7 +35,7 @@ def product(db: Connection) -> Product | None:
     return Product(name, dialect.server_version_info[:3], dialect.server_version_info >= oldest)
 
 
-def _variables(db: Connection, *names: str) -> dict[str, str]:
+def variables(db: Connection, *names: str) -> dict[str, str]:
     """Leaves out those that this kind of server lacks."""
     listed = ", ".join(f"'{name}'" for name in names)
     rows = db.exec_driver_sql(f"SHOW VARIABLES WHERE Variable_name IN ({listed})")
@@ -46,7 +46,7 @@ def setting_against_writes(db: Connection) -> str | None:
     """Names it, with the remedy. A privileged user may be able to write all the same."""
     if db.dialect.name == "sqlite":
         return None
-    found = _variables(db, *_READ_ONLY, "log_bin", "sql_log_bin", "binlog_format")
+    found = variables(db, *_READ_ONLY, "log_bin", "sql_log_bin", "binlog_format")
     for name in _READ_ONLY:
         if found.get(name, "OFF") != "OFF":
             return f"The server has {name} on. Point queuety_url at the primary, or turn {name} off."
@@ -60,9 +60,7 @@ def setting_against_writes(db: Connection) -> str | None:
 
 def require_read_committed(db: Connection) -> None:
     levels = (
-        ()
-        if db.dialect.name == "sqlite"
-        else _variables(db, "transaction_isolation", "tx_isolation").values()
+        () if db.dialect.name == "sqlite" else variables(db, "transaction_isolation", "tx_isolation").values()
     )
     if other := set(levels) - {"READ-COMMITTED"}:
         raise SetupError(
@@ -78,7 +76,7 @@ def allow_whole_table_updates(db: Connection) -> None:
 
 def connection_limit(db: Connection) -> ConnectionLimit:
     """The server's, or the account's if that is lower."""
-    found = _variables(db, "max_connections", "max_user_connections")
+    found = variables(db, "max_connections", "max_user_connections")
     server, account = int(found["max_connections"]), int(found["max_user_connections"])
     if 0 < account < server:
         return ConnectionLimit("max_user_connections", account, None)

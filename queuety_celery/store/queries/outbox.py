@@ -71,7 +71,7 @@ _OVERDUE_LANES = _LANES.having(func.min(_c.check_at) <= bindparam("now"))
 _IN_LANE = (_c.queue == bindparam("of_queue"), _c.priority == bindparam("of_priority"))
 _OVERDUE_IN_LANE = select(_c.run_id, _c.id).where(*_OVERDUE, *_IN_LANE).with_for_update(skip_locked=True)
 # A new task id, because a worker discards a revoked one for hours.
-_RESEND = _MARK.values(status="pending", task_number=_c.task_number % LARGEST + 1)
+_RESEND = _MARK.values(status="pending", check_at=Now(), task_number=_c.task_number % LARGEST + 1)
 _UNKNOWN_STATUSES = (
     select(_c.run_id, _c.id).where(_c.status.not_in([one.value for one in JobStatus])).limit(20)
 )

@@ -6,14 +6,14 @@ from enum import Enum
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, exists, select
 
 from ...failure import Doubt, Failure
 from ...values.state import Entries
 from ..db.columns import Row, member
 from ..db.dialects import in_batches, using_index
 from ..db.prepared import Packet, Prepared
-from ..tables.schema import snapshots
+from ..tables.schema import snapshots, stray_branches
 from . import deleting
 
 NOTICES = ("on_failure", "link_error", "on_complete")
@@ -39,7 +39,14 @@ UNSETTLED = (SnapshotStatus.FAILED, SnapshotStatus.HELD, SnapshotStatus.UNSURE)
 _c = snapshots.c
 _IS_NOTICE = _c.hook.is_not(None) & _c.hook.in_(NOTICES)
 _IS_UNSETTLED = _c.status.in_([status.value for status in UNSETTLED])
-_WOULD_BE_HELD = (_c.status == SnapshotStatus.STORED.value) & _c.doubt.is_not(None)
+_HAS_BRANCH_IN_DOUBT = exists().where(
+    stray_branches.c.run_id == _c.run_id,
+    stray_branches.c.visit == _c.position,
+    stray_branches.c.output.is_(None),
+)
+_IS_IN_DOUBT = (_c.status == SnapshotStatus.STORED.value) & (
+    _c.doubt.is_not(None) | (_c.is_partial.is_(None) & _HAS_BRANCH_IN_DOUBT)
+)
 _INSERT = Prepared(snapshots.insert())
 _MOST_ERRORS = 10
 
@@ -140,14 +147,14 @@ def _waive(db: Connection, *which: Any) -> list[str]:
 
 
 def one_in_doubt(db: Connection, run_ids: Collection[int]) -> Row:
-    """A compensation of one of these runs that would be held, or None."""
-    query = select(_c.run_id, _c.step_name, _c.doubt).where(_WOULD_BE_HELD).limit(1)
+    """A compensation of one of these runs that would be held or leave a doubt, or None."""
+    query = select(_c.run_id, _c.step_name, _c.doubt).where(_IS_IN_DOUBT).limit(1)
     found = (db.execute(query.where(_c.run_id.in_(some))).first() for some in in_batches(run_ids))
     return next(filter(None, found), None)
 
 
 def waive_those_in_doubt(db: Connection, run_id: int) -> list[str]:
-    return _waive(db, _c.run_id == run_id, _WOULD_BE_HELD)
+    return _waive(db, _c.run_id == run_id, _IS_IN_DOUBT)
 
 
 def delete_steps(db: Connection, run_id: int) -> None:

@@ -1,5 +1,9 @@
 """A schedule as the engine holds it in memory."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import takewhile
+from operator import ge
 from typing import Any
 
 from msgspec import Struct
@@ -18,11 +22,23 @@ class Rule(Struct):
     catch_up: bool
 
 
+class Stretch(Struct):
+    """A timetable that was in force until a change or a resume."""
+
+    timetable: Timetable
+    anchor: int
+    until: int
+
+
 class Progress(Struct, omit_defaults=True):
     anchor: int = 0
     """When it was made, changed or resumed."""
     next_at: int | None = None
     """The oldest tick that has not started."""
+    earlier: list[Stretch] = []
+    """Oldest first. A backfill goes by these, or it would not know the ticks that have run."""
+    known_since: int = 0
+    """Stretches from before this have been forgotten."""
     is_paused: bool = False
     has_backfill: bool = False
     missed: int = 0
@@ -67,6 +83,14 @@ class Schedule(Struct):
 
     def tick_after(self, moment: int) -> int | None:
         return next(self.rule.timetable.after(moment, self.progress.anchor), None)
+
+    def ticks_since(self, start: int) -> Iterator[int]:
+        """Each as the timetable had it at the time."""
+        for one in self.progress.earlier:
+            if start <= one.until:
+                yield from takewhile(partial(ge, one.until), one.timetable.after(start - 1, one.anchor))
+                start = one.until + 1
+        yield from self.rule.timetable.after(start - 1, self.progress.anchor)
 
     def count_due(self, now: int) -> int:
         first = self.progress.next_at

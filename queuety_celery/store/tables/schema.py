@@ -387,13 +387,15 @@ catalog = _table(
     _required("published_at", BigInteger),
 )
 
-# One row. Messages carry a hash of its token.
+# One row. Messages carry a hash of its token. In a Galera cluster, it names the node that is in use.
 identity = _table(
     "identity",
     _key("id", Integer),
     _required("token", String(32)),
     Column("shared_queue", Name),
     Column("shared_at", BigInteger),
+    Column("writer", String(64)),
+    Column("writer_at", BigInteger),
 )
 
 # The secret under which keys and search values are hashed, encrypted once under each encryption key.

@@ -1,0 +1,1 @@
+"""The chaos workload on real clusters, through failovers: ``make cluster``."""
