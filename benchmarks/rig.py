@@ -63,14 +63,26 @@ class Rig:
             self.worker.stop()
 
     def start_worker(self, module="benchmarks.worker", concurrency=CONCURRENCY):
-        command = [sys.executable, "-m", "celery", "-A", module, "worker", f"-c{concurrency}"]
-        self.worker = Process(
-            [*command, "--without-mingle", "--without-gossip"],
+        self.worker = self.launch_worker(f"-c{concurrency}", module=module)
+        self.timed(self.bare_chain(2), 2)
+
+    def launch_worker(self, *options, module="benchmarks.worker"):
+        return Process(
+            [
+                sys.executable,
+                "-m",
+                "celery",
+                "-A",
+                module,
+                "worker",
+                *options,
+                "--without-mingle",
+                "--without-gossip",
+            ],
             self.redis.directory / "worker.log",
             env={**os.environ, "BENCHMARK_SETTINGS": json.dumps(self.settings)},
             cwd=PROJECT_ROOT,
         )
-        self.timed(self.bare_chain(2), 2)
 
     def timed(self, start, expected, runs=1):
         """Seconds from the first ``start()`` to the last report, each of which must be ``expected``."""

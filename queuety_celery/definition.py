@@ -10,6 +10,7 @@ from .errors import DefinitionError
 from .steps import canvas  # noqa: F401  (no builder method imports its kinds)
 from .steps.base import Step, without_defaults
 from .steps.layout import Layout
+from .steps.restart import Restart
 from .steps.run_workflow import RunWorkflow
 from .steps.signals import WaitForSignal
 from .steps.wait_for_workflows import WaitForWorkflows
@@ -63,6 +64,7 @@ class Definition:
         self.limits = [limit.from_document(one["limit"]) for one in plan.limits or ()]
         self.when_full: dict[str, str] = {one["when_full"]: one["limit"]["name"] for one in plan.limits or ()}
         """The name of the limit that skips, or that replaces."""
+        self.restarts = any(isinstance(step, Restart) for step in self.steps)
         self.limits_runs: bool = bool(self.limits) or any(inner.limits_runs for inner in self._nested)
 
     @classmethod

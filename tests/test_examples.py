@@ -131,6 +131,7 @@ def test_order_saga_ships_the_paid_order_and_undoes_the_unpaid_one(tmp_path):
     assert "Error: WaitTimeout: step 'wait_for_payment'" in out
 
 
+@pytest.mark.slow
 def test_marketplace_order_ships_one_order_declines_one_and_undoes_a_tree(tmp_path):
     code, out, err = run_demo(tmp_path, "marketplace_order")
 

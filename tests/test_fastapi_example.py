@@ -47,6 +47,7 @@ def updates(url, after=None):
             stream.readline()
 
 
+@pytest.mark.slow
 def test_a_follower_resumes_after_a_dropped_connection_and_a_person_approves(tmp_path):
     with serving(tmp_path) as site:
         with pytest.raises(HTTPError, match="422"):

@@ -60,6 +60,7 @@ def test_migrate_works_inside_a_revision_of_the_hosts(lab, database, tmp_path):
 
 
 @pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.slow_on_mysql
 def test_migrate_lets_others_work_while_it_waits_for_a_backup(private_site):
     site, said = private_site, []
     with site.engine.begin() as db:
@@ -118,6 +119,7 @@ def test_too_much_baggage_gives_way(desk, monkeypatch):
 
 
 @pytest.mark.databases("mariadb")
+@pytest.mark.slow
 def test_a_hundred_async_handlers_run_together_on_gevent(lab, database):
     site = lab.site(database, settings={"queuety_lease_seconds": 30})
     site.start_worker("--pool=gevent", "--concurrency=100")

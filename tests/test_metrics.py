@@ -57,6 +57,7 @@ def test_runs_and_failed_compensations_rise_and_fall(site):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_due_jobs_and_timers_age_until_they_are_taken_or_paused(lab, database):
     site = lab.site(
         database, settings={"queuety_republish_seconds": 0.2, "queuety_countdown_horizon_seconds": 0}
@@ -181,6 +182,7 @@ def test_the_command_serves_on_loopback_from_before_the_tables_exist(lab):
 
 
 @pytest.mark.databases("sqlite")
+@pytest.mark.slow
 def test_the_command_explains_a_taken_port_and_a_missing_extra(site):
     with socket.create_server((HOST, 0)) as taken:
         refused = site.run(*QUEUETY, "metrics", "--port", taken.getsockname()[1])

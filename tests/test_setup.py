@@ -66,6 +66,7 @@ def test_a_wrong_setting_is_named(lab):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_missing_tables_say_to_migrate(lab, database):
     queuety = lab.site(database, migrate=False).queuety
 
@@ -76,6 +77,7 @@ def test_missing_tables_say_to_migrate(lab, database):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_outdated_tables_say_to_migrate(private_site):
     with private_site.engine.begin() as connection:
         connection.exec_driver_sql("UPDATE queuety_version SET version_num = '0000'")

@@ -36,6 +36,7 @@ def logged(site, name):
 
 
 @pytest.mark.parametrize("tracing", ["otel", "instrumented"])
+@pytest.mark.slow
 def test_a_run_is_one_trace_under_its_dispatchers_span(lab, database, tracing):
     site, _, trace_id = traced_run(lab, database, tracing, restart=tracing == "otel")
     spans = {span["context"]["span_id"]: span for span in logged(site, "spans")}
@@ -54,6 +55,7 @@ def test_a_run_is_one_trace_under_its_dispatchers_span(lab, database, tracing):
     )
 
 
+@pytest.mark.slow
 def test_the_error_that_fails_a_run_reaches_sentry_once(lab, database):
     site, run, trace_id = traced_run(lab, database, "sentry", restart=False)
     (event,) = logged(site, "events")

@@ -17,7 +17,7 @@ from ..failure import IN_DOUBT, Doubt, Failure, FailureKind
 from ..model import WorkflowStatus
 from ..steps.base import Branch
 from ..steps.outcomes import Advance
-from ..store.queries import branches, links, runs
+from ..store.queries import blobs, branches, links, runs
 from ..store.queries.links import BEING_UNDONE, STANDING, Link, LinkStatus
 from ..store.tables.run import Run
 from ..values import codec
@@ -47,7 +47,8 @@ def start_independent(
     new.replaceable = [
         key for key in run.replaceable if key in payload and payload[key] == run.entries.get(key)
     ]
-    new.long_texts |= parent.fetch_all(long_digests(payload))
+    shared = parent.shared_digests if ancestors else set()  # they are erased with the parent
+    new.long_texts |= parent.fetch_all(set(long_digests(payload)) - shared)
     _, child = new.create(parent.tx, parent.clock)
     assert child is not None
     child.run.family.item_index, child.run.family.ancestors = item_index, list(ancestors)
@@ -96,9 +97,21 @@ def start_leg(
 ) -> None:
     fan = parent.run.visit.fan
     assert fan is not None
+    _share_long_values(parent, payload)
     leg = start(parent, definition, payload, is_part=True, position=position, window=fan.window)
     leg.run.family.item_index = position if has_item else None
     fan.has_legs = leg.run.family.is_leg = parent.run.undo.has_children = True
+
+
+def _share_long_values(parent: Change, payload: Entries) -> None:
+    """With a copy for each leg, the results of n earlier legs would be stored n times."""
+    inherited = set(long_digests(payload)).intersection(long_digests(parent.run.entries))
+    # What is shared stays as long as the run does, so one that never ends shares nothing.
+    if (new := inherited - parent.shared_digests) and not parent.definition.restarts:
+        db, run_id = parent.tx.db, parent.run.id
+        if lacking := blobs.not_shared(db, run_id, new):
+            blobs.share(db, run_id, parent.fetch_all(lacking))
+        parent.shared_digests |= new
 
 
 def check_payload(parent: Change, definition: Definition, payload: Entries, index: int) -> None:

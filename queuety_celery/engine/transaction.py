@@ -4,7 +4,7 @@ Locks are taken in one order: a parent's row, then its children's, and a run's r
 row of that run. Limits and their allowances come last. Deadlocks that remain are retried.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -17,7 +17,7 @@ from ..errors import DatabaseBusy, WorkflowNotFound
 from ..model import WorkflowStatus
 from ..store.db.database import Query
 from ..store.db.prepared import Packet
-from ..store.queries import blobs, branches, definitions, events, jobs, runs, search, snapshots
+from ..store.queries import blobs, branches, definitions, events, jobs, pieces, runs, search, snapshots
 from ..store.queries.snapshots import Snapshot
 from ..store.tables.job import Job, JobStatus
 from ..store.tables.run import Run
@@ -197,6 +197,9 @@ class Change(View):
         self._saved_details: str | None = None
         # A handler that returns the whole state has not changed its long values.
         self._saved_digests = set() if is_new else set(long_digests(run.entries))
+        self._first_entries = {} if is_new else run.entries
+        self.shared_digests: set[str] = set()
+        """Of the long values that are known to be stored for the run's legs."""
         self._texts: dict[str, str] = {}
         self._search_terms: dict[int, bytes | None] = {}
         self._events: list[dict[str, Any]] = []
@@ -330,8 +333,18 @@ class Change(View):
     def _write_texts(self, packet: Packet) -> None:
         texts = {key: text for key, text in self.unsaved_texts.items() if key not in self._saved_digests}
         if texts:
-            blobs.insert(packet, self.run.id, texts)
+            blobs.insert(packet, self.run.id, self._with_grown_ones_in_pieces(texts))
             self._saved_digests.update(texts)
             if self._cache:
                 self._cache.add(texts)
         self.unsaved_texts = {}
+
+    def _with_grown_ones_in_pieces(self, texts: Mapping[str, str]) -> dict[str, str]:
+        stored = dict(texts)
+        for key, before in self._first_entries.items():
+            now = self.run.entries.get(key, "")
+            if isinstance(before, str) or isinstance(now, str) or now[0] not in stored:
+                continue
+            if pieces.extends(texts[now[0]], *before):
+                stored |= pieces.split(now[0], stored.pop(now[0]))
+        return stored

@@ -42,9 +42,10 @@ class Wait(Generic[T]):
         raise NotImplementedError
 
     def until_answered(self, timeout: float | None) -> T:
-        started = time.monotonic()
+        started, has_waited = time.monotonic(), False
         while (found := self.look()) is None:
-            waited = time.monotonic() - started
+            # It waits at least once, however slow the first look was: that is when a test kit does the work.
+            waited, has_waited = time.monotonic() - started if has_waited else 0, True
             if timeout is not None and waited >= timeout:
                 return self.give_up(timeout)
             pause = min(max(waited / 20, 0.002), self.longest_pause)

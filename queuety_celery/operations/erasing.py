@@ -11,7 +11,7 @@ from ..errors import InvalidTransition
 from ..model import LIVE, WorkflowStatus
 from ..store.db.dialects import in_batches
 from ..store.db.prepared import Packet
-from ..store.queries import held_signals, jobs, links, purged_keys, runs
+from ..store.queries import blobs, held_signals, jobs, links, purged_keys, runs
 from ..store.queries.links import LinkStatus
 from . import purge
 
@@ -19,7 +19,7 @@ _NO_CUTOFF = 2**62
 
 
 def delete_tree(engine: Engine, run_id: int, write: Callable[[Callable[[Transaction], None]], None]) -> None:
-    needed = purge.awaited_later(engine, _NO_CUTOFF)
+    needed = purge.awaited_later(engine, _NO_CUTOFF, at_once=True)
 
     def delete(tx: Transaction) -> None:
         db = tx.db
@@ -46,6 +46,7 @@ def delete_tree(engine: Engine, run_id: int, write: Callable[[Callable[[Transact
 def _delete(db: Connection, run_ids: Sequence[int]) -> None:
     held_signals.forget(db, run_ids)
     purged_keys.forget(db, run_ids)
+    blobs.delete_shared(db, run_ids)  # even if a run that they started lives on, since it has copies
     purge.delete(db, run_ids)
 
 

@@ -17,7 +17,7 @@ from ..errors import DatabaseBusy, QueuetyError, WorkflowNotFound
 from ..model import WorkflowStatus
 from ..store.db.columns import Row
 from ..store.db.database import read_clock
-from ..store.queries import debounces, definitions, links, purged_keys, purging, rounds, run_rows, runs
+from ..store.queries import blobs, debounces, definitions, links, purged_keys, purging, rounds, run_rows, runs
 from ..store.queries.links import Link, LinkStatus
 from ..values import checks, clock
 from ..values.formats import Damaged, MissingKey, Unreadable
@@ -58,6 +58,9 @@ def batches(engine: Engine, cutoff: int, *, dry_run: bool = False) -> Iterator[i
     if not dry_run:
         yield from _purge_rounds(engine, cutoff)
         delete_unused_definitions(engine)
+        # Of two processes that delete a run's last children at once, each sees the other's.
+        for run_id in engine.database.run(blobs.shared_with_nobody):
+            engine.database.transact(partial(blobs.delete_shared, run_ids=[run_id]))
         retention = clock.micros(engine.context.settings.key_retention)
         while engine.database.transact(partial(purged_keys.forget_expired, retention=retention)):
             yield 0
@@ -95,12 +98,26 @@ def _split(rows: Sequence[Row]) -> Iterator[list[int]]:
             batch, writes = [], 0
 
 
-def awaited_later(engine: Engine, cutoff: int) -> set[int]:
-    """A run may hold an id for a wait that it has not reached, and so has no link for."""
+def awaited_later(engine: Engine, cutoff: int, *, at_once: bool = False) -> set[int]:
+    """A run may hold an id for a wait that it has not reached, and so has no link for.
+
+    For a caller that deletes ``at_once``, the links speak for the runs that are at their only wait.
+    """
     samples = engine.database.run(purging.definitions_that_may_go_on)
     waiting = [digest for digest, run_id in samples if _awaited_by(engine, run_id, None) is not None]
-    run_ids = engine.database.run(partial(purging.may_go_on, definitions=waiting))
+    linked_at = {digest: _only_wait(engine, digest) if at_once else None for digest in waiting}
+    run_ids = engine.database.run(partial(purging.may_go_on, unless_waiting_at=linked_at))
     return {awaited for run_id in run_ids for awaited in _awaited_by(engine, run_id, cutoff) or ()}
+
+
+def _only_wait(engine: Engine, digest: str) -> int | None:
+    """The index of the step, if just one waits for other runs."""
+    if not (definition := engine.context.definitions.get(digest)):
+        return None
+    waits = list(definition.waits_for_runs())
+    return next(
+        (at for at, step in enumerate(definition.steps) if len(waits) == 1 and step is waits[0]), None
+    )
 
 
 def _awaited_by(engine: Engine, run_id: int, cutoff: int | None) -> set[int] | None:

@@ -167,6 +167,7 @@ def test_a_retry_of_the_run_goes_on_inside_the_replacement(shop, as_branch):
     assert shop.seen == [("plan",), ("a",), ("b", "a"), ("b", "a"), ("c", ["b"] if as_branch else "b")]
 
 
+@pytest.mark.slow
 def test_tasks_can_replace_each_other_up_to_the_limit(shop):
     @shop.task(bind=True)
     def page(self, left):

@@ -190,6 +190,7 @@ def test_retry_by_filter_retries_a_child_once_though_it_fails_again(site, name, 
     assert site.effects.names(child) == ["charge"] * 2
 
 
+@pytest.mark.slow
 def test_on_a_terminal_it_asks_and_spares_a_run_that_moved_on_meanwhile(site, name):
     flow = site.queuety.workflow(name).wait_for_approval(timeout=3600, on_timeout=END)
     runs = [flow.dispatch() for _ in range(3)]

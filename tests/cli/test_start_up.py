@@ -63,6 +63,7 @@ def run(folder, program):
         ("celery", "in_tasks"),
     ],
 )
+@pytest.mark.slow
 def test_ctrl_c_during_an_import_is_one_line(tmp_path, command, module):
     interrupt = INTERRUPT_AT_IMPORT.format(handler="signal.default_int_handler", module=module)
     result = run(tmp_path, interrupt + COMMANDS[command])

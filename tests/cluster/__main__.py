@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 import random
 import statistics
@@ -66,6 +67,7 @@ def main(names, seed, runs, failovers):
     # These outrank an app's own settings, and would point the faults at someone's real broker.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
+    logging.disable(logging.ERROR)  # the workload fails on purpose
     has_failed = False
     for name in names or CLUSTERS:
         with Lab() as lab, ExitStack() as stack:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import redis
 
+from tests.cluster.databases import HAProxy
 from tests.support.programs import find_program
 from tests.support.rabbitmq_server import RabbitMQServer
 from tests.support.redis_server import RedisServer
@@ -85,6 +86,10 @@ class QuorumQueues:
         for node in others:
             node.join(first)
             stack.enter_context(node)
+        # Given a list of URLs, a worker that reconnects spends 17 s on declaring its queues at the dead one.
+        self._proxy = stack.enter_context(
+            HAProxy.before(directory / "amqp", [one.port for one in self.nodes])
+        )
         self.settings = {
             "task_default_queue_type": "quorum",
             "task_default_exchange_type": "topic",
@@ -93,7 +98,7 @@ class QuorumQueues:
 
     def create_database(self):
         self._vhost = self.nodes[0].create_database().rpartition("/")[2]
-        return ";".join(f"amqp://guest:guest@{HOST}:{node.port}/{self._vhost}" for node in self.nodes)
+        return f"amqp://guest:guest@{HOST}:{self._proxy.port}/{self._vhost}"
 
     def _ask(self, node, what):
         queue = f'rabbit_misc:r(<<"{self._vhost}">>, queue, <<"celery">>)'

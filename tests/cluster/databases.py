@@ -1,7 +1,7 @@
 """Three database servers as one cluster, behind HAProxy."""
 
+import os
 import re
-import shutil
 import subprocess
 import time
 import uuid
@@ -57,13 +57,16 @@ class HAProxy(Server):
 
     @classmethod
     def before(cls, directory, ports):
-        """It spreads connections over these ports, and checks nothing."""
-        servers = "".join(f"  server s{port} {HOST}:{port}\n" for port in ports)
-        return cls(
-            directory,
-            "listen plain\n  bind :3306\n  timeout connect 2s\n  timeout client 1h\n  timeout server "
-            f"1h\n{servers}",
-        )
+        """It spreads connections over those of these ports that accept one."""
+        lines = [
+            "bind :3306",
+            "timeout connect 2s",
+            "timeout client 1h",
+            "timeout server 1h",
+            "option redispatch 1",
+        ]
+        lines += [f"server s{port} {HOST}:{port}" for port in ports]
+        return cls(directory, "listen plain\n" + "".join(f"  {line}\n" for line in lines))
 
 
 class DatabaseCluster:
@@ -188,22 +191,23 @@ class Galera(DatabaseCluster):
     grants = ()
 
     def form(self):
-        """The others start from a copy of the first, which saves a state transfer and its tools."""
         first, *others = self.nodes
         for number, node in enumerate(self.nodes):
-            node.ready_message = "ready for connections"
+            node.initialise()
+            node.initialise = lambda: None
+            addresses = f"gmcast.listen_addr=tcp://{self._peers[number]};ist.recv_addr={HOST}:{free_port()}"
             node.options += [
                 *options_in("galera.cnf"),
                 f"--wsrep-cluster-address=gcomm://{','.join(self._peers)}",
                 f"--wsrep-node-address={self._peers[number]}",
-                f"--wsrep-provider-options=gmcast.listen_addr=tcp://{self._peers[number]};ist.recv_addr={HOST}:{free_port()};gcache.size=256M",
-                "--wsrep-sst-method=skip",
+                f"--wsrep-provider-options={addresses};gcache.size=256M",
+                f"--wsrep-sst-receive-address={HOST}:{free_port()}",
             ]
-        self._start(first, "--wsrep-new-cluster")
-        first.stop()
-        for node in others:
-            shutil.copytree(first.directory / "data", node.directory / "data")
-            node.initialise = lambda: None
+            if os.getuid() == 0:
+                # Started by root, the rsync daemon of a state transfer would become a user who cannot write.
+                node.directory.parent.chmod(0o755)
+                subprocess.run(["chown", "-R", "mysql", node.directory], check=True)
+                node.user = "mysql"
         self._start(first, "--wsrep-new-cluster")
         for node in others:
             node.start()

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 
+from queuety_celery import DatabaseUnavailable
 from tests.chaos import recovery
 from tests.cluster.deployment import LEASE_SECONDS
 from tests.support.waiting import wait_for
@@ -33,8 +35,13 @@ class Failovers:
         start = outside.end_of_calls()
         entered = wait_for(lambda: [call for call in outside.calls(start) if call.stage == "entered"], 120)
         self.seconds[MOVING_AGAIN][self._kind].append(entered[0].entered_at - since)
-        recovery.measure(self._deployment, 120)
+        wait_for(self._wait_for_every_job, 120)
         self.seconds[ALL_MOVED][self._kind].append(time.time() - since)
+
+    def _wait_for_every_job(self):
+        with suppress(DatabaseUnavailable):  # this process may find the new primary later than a worker
+            return recovery.measure(self._deployment, 120)
+        return None
 
     def _kill_primary(self):
         (old := self._database.primary()).kill()

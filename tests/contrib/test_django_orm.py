@@ -107,6 +107,7 @@ def test_the_loser_of_a_deadlock_runs_again_and_uses_no_attempt(shop, swallows):
     ("server", "driver"), [pytest.param(*one, marks=[ON_MYSQL] * (one != SETUPS[0])) for one in SETUPS]
 )
 @pytest.mark.parametrize("workflows_follow", [True, False])
+@pytest.mark.slow
 def test_a_router_may_send_the_models_wherever_the_workflows_are(lab, server, driver, workflows_follow):
     default, routed = (lab.site(server, migrate=False) for _ in range(2))
     variables = {"SHOP_ROUTED_DATABASE": routed.engine.url.database}

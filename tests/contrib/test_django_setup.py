@@ -116,6 +116,7 @@ def make_user(site, name, password):
         db.exec_driver_sql(f"KILL USER {name}")
 
 
+@pytest.mark.slow
 def test_each_new_connection_gets_djangos_current_token(shop, tmp_path):
     backend = json.dumps({"ENGINE": "tests.support.django_project.token_backend"})
     token = tmp_path / "token"
@@ -208,6 +209,7 @@ def test_manage_py_check_reports_a_mistake(shop, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["mariadb", "sqlite", "a database of their own"])
+@pytest.mark.slow
 def test_under_djangos_runner_nothing_reaches_the_real_database_or_broker(lab, where):
     site = lab.site("sqlite" if where == "sqlite" else "mariadb")
     variables = (
@@ -222,6 +224,7 @@ def test_under_djangos_runner_nothing_reaches_the_real_database_or_broker(lab, w
     assert (site.count_rows("queuety_runs"), site.broker.keys()) == (0, [])
 
 
+@pytest.mark.slow
 def test_the_examples_own_tests_pass_under_pytest_django(tmp_path):
     (early := tmp_path / "test_early.py").write_text(
         "from orders.workflows import fulfil\nfulfil.dispatch()\n"

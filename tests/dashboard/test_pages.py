@@ -67,6 +67,7 @@ def test_filters_counts_and_pages(private_site, monkeypatch):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_a_fan_out_is_paged_and_long_values_are_cut_short(site, monkeypatch):
     monkeypatch.setattr(timeline, "PAGE", 4)
     monkeypatch.setattr(timeline, "_SHORT", 4)

@@ -95,6 +95,7 @@ def test_all_names_the_items_that_are_being_retried_and_those_cut_off(desk):
 
 @pytest.mark.parametrize("options", [{"keep_results": False}, {"batch_size": 10}, {"result_key": "paid"}])
 @pytest.mark.parametrize("is_over", [False, True])
+@pytest.mark.slow
 def test_failures_are_paged(desk, options, is_over):
     flow = paying(desk, range(45)).for_each(
         "orders", "pay", mode="all_settled", reducer=desk.step("sum"), **options
@@ -139,6 +140,7 @@ def test_a_reducer_that_replaces_the_tally_hides_no_failure(desk):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_what_a_run_keeps_is_shown_and_paged(site):
     queuety, words = site.queuety, [f"w{number} " for number in range(205)]
     site.faults.inject("bad", permanent=True)

@@ -88,6 +88,7 @@ def test_signals_that_came_early_are_kept_and_an_answer_is_not(desk):
 
 
 @pytest.mark.parametrize("step", ["handler", "delay", "time-out"])
+@pytest.mark.slow
 def test_a_flood_of_signals_does_not_prevent_the_next_round(desk, step):
     def echo(state, data):
         if desk.status(run).round < 3:
@@ -228,6 +229,7 @@ def test_an_export_goes_on_in_its_round(desk):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_purge_keeps_an_endless_runs_rows_bounded(bench):
     queuety = bench.queuety
     grow = bench.handler(

@@ -40,6 +40,7 @@ def test_values_are_compared_exactly_and_follow_the_state(bench):
 
 @pytest.mark.all_databases
 @pytest.mark.parametrize("rare", [3, 2000])
+@pytest.mark.slow_on_mysql
 def test_any_mix_of_filters_finds_what_a_scan_finds(bench, monkeypatch, rare):
     monkeypatch.setattr(search, "_RARE", rare)
     queuety, dice, facts = bench.queuety, random.Random(1), {}

@@ -145,14 +145,17 @@ def test_a_recipe_runs_in_the_kit(load, recipe):
     assert not result.failed, "".join(report)
 
 
-def test_a_repeated_tick_returns_the_same_run(load, capsys):
+def test_the_schedule_starts_one_run_a_night(load, capsys):
     billing, _ = load("schedule")
-    tick = billing.app.tasks[billing.app.conf.beat_schedule["invoices"]["task"]]
 
     with WorkflowKit(billing.queuety) as kit:
-        days = {kit.finish(run).state["day"]: run for run in (tick(), tick())}
+        kit.skip(days=3)
+        runs = billing.queuety.list_workflows(status="completed")
+        days = {
+            billing.queuety.workflow_status(run.workflow_id).state["scheduled_for"].date() for run in runs
+        }
 
-        assert len(billing.queuety.list_workflows(status="completed")) == len(days)
+    assert 2 <= len(runs) == len(days)  # a change of the clocks can move a night out of these 72 hours
     assert capsys.readouterr().out.count("invoicing") == 2 * len(days)
 
 

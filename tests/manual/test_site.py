@@ -23,6 +23,7 @@ def build(source, target):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_the_site_builds_with_every_public_name_and_no_dead_link(tmp_path):
     result = build(PROJECT_ROOT / "docs", tmp_path)
 

@@ -7,6 +7,7 @@ from tests.support.marked import MARKER, PAYLOAD, tables_with
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_a_deleted_run_leaves_no_value_and_takes_no_other_run_along(bench):
     queuety = bench.queuety
     marked.register(queuety)
@@ -68,3 +69,20 @@ def test_a_run_that_purge_would_keep_is_refused_and_nothing_goes(desk):
         queuety.delete_workflow(parent)
 
     assert len(queuety.list_workflows()) == 4
+
+
+def test_a_delete_reads_none_of_the_runs_that_wait_for_another(bench, monkeypatch):
+    queuety, read = bench.queuety, []
+    unfinished = queuety.workflow("slow").wait_for_signal("never").dispatch()
+    free, needed = (bench.flow(name).dispatch() for name in (bench.handler("a"), bench.handler("b")))
+    flow = queuety.workflow("waiter").wait_for_workflows("others")
+    for others in [[unfinished]] * 20 + [[unfinished, needed]]:
+        flow.dispatch({"others": others})
+    bench.drain()
+    view = bench.engine.view
+    monkeypatch.setattr(bench.engine, "view", lambda run: read.append(run) or view(run))
+
+    queuety.delete_workflow(free)
+    assert 0 < len(read) <= 2  # one for each definition
+    with pytest.raises(InvalidTransition, match="needs it"):
+        queuety.delete_workflow(needed)

@@ -36,6 +36,7 @@ def test_ids_come_in_order_and_each_run_is_as_dispatch_makes_it(bench, flow):
 
 
 def test_round_trips_do_not_grow_with_each_run(bench, flow):
+    bench.queuety.list_workflows()  # a process's first call checks the server
     with commands_sent() as sent:
         ids = flow.dispatch_many(payloads(1200))
     assert (len(set(ids)), bench.site.queue_length()) == (1200, 1200)

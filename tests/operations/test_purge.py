@@ -39,6 +39,7 @@ def failed_with_rows_in_every_table(site):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow
 def test_a_purge_under_load_is_batched_leaves_no_orphans_and_spares_sleepers(private_site, monkeypatch):
     site, queuety, stop = private_site, private_site.queuety, threading.Event()
     site.start_worker("--pool=threads")

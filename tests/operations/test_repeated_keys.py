@@ -27,6 +27,7 @@ def dispatch(request, bench):
 
 
 @pytest.mark.parametrize("is_purged", [False, True])
+@pytest.mark.slow_on_mysql
 def test_a_key_takes_one_payload(bench, dispatch, is_purged):
     run = dispatch({"amount": 30, "to": "ann"})
     bench.drain()
@@ -42,6 +43,7 @@ def test_a_key_takes_one_payload(bench, dispatch, is_purged):
 
 
 @pytest.mark.parametrize("is_purged", [False, True])
+@pytest.mark.slow_on_mysql
 def test_deleting_a_run_frees_its_key(bench, dispatch, is_purged):
     run = dispatch({"amount": 30})
     bench.drain()

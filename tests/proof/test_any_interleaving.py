@@ -238,6 +238,7 @@ def test_no_interleaving_of_faults_breaks_an_invariant():
 
 
 @pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "2"))))
+@pytest.mark.slow
 def test_no_storm_of_faults_breaks_an_invariant(storm):
     deployment = Deployment()
     deployment.storm(f"{SEED}.{storm}", may_abandon=storm % 2)

@@ -44,6 +44,7 @@ class MendingDeployment(Deployment):
 
 @pytest.mark.parametrize("skips", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "1"))))
+@pytest.mark.slow
 def test_mending_breaks_no_invariant(storm, skips):
     deployment = MendingDeployment(storm, skips)
     try:

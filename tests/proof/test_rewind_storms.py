@@ -38,6 +38,7 @@ class TravellingDeployment(Deployment):
 
 
 @pytest.mark.parametrize("storm", range(int(os.environ.get("QUEUETY_STORMS", "2"))))
+@pytest.mark.slow
 def test_no_run_is_stranded(storm):
     deployment = TravellingDeployment(storm)
     try:

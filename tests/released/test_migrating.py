@@ -36,6 +36,7 @@ def assert_reads_as_recorded(site, queuety, part):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow
 def test_a_migration_that_is_interrupted_again_and_again_loses_nothing(lab, database):
     site, queuety = loaded(lab, database, ENCRYPTED)
     writes, interruptions = [], 0
@@ -64,6 +65,7 @@ def test_a_migration_that_is_interrupted_again_and_again_loses_nothing(lab, data
 
 
 @pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.slow
 def test_progress_is_shown_and_is_kept_over_an_interruption(lab, database):
     site, queuety = loaded(lab, database, LATEST)
     with site.engine.begin() as db:
@@ -98,6 +100,7 @@ def test_without_its_keys_the_migration_names_one_and_changes_nothing(lab, datab
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow
 def test_a_damaged_run_is_named_and_can_be_converted_once_it_is_mended(lab, database):
     site, queuety = loaded(lab, database, LATEST)
     run, told = dict(Recording(LATEST).read("mains"))["queued"], []
@@ -119,6 +122,7 @@ def test_a_damaged_run_is_named_and_can_be_converted_once_it_is_mended(lab, data
     assert not sqlalchemy.inspect(site.engine).has_table("queuety_legs")
 
 
+@pytest.mark.slow
 def test_an_old_process_that_is_left_running_fails_loudly_and_damages_nothing(lab, database):
     site = lab.site(database, settings={"queuety_republish_seconds": 1}, migrate=False)
     old, queuety = (

@@ -45,6 +45,7 @@ def test_the_latest_release_is_recorded_in_every_condition():
 
 @on_every_database
 @for_later_releases
+@pytest.mark.slow_on_mysql
 def test_a_released_database_and_its_messages_are_migrated_read_and_finished(lab, database, part):
     recording = Recording(part)
     site, queuety = migrated(lab, database, recording)
@@ -135,6 +136,7 @@ def test_only_a_new_field_of_the_api_is_no_difference(found, problems):
 
 
 @on_every_database
+@pytest.mark.slow_on_mysql
 def test_the_first_releases_database_and_messages_are_migrated_read_and_finished(lab, database):
     recording = Recording(FIRST)
     site, queuety = migrated(lab, database, recording)

@@ -155,7 +155,8 @@ def compensation_after_a_stop(kind):
 
 
 def test_every_registered_kind_has_a_row():
-    assert set(Step._kinds) - set(KINDS) == set()
+    # Nothing follows a restart, and nothing before it is undone, so it has the tests of rounds instead.
+    assert set(Step._kinds) - set(KINDS) == {"restart"}
 
 
 @every_kind()

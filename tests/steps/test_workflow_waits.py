@@ -167,6 +167,7 @@ def test_a_timeout_goes_to_its_step_or_fails_the_run(site):
     ("ending", "outcome"),
     [("approve_workflow", "completed"), ("reject_workflow", "failed"), ("cancel_workflow", "failed")],
 )
+@pytest.mark.slow_on_mysql
 def test_a_run_that_ends_while_its_waiter_arrives_wakes_it(site, ending, outcome):
     flow, start, runs = waiter(site).wait_for_workflow("id"), Barrier(2), []
 
@@ -187,6 +188,7 @@ def test_a_run_that_ends_while_its_waiter_arrives_wakes_it(site, ending, outcome
 
 
 @pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.slow_on_mysql
 def test_a_run_that_passes_its_deadline_while_waiters_arrive_wakes_them_all(site):
     doomed = site.queuety.workflow("target").wait_for_signal("never").must_complete_within(0.02)
     flow = waiter(site).wait_for_workflow("id")

@@ -156,6 +156,7 @@ def test_damaged_and_missing_runs_blobs_and_links(private_site, caplog):
     assert len({*listed, *left_out}) == site.count_rows("queuety_runs")
 
 
+@pytest.mark.slow
 def test_a_queue_that_redis_refuses_and_foreign_messages(private_site):
     site = private_site
     refusing = [f"reports\x06\x16{step}" for step in (3, 6, 9)]

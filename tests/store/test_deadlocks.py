@@ -57,6 +57,7 @@ def start_until_charging(site, flow):
 
 
 @pytest.mark.parametrize(("charge", "calls"), [(order.charge, 1), (contended.charge_in_transaction, 2)])
+@pytest.mark.slow_on_mysql
 def test_a_steps_commit_uses_no_attempt(site, charge, calls):
     flow = site.queuety.workflow("victim").max_attempts(1).then(charge).then(basic.increment)
     run = start_until_charging(site, flow)

@@ -10,6 +10,7 @@ def stored(bench):
     return bench.site.count_rows("queuety_definitions")
 
 
+@pytest.mark.slow_on_mysql
 def test_runs_and_legs_share_their_definitions_until_the_last_is_purged(bench):
     leg = bench.flow(bench.handler("step"))
     flow = bench.flow().wait_for_signal("go").for_each("items", leg)

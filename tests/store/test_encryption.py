@@ -59,6 +59,7 @@ def doctor(site):
 
 
 @pytest.mark.all_databases
+@pytest.mark.slow_on_mysql
 def test_plain_rows_stay_readable_and_rekey_takes_them_through_two_keys(bench, process):
     plain = process()
     runs = marked.dispatch_all(plain.queuety)

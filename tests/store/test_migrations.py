@@ -39,6 +39,7 @@ def test_migrating_again_keeps_the_runs(private_site):
     assert private_site.status(run).state == {"order": 7}
 
 
+@pytest.mark.slow_on_mysql
 def test_migrating_touches_only_prefixed_tables(lab, database):
     site = lab.site(database, migrate=False)
     with site.engine.begin() as connection:
@@ -52,6 +53,7 @@ def test_migrating_touches_only_prefixed_tables(lab, database):
     assert [table for table in tables if not table.startswith("queuety_")] == ["alembic_version"]
 
 
+@pytest.mark.slow
 def test_several_processes_may_migrate_at_once(lab, database):
     site = lab.site(database, migrate=False)
     processes = [site.start("migrate", [sys.executable, "-c", MIGRATE_ON_CUE], "loaded") for _ in range(3)]

@@ -40,6 +40,7 @@ def children_of(site, parent):
     return ids
 
 
+@pytest.mark.slow_on_mysql
 def test_a_restored_run_repeats_its_keys_and_no_id_is_used_twice(private_site):
     site, queuety = private_site, private_site.queuety
     worker = site.start_worker("--pool=threads")

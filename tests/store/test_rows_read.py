@@ -163,6 +163,7 @@ def test_undoing_a_loop_reads_rows_in_proportion_to_its_passes(meter):
 
 @pytest.mark.parametrize("unmatched", ["name", "payload", "correlation"])
 @pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_a_loop_does_not_read_again_the_signals_that_it_left(meter, unmatched):
     few, many = taking_signals(meter, 24, unmatched), taking_signals(meter, 240, unmatched)
 

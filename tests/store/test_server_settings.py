@@ -78,6 +78,7 @@ def new_client(site, **settings):
 
 
 @pytest.mark.parametrize("name", ["binlog_format", "read_only"])
+@pytest.mark.slow_on_mysql
 def test_a_setting_that_stops_writes_is_named(empty_site, database, name):
     site, user = empty_site, ordinary_user(empty_site)
     values, named = {
@@ -99,6 +100,7 @@ def test_a_setting_that_stops_writes_is_named(empty_site, database, name):
     assert (site.count_rows("queuety_runs"), site.count_rows("queuety_workers")) == (0, 0)
 
 
+@pytest.mark.slow_on_mysql
 def test_read_only_is_a_warning_where_nothing_was_refused(empty_site, caplog):
     site = empty_site
     site.queuety.migrate()
@@ -112,6 +114,7 @@ def test_read_only_is_a_warning_where_nothing_was_refused(empty_site, caplog):
 
 
 @pytest.mark.parametrize("privilege", ["INSERT", "UPDATE", "DELETE"])
+@pytest.mark.slow
 def test_a_privilege_that_is_missing_on_one_table_is_named(empty_site, privilege):
     site = empty_site
     site.queuety.migrate()
@@ -131,6 +134,7 @@ def test_a_privilege_that_is_missing_on_one_table_is_named(empty_site, privilege
     assert "queuety_snapshots" in found
 
 
+@pytest.mark.slow_on_mysql
 def test_everything_works_under_sql_safe_updates(empty_site):
     """It stays on for transactional steps and a caller's connection."""
     site, queuety = empty_site, empty_site.queuety
@@ -166,6 +170,7 @@ def test_everything_works_under_sql_safe_updates(empty_site):
         assert queuety.purge(older_than=0) == 3
 
 
+@pytest.mark.slow
 def test_migrations_take_turns_where_get_lock_is_denied(lab, database):
     site = lab.site(database, migrate=False, settings={"queuety_pool_size": 2})
     command = [sys.executable, "-c", MIGRATE_WITHOUT_GET_LOCK]
@@ -187,6 +192,7 @@ def test_migrations_take_turns_where_get_lock_is_denied(lab, database):
     assert finding(site, "writes").startswith("ok: ")
 
 
+@pytest.mark.slow_on_mysql
 def test_a_packet_limit_below_twice_the_size_limit(empty_site):
     empty_site.queuety.migrate()
     assert finding(empty_site, "packets").startswith("ok: ")
@@ -198,6 +204,7 @@ def test_a_packet_limit_below_twice_the_size_limit(empty_site):
     assert "Raise it to 16M" in found
 
 
+@pytest.mark.slow_on_mysql
 def test_connections_against_the_limit_of_the_server_or_the_account(empty_site):
     site = empty_site
     site.queuety.migrate()
@@ -219,6 +226,7 @@ def test_connections_against_the_limit_of_the_server_or_the_account(empty_site):
     assert check(problem, **user).endswith("Raise max_user_connections, or run fewer processes.")
 
 
+@pytest.mark.slow_on_mysql
 def test_a_server_that_other_clients_have_nearly_filled(empty_site):
     site = empty_site
     site.queuety.migrate()

@@ -17,6 +17,7 @@ class DatabaseServer(Server):
 
     def __init__(self, directory, durable=False):
         super().__init__(directory, durable)
+        self.user = getpass.getuser()
         self._database_numbers = itertools.count()
 
     def create_database(self):
@@ -54,7 +55,7 @@ class DatabaseServer(Server):
     def _serving_options(self):
         return [
             *self._storage_options(),
-            f"--user={getpass.getuser()}",
+            f"--user={self.user}",
             f"--bind-address={HOST}",
             f"--port={self.port}",
             # Relative to the data folder: an absolute path can pass the length limit for sockets.

@@ -11,6 +11,7 @@ from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize(("database_name", "pool"), [("sqlite", "prefork"), ("mysql", "gevent")])
+@pytest.mark.slow_on_mysql
 def test_a_worker_records_its_queues_from_its_start_to_its_clean_end(lab, database_name, pool):
     site = lab.site(database_name, settings={"queuety_embedded_relay": False})
 

@@ -108,6 +108,7 @@ def test_normal_ranks_with_the_hosts_tasks_on_a_quorum_queue(lab, default, norma
     assert sent == sorted(set(sent))
 
 
+@pytest.mark.slow
 def test_a_fan_out_does_not_wait_for_a_chord_under_the_auth_serializer(lab, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=shop"]

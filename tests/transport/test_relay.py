@@ -93,6 +93,7 @@ def test_steps_follow_each_other_with_no_relay_loop_at_all(lab, database):
 
 @pytest.mark.databases("mariadb")
 @pytest.mark.parametrize("command", [CELERY_QUEUETY, QUEUETY], ids=["celery", "queuety"])
+@pytest.mark.slow
 def test_a_standalone_relay_stands_in_for_the_embedded_one(lab, database, command):
     site = lab.site(database, settings={"queuety_embedded_relay": False})
     run = order_saga(site.queuety).dispatch()

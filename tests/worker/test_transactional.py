@@ -93,6 +93,7 @@ def test_branches_and_compensations_write_once(bank):
 
 
 @servers_only
+@pytest.mark.slow_on_mysql
 def test_a_worker_that_lost_its_lease_writes_nothing(bank):
     bank.gates.hold("debit_slowly", attempt=1)
     run = start(bank, bookkeeping.debit_slowly)

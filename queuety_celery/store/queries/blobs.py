@@ -1,29 +1,35 @@
 """Long text, stored once per run under its SHA-256 and never changed.
 
-Encrypted text is stored under a hash of that which needs its key.
+Encrypted text is stored under a hash of that which needs its key. What a run's legs inherit is stored once
+for all of them, under the negative of the run's id, and stays until the run and all its children are gone.
 """
 
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Connection, LargeBinary, bindparam, func, select
+from sqlalchemy import Connection, LargeBinary, bindparam, exists, func, select
 
 from ...errors import WorkflowNotFound
 from ...values import codec
 from ..db import encryption, packets
 from ..db.columns import seal, unpack, unseal
 from ..db.database import Query
-from ..db.dialects import in_batches, insert_if_absent, using_index
+from ..db.dialects import delete_listed, in_batches, insert_if_absent, using_index
 from ..db.prepared import Packet, Prepared
-from ..tables.schema import blobs
+from ..tables.schema import blobs, runs
+from . import pieces
 
 _PART_BYTES = 1024 * 1024
 _c = blobs.c
 _INSERT = Prepared(insert_if_absent(blobs))
-_OF_RUN = select(_c.digest, _c.content).where(_c.run_id == bindparam("run_id")).order_by(_c.digest, _c.part)
+_TEXTS = select(_c.digest, _c.content).order_by(_c.digest, _c.part)
+_OF_RUN = _TEXTS.where(_c.run_id == bindparam("run_id"))
+_SHARED_BY_PARENT = select(-runs.c.parent_id).where(runs.c.id == bindparam("run_id")).scalar_subquery()
+_INHERITED = _TEXTS.where(_c.run_id == _SHARED_BY_PARENT)
 PREFIX = func.substr(_c.content, 1, encryption.PREFIX_BYTES, type_=LargeBinary)
 
 
@@ -55,18 +61,71 @@ def insert(packet: Packet, run_id: int, texts: Mapping[str, str]) -> None:
     packet.insert(_INSERT, rows)
 
 
-def delete(db: Connection, run_id: int, digests: Iterable[str]) -> None:
-    for some in in_batches(name for digest in digests for name in names(digest)):
-        db.execute(blobs.delete().where(_c.run_id == run_id, _c.digest.in_(some)))
-
-
-def _find(db: Connection, run_id: int, digests: Collection[str], *, lock: bool) -> dict[str, str]:
-    by_name, found = {name: digest for digest in digests for name in names(digest)}, {}
+def not_shared(db: Connection, run_id: int, digests: AbstractSet[str]) -> AbstractSet[str]:
+    """Those that the run has not yet stored for its legs."""
+    by_name, found = _by_name(digests), set[str]()
     for some in in_batches(by_name):
-        query = using_index(_OF_RUN.where(_c.digest.in_(some)), blobs, "PRIMARY")
-        rows = db.execute(query.with_for_update() if lock else query, {"run_id": run_id})
+        query = select(_c.digest).where(_c.run_id == -run_id, _c.digest.in_(some))
+        found.update(by_name[name] for name in db.scalars(query))
+    return digests - found
+
+
+def share(db: Connection, run_id: int, texts: Mapping[str, str]) -> None:
+    insert(packet := Packet(db), -run_id, texts)
+    packet.send()
+
+
+def shared_with_nobody(db: Connection, among: Collection[int] | None = None) -> list[int]:
+    """The runs that shared texts, and are gone with all their children. That never changes again."""
+    query = select(_c.run_id).distinct()
+    query = query.where(_c.run_id < 0 if among is None else _c.run_id.in_([-one for one in among]))
+    owners = query.subquery()
+    is_gone = (~exists().where(column == -owners.c.run_id) for column in (runs.c.id, runs.c.parent_id))
+    return list(db.scalars(select(-owners.c.run_id).where(*is_gone)))
+
+
+def delete_shared(db: Connection, run_ids: Sequence[int]) -> None:
+    if run_ids:
+        delete_listed(db, _c.run_id, [-run_id for run_id in run_ids])
+
+
+def delete(db: Connection, run_id: int, digests: Collection[str]) -> None:
+    _delete(db, run_id, digests)
+    if _delete(db, run_id, map(pieces.index_digest, digests)):
+        left = [unseal(data) for data in joined(db.execute(_OF_RUN, {"run_id": run_id})).values()]
+        in_use = {digest for stored in left for digest in pieces.named_in(stored)}
+        _delete(db, run_id, set(map(codec.hash_of, filter(pieces.is_piece, left))) - in_use)
+
+
+def _delete(db: Connection, run_id: int, digests: Iterable[str]) -> int:
+    statement = blobs.delete().where(_c.run_id == run_id)
+    batches = in_batches(_by_name(digests))
+    return sum(db.execute(statement.where(_c.digest.in_(some))).rowcount for some in batches)
+
+
+def _by_name(digests: Iterable[str]) -> dict[str, str]:
+    return {name: digest for digest in digests for name in names(digest)}
+
+
+def _stored(db: Connection, query: Any, run_id: int, digests: Iterable[str]) -> dict[str, str]:
+    by_name, found = _by_name(digests), {}
+    for some in in_batches(by_name):
+        rows = db.execute(using_index(query.where(_c.digest.in_(some)), blobs, "PRIMARY"), {"run_id": run_id})
         found.update({by_name[name]: unseal(data) for name, data in joined(rows).items()})
     return found
+
+
+def _find(db: Connection, run_id: int, digests: AbstractSet[str], *, lock: bool) -> dict[str, str]:
+    own, inherited = (query.with_for_update() if lock else query for query in (_OF_RUN, _INHERITED))
+    by_index = {pieces.index_digest(digest): digest for digest in digests}
+    stored = _stored(db, own, run_id, [*digests, *by_index])
+    indexes = {digest: stored[name] for name, digest in by_index.items() if name in stored}
+    found = {digest: stored[digest] for digest in digests & stored.keys()}
+    stored = _stored(db, own, run_id, {one for index in indexes.values() for one in pieces.named_in(index)})
+    for digest, index in indexes.items():
+        with suppress(KeyError):
+            found[digest] = pieces.join(index, stored)
+    return found | _stored(db, inherited, run_id, digests - found.keys())
 
 
 def read(
@@ -84,29 +143,42 @@ def read(
         return found
     keys = encryption.in_use.get()
     # Without its key, not even the name of a text is known.
-    for prefix in db.scalars(select(PREFIX).where(_c.run_id == run_id, _c.part == 0).distinct()):
+    prefixes = select(PREFIX).where(_c.part == 0).distinct()
+    own = db.scalars(prefixes.where(_c.run_id == run_id)).all()
+    for prefix in [*own, *db.scalars(prefixes.where(_c.run_id == _SHARED_BY_PARENT), {"run_id": run_id})]:
         if prefix.startswith(encryption.MARK) and not (keys and prefix in keys.prefixes):
             raise encryption.missing_key(prefix, has_others=bool(keys))
     raise WorkflowNotFound(f"Part of workflow {run_id} is gone from queuety_blobs. Was it just purged?")
 
 
 def beginnings(db: Connection, run_id: int, digests: AbstractSet[str], length: int) -> dict[str, bytes]:
-    """Up to ``length`` bytes of each text. The rest is not fetched, unless it may be encrypted."""
+    """Up to ``length`` bytes of each text. The rest is not fetched of one that is whole and plain."""
+
+    def cut_short(texts: Mapping[str, str]) -> dict[str, bytes]:
+        return {digest: codec.to_bytes(text[:length])[:length] for digest, text in texts.items()}
+
     if not digests or encryption.in_use.get():
-        return {digest: codec.to_bytes(text)[:length] for digest, text in read(db, run_id, digests).items()}
+        return cut_short(read(db, run_id, digests))
     # Compressed text is never much longer than the text itself.
     start = func.substr(_c.content, 1, length + 512, type_=LargeBinary)
     query = select(_c.digest, start).where(_c.run_id == run_id, _c.digest.in_(digests), _c.part == 0)
-    return {
+    found = {
         digest: zlib.decompressobj().decompress(data, length) if data.startswith(b"x") else data[:length]
         for digest, data in db.execute(query)
     }
+    return found | cut_short(_find(db, run_id, digests - found.keys(), lock=False))
 
 
-def decrypted(db: Connection, run_id: int) -> dict[str, bytes]:
-    """All of the run's, packed, by their plain digests."""
-    found = {}
-    for name, data in joined(db.execute(_OF_RUN, {"run_id": run_id})).items():
-        packed = encryption.decrypt(data)
-        found[name if packed is data else codec.hash_of(unpack(packed))] = packed
-    return found
+def decrypted(db: Connection, run_id: int, in_use: Callable[[], AbstractSet[str]]) -> dict[str, bytes]:
+    """All of the run's own, and those that it inherited and uses. They are packed, by their plain digests."""
+
+    def of(query: Any) -> dict[str, bytes]:
+        found = {}
+        for name, data in joined(db.execute(query, {"run_id": run_id})).items():
+            packed = encryption.decrypt(data)
+            found[name if packed is data else pieces.digest_of(unpack(packed))] = packed
+        return found
+
+    inherited = of(_INHERITED)
+    used = inherited.keys() & in_use() if inherited else ()
+    return {digest: inherited[digest] for digest in used} | of(_OF_RUN)

@@ -1,6 +1,6 @@
 """Finding the finished runs that may be deleted, and the runs that may still need them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, func, select
@@ -50,5 +50,11 @@ def definitions_that_may_go_on(db: Connection) -> Sequence[Row]:
     return db.execute(query.group_by(_c.definition_hash)).all()
 
 
-def may_go_on(db: Connection, definitions: Collection[str]) -> Sequence[int]:
-    return db.scalars(select(_c.id).where(_MAY_GO_ON, _c.definition_hash.in_(definitions))).all()
+def may_go_on(db: Connection, unless_waiting_at: Mapping[str, int | None]) -> Sequence[int]:
+    """The runs of these definitions, but for those that wait for other runs at the given step."""
+    is_waiting = _c.status == WorkflowStatus.WAITING_FOR_WORKFLOWS.value
+    steps = [(digest, step) for digest, step in unless_waiting_at.items() if step is not None]
+    others = (~(is_waiting & (_c.definition_hash == digest) & (_c.step == step)) for digest, step in steps)
+    return db.scalars(
+        select(_c.id).where(_MAY_GO_ON, _c.definition_hash.in_(unless_waiting_at), *others)
+    ).all()

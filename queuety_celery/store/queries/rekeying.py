@@ -13,7 +13,6 @@ import sqlalchemy as sa
 from sqlalchemy import Connection, Table, and_, bindparam, func, or_, select
 from sqlalchemy.exc import IntegrityError
 
-from ...values import codec
 from ..db import encryption, sealed_headers
 from ..db.columns import (
     Digest,
@@ -33,7 +32,7 @@ from ..db.encryption import Keys
 from ..db.lookups import as_stored
 from ..db.prepared import Packet
 from ..tables import schema
-from . import blobs, definitions, runs
+from . import blobs, definitions, pieces, runs
 
 Key = tuple[Any, ...]
 
@@ -156,14 +155,18 @@ def _readable(table: Table, row: Row) -> dict[str, Any]:
 def _rewrite_blobs(db: Connection, keys: Sequence[Key]) -> int:
     """Each gets a new name, so its run is locked against being deleted meanwhile."""
     c, count = schema.blobs.c, 0
-    locked = runs.statuses(db, list({run_id for run_id, *_ in keys}), lock=True, wait=False)
+    owners = list({abs(run_id) for run_id, *_ in keys})
+    locked = runs.statuses(db, owners, lock=True, wait=False)
+    busy = runs.statuses(db, owners).keys() - locked.keys()
     for run_id, name, _ in keys:
         its_parts = (c.run_id == run_id, c.digest == name)
-        query = select(c.digest, c.content).where(*its_parts).order_by(c.part)
-        for data in blobs.joined(db.execute(query)).values() if run_id in locked else ():
+        query = select(c.digest, c.content).where(*its_parts).order_by(c.part).with_for_update()
+        # What a run shared with its legs outlives it.
+        is_ours = run_id in locked if run_id > 0 else -run_id not in busy
+        for data in blobs.joined(db.execute(query)).values() if is_ours else ():
             text = unseal(data)
             db.execute(schema.blobs.delete().where(*its_parts))
-            blobs.insert(packet := Packet(db), run_id, {codec.hash_of(text): text})
+            blobs.insert(packet := Packet(db), run_id, {pieces.digest_of(text): text})
             packet.send()
             count += 1
     return count

@@ -1,8 +1,6 @@
 """The rounds that runs have ended, and deleting their history."""
 
-import re
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from sqlalchemy import Connection, exists, false, func, select, true
 
@@ -11,11 +9,10 @@ from ..db.columns import Row
 from ..db.dialects import in_batches, using_index
 from ..tables import schema
 from ..tables.schema import events, links, rounds, runs, signals
-from . import blobs
+from . import blobs, references
 
 _c = rounds.c
 _MOST_EVENTS = 2000
-_DIGEST = re.compile(r"\b[0-9a-f]{64}\b")
 
 
 def insert(db: Connection, run_id: int, last_event: int, last_visit: int, now: int) -> None:
@@ -67,8 +64,8 @@ def purge(db: Connection, run_id: int, last: Row, now: int, key_retention: int) 
     for some in in_batches(db.scalars(select(links.c.target_id).where(*old_links, is_gone))):
         db.execute(links.delete().where(*old_links, links.c.target_id.in_(some)))
     db.execute(rounds.delete().where(_c.run_id == run_id, _c.last_event <= last.last_event))
-    if digests := _digests_in([row.details for row in doomed]):
-        blobs.delete(db, run_id, digests - _digests_in_use(db, run_id))
+    if digests := references.found_in([row.details for row in doomed]):
+        blobs.delete(db, run_id, digests - references.of_run(db, run_id))
 
 
 def _purge_signals(
@@ -84,17 +81,3 @@ def _purge_signals(
     oldest = oldest.where(s.run_id == run_id, s.consumed == true()).order_by(s.number).limit(500)
     while expired := [number for number, at in db.execute(oldest) if at and at <= now - key_retention]:
         db.execute(signals.delete().where(s.run_id == run_id, s.number.in_(expired)))
-
-
-def _digests_in(documents: Any) -> set[str]:
-    """Whatever looks like a reference to a long value. Taking other text for one only keeps a row longer."""
-    return set(_DIGEST.findall(repr(documents)))
-
-
-def _digests_in_use(db: Connection, run_id: int) -> set[str]:
-    found = _digests_in(
-        tuple(db.execute(select(runs.c.state, runs.c.details).where(runs.c.id == run_id)).one())
-    )
-    for column in (events.c.details, schema.snapshots.c.state, schema.branches.c.output):
-        found.update(*map(_digests_in, db.scalars(select(column).where(column.table.c.run_id == run_id))))
-    return found

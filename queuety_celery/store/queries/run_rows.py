@@ -2,16 +2,17 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, select
 
 from ..db import encryption
 from ..db.columns import unpack
-from ..db.dialects import delete_listed
+from ..db.dialects import delete_listed, in_batches
 from ..db.prepared import Packet
 from ..tables import schema
-from . import blobs, runs
+from . import blobs, references, runs
 
 _OWNED = {
     table.name.removeprefix("queuety_"): table
@@ -31,7 +32,9 @@ def read(db: Connection, run_id: int, name: str) -> list[dict[str, Any]]:
     if name == "blobs":
         return [
             {"digest": digest, "part": number, "content": b64encode(part).decode()}
-            for digest, data in sorted(blobs.decrypted(db, run_id).items())
+            for digest, data in sorted(
+                blobs.decrypted(db, run_id, partial(references.of_run, db, run_id)).items()
+            )
             for number, part in blobs.parts_of(data)
         ]
     table = _OWNED[name]
@@ -63,5 +66,9 @@ def insert(db: Connection, run_id: int, name: str, rows: Sequence[Mapping[str, A
 
 
 def delete(db: Connection, run_ids: Sequence[int]) -> None:
-    for key in (*(table.c.run_id for table in _OWNED.values()), schema.runs.c.id):
+    c = schema.runs.c
+    parents = set(db.scalars(select(c.parent_id).where(c.id.in_(run_ids)))) - {None}
+    for key in (*(table.c.run_id for table in _OWNED.values()), c.id):
         delete_listed(db, key, run_ids)
+    for some in in_batches({*run_ids, *parents}):
+        blobs.delete_shared(db, blobs.shared_with_nobody(db, some))

@@ -56,6 +56,7 @@ def test_the_order_is_priority_then_turns_then_age(bench):
     assert order == ["a0", "urgent", "a1", "b1", "c1", "a2", "b2", "a3", "low"]
 
 
+@pytest.mark.slow_on_mysql
 def test_a_small_tenant_is_not_behind_a_large_fan_out_nor_starves_it(bench):
     call = bench.handler("call", Limit("fair", concurrency=1, fair_by="tenant"))
     bench.queuety.workflow("large").for_each("items", call).dispatch(
@@ -146,6 +147,7 @@ def test_a_back_off_holds_no_slot_and_then_waits_like_any_job(bench):
 
 @pytest.mark.parametrize("which", [0, 1, 2])
 @pytest.mark.parametrize("in_transaction", [False, True])
+@pytest.mark.slow_on_mysql
 def test_cancelling_a_holder_or_a_waiter_lets_the_others_go_on(bench, which, in_transaction):
     flow = bench.flow(bench.handler("ship", ONE))
     runs = [flow.dispatch() for _ in range(4)]
@@ -274,6 +276,7 @@ def test_a_waiter_whose_row_is_locked_holds_up_no_commit_and_is_released_later(b
 
 
 @pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.slow_on_mysql
 def test_a_waiter_whose_other_allowance_is_locked_is_released_later(bench):
     flow = bench.flow(bench.handler("ship", ONE, ACCOUNT))
     first, second = flow.dispatch({"account": 1}), flow.dispatch({"account": 2})
@@ -298,6 +301,7 @@ def test_a_replayed_run_waits_for_a_slot_of_its_own(bench):
     assert [call.run for call in bench.calls] == [run, copy]
 
 
+@pytest.mark.slow_on_mysql
 def test_priority_counts_when_a_key_and_a_shared_slot_come_free_together(bench):
     limits = Limit("all", concurrency=1), Limit("each", concurrency=1, per="account")
     flow = bench.flow(bench.handler("ship", *limits))

@@ -52,6 +52,7 @@ def test_where_no_run_holds_a_slot_they_wait(bench, sync, when_full):
 
 
 @pytest.mark.parametrize("in_transaction", [False, True])
+@pytest.mark.slow_on_mysql
 def test_replace_starts_the_latest_once_the_holder_is_undone(bench, sync, in_transaction):
     flow = sync.with_limit(SHOP, "replace")
     first = flow.dispatch(A)
@@ -72,6 +73,7 @@ def test_replace_starts_the_latest_once_the_holder_is_undone(bench, sync, in_tra
         assert "replaced" in [event.kind for event in bench.queuety.workflow_timeline(run)]
 
 
+@pytest.mark.slow_on_mysql
 def test_a_replacement_waits_for_an_operator_if_the_undo_fails(bench, sync, broken):
     flow = sync.with_limit(SHOP, "replace")
     first = flow.dispatch(A)
@@ -185,6 +187,7 @@ def test_nobody_waits_for_a_key_that_a_caller_holds(bench, sync, monkeypatch):
 @pytest.mark.databases("mariadb", "mysql")
 @pytest.mark.parametrize("in_transaction", [False, True])
 @pytest.mark.parametrize("how", ["skip", "replace", "debounce"])
+@pytest.mark.slow_on_mysql
 def test_of_dispatches_at_the_same_moment_one_run_is_left(bench, sync, how, in_transaction):
     barrier = Barrier(4)
 

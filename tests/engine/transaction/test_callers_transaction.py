@@ -46,6 +46,7 @@ def test_nothing_runs_before_the_caller_commits(site, database, opener):
 
 
 @openers
+@pytest.mark.slow_on_mysql
 def test_a_rollback_leaves_no_trace(private_site, opener):
     site = private_site
     flow = site.queuety.workflow("undone").then(basic.increment).idempotency_key("order-1")
@@ -73,6 +74,7 @@ def test_dispatch_does_not_commit_the_callers_own_writes(private_site):
     assert site.count_rows("orders") == 0
 
 
+@pytest.mark.slow_on_mysql
 def test_a_run_completes_when_the_caller_commits_and_dies_at_once(site):
     result = site.run(sys.executable, "-c", DISPATCH_COMMIT_AND_DIE)
 

@@ -11,6 +11,7 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.databases("mariadb", "mysql")
 
 
+@pytest.mark.slow_on_mysql
 def test_only_the_locked_run_waits(private_site):
     site = private_site
     worker = site.start_worker()
@@ -54,6 +55,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow_on_mysql
 def test_under_repeatable_read_nothing_else_waits_and_a_rollback_undoes_the_call(site, call):
     neighbour, run = a_waiting_run(site), a_waiting_run(site)
     _, other_process = site.config().build()  # with no definition in memory

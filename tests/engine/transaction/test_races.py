@@ -104,6 +104,7 @@ def test_two_cancels_against_completion(site, racers):
     close_in(one_round, ROUNDS)
 
 
+@pytest.mark.slow_on_mysql
 def test_cancelling_a_parent_while_its_child_completes(site, racers):
     def one_round(mine, theirs):
         parent, child = start_until_charging(site, family(site).wait_for_signal("never"))
@@ -117,6 +118,7 @@ def test_cancelling_a_parent_while_its_child_completes(site, racers):
     close_in(one_round, ROUNDS)
 
 
+@pytest.mark.slow_on_mysql
 def test_cancelling_parent_and_child_while_the_child_completes(site, racers):
     def one_round(mine, theirs):
         parent, child = start_until_charging(site, family(site).wait_for_signal("never"))
@@ -132,6 +134,7 @@ def test_cancelling_parent_and_child_while_the_child_completes(site, racers):
     close_in(one_round, ROUNDS)
 
 
+@pytest.mark.slow_on_mysql
 def test_retrying_parent_and_child_at_once(site, racers):
     for _ in range(ROUNDS):
         parent, child = start_until_failed(site, family(site))
@@ -153,6 +156,7 @@ def test_of_several_retries_one_wins(site, racers):
         assert site.effects.names(run) == ["charge", "charge"]
 
 
+@pytest.mark.slow_on_mysql
 def test_a_signal_delivered_three_times_against_its_time_out(site, racers):
     flow = site.queuety.workflow("invoice")
     flow = flow.wait_for_signal("paid", "in_time", timeout=0.06, on_timeout="late").then(basic.jump)
@@ -176,6 +180,7 @@ def test_a_signal_delivered_three_times_against_its_time_out(site, racers):
 
 
 @pytest.mark.parametrize("dispatch", [moves.dispatch_once, moves.dispatch_in_transaction])
+@pytest.mark.slow_on_mysql
 def test_one_idempotency_key_starts_one_run(site, racers, dispatch):
     keys = [f"{dispatch.__name__}-{number}" for number in range(ROUNDS)]
     assert_one_run_each(site, {key: racers.race(site, *[(dispatch, key)] * RACERS) for key in keys})
@@ -198,6 +203,7 @@ def assert_one_run_each(site, answers_by_key):
     assert all(site.effects.names(answers[0]) == ["increment"] for answers in answers_by_key.values())
 
 
+@pytest.mark.slow
 def test_whoever_returns_from_a_contested_migration_can_dispatch(lab, database, racers):
     for _ in range(2):
         site = lab.site(database, migrate=False)
@@ -222,6 +228,7 @@ def start_payouts(site, sellers, **options):
     return run, legs()
 
 
+@pytest.mark.slow_on_mysql
 def test_a_cancel_against_a_legs_last_commit(site, racers):
     def one_round(mine, theirs):
         run, legs = start_payouts(site, ["ann"])
@@ -240,6 +247,7 @@ def test_a_cancel_against_a_legs_last_commit(site, racers):
     close_in(one_round, ROUNDS)
 
 
+@pytest.mark.slow_on_mysql
 def test_first_success_with_two_winners_at_once(site, racers):
     def one_round(mine, theirs):
         run, legs = start_payouts(site, ["ann", "bob"], mode="first_success")
