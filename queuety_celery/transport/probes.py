@@ -52,7 +52,7 @@ def _probe(
         probe = Message(
             PROBE_TASK, (queue, priority, now, overdue_at), str(uuid4()), queue, priority, own_headers=headers
         )
-        if not publisher.publish([probe]).sent:
+        if not (receipt := publisher.publish([probe])).sent or receipt.dropped:
             database.run(lambda db: lanes.note_probe_if_first(db, queue, priority, now, last, unanswered))
 
 

@@ -64,7 +64,7 @@ class Publisher:
         self._reminders = Reminders()
         self._has_complained = False
         self._pause = _SHORTEST_PAUSE
-        self._recovered_at = 0.0
+        self._recovered_at = self._renewed_at = 0.0
         self._closings = 0
 
     @property
@@ -76,6 +76,10 @@ class Publisher:
         if self._publish_rest(messages, receipt, in_pipelines=True) > 1 and receipt.refusal:
             receipt.refusal = None  # a pipeline fails as a whole, and does not say which message is to blame
             self._publish_rest(messages, receipt, in_pipelines=False)
+        if receipt.dropped and time.monotonic() >= self._renewed_at + _SHORTEST_PAUSE:
+            # A channel that was open while a quorum queue changed its leader can refuse messages for good.
+            self._renewed_at = time.monotonic()
+            self._discard_idle()
         return receipt
 
     def _publish_rest(self, messages: Sequence[Message], receipt: Receipt, *, in_pipelines: bool) -> int:

@@ -39,6 +39,8 @@ _KNOWN_EXITS = {
     "Celery lost Redis": r"Unrecoverable error: AttributeError.* has no attribute 'hostname'",
     # kombu's consumer writes to Redis, and takes a refusal for fatal.
     "Celery met a full Redis": r"Unrecoverable error: .*OutOfMemoryError",
+    # When it reconnects, the queue for its remote control may still belong to a node that has just died.
+    "Celery lost its control queue": r"Unrecoverable error: (NotFound|ResourceLocked).*pidbox",
     # It cannot tell an outage from a wrong URL, and says so.
     "relay began in an outage": r"\AError: Cannot reach the database",
 }

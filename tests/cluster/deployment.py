@@ -43,7 +43,7 @@ class Deployment(Cluster):
         money.register(self.queuety, self.outside)
         workload.payments.create(self.site.engine)
         ask(database.port, "ALTER TABLE site_0.payments ADD id BIGINT AUTO_INCREMENT PRIMARY KEY")
-        # The first worker's network, which a fault can cut.
+        # One worker's network, which a fault can cut.
         self.cable = stack.enter_context(HAProxy.before(lab.directory / "cable", [database.port]))
         self.to_every_node = stack.enter_context(
             HAProxy.before(lab.directory / "spreading", [one.port for one in database.nodes])
@@ -51,11 +51,12 @@ class Deployment(Cluster):
         self._uses_django = itertools.cycle([True, False])
         self.halts, self.retiring, self.relays = [], {}, []
         self.known_exits, self.unknown_exits = Counter(), []
-        self.workers = [
-            self.start_worker(port=self.cable.port),
-            *(self.start_worker() for _ in range(WORKERS - 1)),
-        ]
+        self.on_cable = None
+        self.workers = [self.start_worker() for _ in range(WORKERS)]
         self.wait_until_ready()
 
     def start_worker(self, lacking=(), port=None):
-        return super().start_worker(lacking, queuety_url=url_at(port or self.database.port))
+        if port or (self.on_cable and self.on_cable.alive):
+            return super().start_worker(lacking, queuety_url=url_at(port or self.database.port))
+        self.on_cable = super().start_worker(lacking, queuety_url=url_at(self.cable.port))
+        return self.on_cable

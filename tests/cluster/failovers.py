@@ -70,11 +70,13 @@ class Failovers:
         broker = self._deployment.broker
         (old := broker.primary()).process.kill()
         broker.wait_for_writes(old)
-        self._measure(time.time())
+        since = time.time()
+        self._deployment.supervise()
+        self._measure(since)
 
     def _cut_a_worker_off(self):
         deployment = self._deployment
-        with deployment.halting(deployment.workers[0]):
+        with deployment.halting(deployment.on_cable):
             deployment.cable.freeze()
             time.sleep(LEASE_SECONDS + 3)
             deployment.cable.thaw()

@@ -194,3 +194,15 @@ def test_cancelling_a_failed_loop_undoes_the_half_done_pass_first(site, kind):
     assert site.finish(run).compensation == "completed"
     assert [count for count, _ in refunds(site, run)] == [2, 1]
     assert Counter(site.effects.names(run, "finished"))["ship"] == 1
+
+
+def test_a_wide_window_is_refilled_in_steps_and_every_branch_runs_once(bench, monkeypatch):
+    monkeypatch.setattr("queuety_celery.engine.visits.fan_out._WIDE", 30)
+    flow = bench.queuety.workflow("wide").for_each("items", bench.item_handler("item"), max_concurrency=30)
+    run, out = flow.dispatch({"items": list(range(75))}), []
+    while jobs := bench.released():
+        out.append(len(jobs))
+        bench.work_on(jobs[0])
+
+    assert out[:41] == [*range(30, 10, -1), *range(30, 10, -1), 30]
+    assert (bench.status(run).status, sorted(bench.items())) == ("completed", list(range(75)))

@@ -21,6 +21,8 @@ from ..transaction import Change
 # Without a window, one huge fan-out would sit in the queue ahead of every other workflow.
 _DEFAULT_WINDOW = 1000
 _LEAST_WINDOW_OF_BATCHES = 100
+# A wide window is refilled in one go when this many branches have ended, which saves each a round trip.
+_WIDE, _REFILL = 1000, 20
 
 
 def start(change: Change, outcome: FanOut) -> None:
@@ -209,7 +211,8 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
             queueing.drop(change, *BRANCH_JOBS)
         _queue_join(change, fan)
     elif not step.legs():
-        fill_window(change)
+        if fan.window < _WIDE or fan.returned or fan.out <= fan.window - _REFILL:
+            fill_window(change)
     elif step.branch_handlers():
         change.proceed_soon()  # a signal may have been waiting for the plain branches
 
