@@ -48,6 +48,14 @@ def tables_by_run(db):
         if name.startswith(_PREFIX) and any(one["name"] == "run_id" for one in inspector.get_columns(name)):
             for (run_id,) in db.exec_driver_sql(f"SELECT DISTINCT run_id FROM {name}"):
                 found[run_id].add(name.removeprefix(_PREFIX))
+    # What a run shares with its legs is under the negative of its id. It belongs to whichever of them is
+    # left.
+    runs = schema.runs.c
+    for shared in [run_id for run_id, names in found.items() if run_id < 0 and names == {"blobs"}]:
+        if heir := db.scalar(
+            select(func.min(runs.id)).where((runs.id == -shared) | (runs.parent_id == -shared))
+        ):
+            found[heir] |= found.pop(shared)
     return found
 
 

@@ -11,6 +11,8 @@ def orphans(engine):
         for column in table.c
         if column.name in ("run_id", "target_id")
     ]
+    # What a run shares with its legs is under the negative of its id.
+    columns = [func.abs(column) if column is schema.blobs.c.run_id else column for column in columns]
     with engine.connect() as db:
         counts = {
             str(column): db.scalar(select(func.count()).where(column.not_in(select(schema.runs.c.id))))
