@@ -122,14 +122,14 @@ class RelayLoop:
         self._reconnected_at = time.monotonic()
 
     def _probe(self, first_overdue_at: int, now: int) -> None:
-        """A failover loses messages, so for a while after one, they count as overdue much sooner."""
+        """A failover or a dying worker loses messages, so for a while they count as overdue much sooner."""
         database, publisher, usual = (
             self._engine.database,
             self._relay.publisher,
             self._settings.republish_seconds,
         )
         since_trouble = time.monotonic() - max(database.outage_at, publisher.failed_at, self._reconnected_at)
-        is_wary = since_trouble < usual + self._settings.countdown_horizon_seconds
+        is_wary = self._rota.has_lost_one or since_trouble < usual + self._settings.countdown_horizon_seconds
         interval = min(usual, _WARY_REPUBLISH_SECONDS) if is_wary else usual
         overdue_at = now + micros(usual) - micros(interval)
         # Counting a long backlog is not free, so it is not done on every pass.

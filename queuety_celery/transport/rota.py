@@ -20,6 +20,8 @@ class Rota:
         self._turn = micros(poll_seconds)
         self._place, self._count = 0, 1
         self._clock: Clock | None = None
+        self.has_lost_one = False
+        """Another relay has stopped lately, and its worker may have taken messages along."""
 
     @property
     def turn(self) -> tuple[int, int]:
@@ -32,13 +34,13 @@ class Rota:
     def beat_if_due(self) -> None:
         """Say that this relay is alive, and learn who else is."""
         if self.seconds_to_beat() <= 0:
-            self._clock, names = self._database.run(self._beat)
+            self._clock, (names, self.has_lost_one) = self._database.run(self._beat)
             self._place, self._count = names.index(self._name), len(names)
 
-    def _beat(self, db: Connection) -> tuple[Clock, list[str]]:
+    def _beat(self, db: Connection) -> tuple[Clock, tuple[list[str], bool]]:
         clock = read_clock(db)
         relays.beat(db, self._name, clock.reading)
-        return clock, relays.names_alive(db, clock.reading)
+        return clock, relays.alive_and_gone(db, clock.reading)
 
     def on_duty_after(self, seconds: float) -> float:
         """That many seconds if they end in this relay's turn, or else the time until its turn after that."""

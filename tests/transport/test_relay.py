@@ -132,3 +132,16 @@ def test_other_pools_run_sagas_without_a_result_backend(lab, database, pool):
 
     assert site.finish(run).compensation == "completed"
     assert site.effects.names(run) == ["reserve", "charge", "ship", "ship", "ship", "refund", "release"]
+
+
+def test_a_message_that_went_with_the_last_worker_does_not_wait_for_the_republish_interval(lab, database):
+    site = lab.site(database, settings={"queuety_republish_seconds": 3600})
+    worker = site.start_worker()
+    wait_for(lambda: site.count_rows("queuety_relays"))
+    worker.kill()
+    run = order_saga(site.queuety).dispatch()
+    wait_for(site.queue_length)
+    site.purge_queue()
+    site.start_worker()
+
+    assert site.finish(run).state == SHIPPED

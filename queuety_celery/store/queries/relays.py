@@ -8,7 +8,7 @@ from ..tables.schema import relays
 
 BEAT_SECONDS = 5
 _c = relays.c
-_FORGET_AFTER = 86400 * SECOND
+_FORGET_AFTER, _RECENT = 86400 * SECOND, 120 * SECOND
 
 
 def beat(db: Connection, name: str, now: int) -> None:
@@ -17,9 +17,11 @@ def beat(db: Connection, name: str, now: int) -> None:
         db.execute(insert_if_absent(relays), {"name": name, "beat_at": now})
 
 
-def names_alive(db: Connection, now: int) -> list[str]:
-    query = select(_c.name).where(_c.beat_at > now - BEAT_SECONDS * SECOND * 3 // 2)
-    return list(db.scalars(query.order_by(_c.name)))
+def alive_and_gone(db: Connection, now: int) -> tuple[list[str], bool]:
+    """The names of the relays that are alive, and whether another has stopped in the last two minutes."""
+    recent = db.execute(select(_c.name, _c.beat_at).where(_c.beat_at > now - _RECENT).order_by(_c.name)).all()
+    alive = [name for name, beat_at in recent if beat_at > now - BEAT_SECONDS * SECOND * 3 // 2]
+    return alive, len(alive) < len(recent)
 
 
 def is_alive(age: float | None, poll_seconds: float) -> bool:
