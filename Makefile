@@ -20,7 +20,7 @@ test-all-databases: .venv/installed
 test-upgrade: .venv/installed
 	.venv/bin/pytest tests/released
 
-# The core of the suite, on the oldest releases that setup.cfg allows.
+# The core of the suite, on the oldest releases that setup.cfg allows. Run it before a release.
 CORE = steps state attempts compensation control idempotency callers_transaction migrations parallel delays \
 	child_workflows signals transactional task_step tasks sagas options results kit round_trips secrecy privacy parsing
 test-oldest: PYTEST_ARGS = -n 2 --dist worksteal
