@@ -115,6 +115,7 @@ def test_a_step_that_waited_for_the_other_code_base_finds_it(site):
     assert site.finish(site.early).state["visited"] == ["shop", "billing", "shop"]
 
 
+@pytest.mark.slow
 def test_the_doctor_knows_the_others_names(site):
     site.queuety.run_workflow("invoice", {"visited": []})
 

@@ -57,7 +57,7 @@ def test_runs_and_failed_compensations_rise_and_fall(site):
 
 
 @pytest.mark.all_databases
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_due_jobs_and_timers_age_until_they_are_taken_or_paused(lab, database):
     site = lab.site(
         database, settings={"queuety_republish_seconds": 0.2, "queuety_countdown_horizon_seconds": 0}

@@ -100,6 +100,7 @@ def test_an_unreachable_database_is_named_without_its_password(lab):
 
 
 @pytest.mark.databases("mariadb")
+@pytest.mark.slow
 def test_a_worker_started_before_the_migration_says_so_once_and_then_works(lab, database):
     site = lab.site(database, migrate=False)
     worker = site.start_worker()

@@ -61,7 +61,7 @@ def test_the_oldest_attempt_counts_and_a_new_or_lost_one_does_not(bench):
         db.execute(schema.jobs.delete())
 
 
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_jobs_count_as_missing_their_handler_until_it_is_deployed(bench):
     scrape, flow = Scraper(bench.queuety), bench.queuety.workflow("early")
     runs = [flow.then("charge").dispatch() for _ in range(3)]

@@ -17,6 +17,7 @@ def assert_one_line_error(result, text):
 
 
 @both_ways
+@pytest.mark.slow
 def test_migrate_creates_the_tables(lab, database, command):
     site = lab.site(database, migrate=False)
 

@@ -177,6 +177,7 @@ def test_sqlite_serves_for_development(lab):
         assert shop.call("do_everything_and_roll_back", "kettle")[0][:3] == ["running", "cancelled", "other"]
 
 
+@pytest.mark.slow
 def test_on_sqlite_a_call_never_waits_for_its_own_blocks_lock(lab):
     with Shop(lab.site("sqlite"), SHOP_DATABASE=json.dumps({"ENGINE": "django.db.backends.sqlite3"})) as shop:
         shop.call("manage", "migrate", "orders")
@@ -185,6 +186,7 @@ def test_on_sqlite_a_call_never_waits_for_its_own_blocks_lock(lab):
     assert (before_writing, "write lock" in str(after_writing)) == (1, True)
 
 
+@pytest.mark.slow
 def test_with_a_database_of_their_own_a_call_in_a_block_is_refused(shop, lab):
     own = lab.site("sqlite", migrate=False)
     with Shop(shop.site, SHOP_QUEUETY_URL=own.database_url) as apart:
@@ -195,6 +197,7 @@ def test_with_a_database_of_their_own_a_call_in_a_block_is_refused(shop, lab):
     assert sorted(run.workflow_id for run in own.queuety.list_workflows()) == runs
 
 
+@pytest.mark.slow
 def test_manage_py_check_reports_a_mistake(shop, tmp_path):
     (app := tmp_path / "mistaken").mkdir()
     (app / "workflows.py").write_text(

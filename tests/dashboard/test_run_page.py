@@ -57,6 +57,7 @@ def names_each_failure(text, bad=BAD):
     return re.findall(r'branch (\d+) "order-(\d+)" \w+: declined (\d+)', text) == [(str(n),) * 3 for n in bad]
 
 
+@pytest.mark.slow
 def test_all_settled_names_its_failures_during_and_after(desk):
     during = []
     flow = paying(desk).for_each("orders", "pay", mode="all_settled", name="pay", reducer=desk.step("sum"))
@@ -70,6 +71,7 @@ def test_all_settled_names_its_failures_during_and_after(desk):
     assert 'class="diagnosis waiting"' in after.text
 
 
+@pytest.mark.slow
 def test_all_names_the_items_that_are_being_retried_and_those_cut_off(desk):
     flow = paying(desk, error=ConnectionError, max_attempts=2, backoff=[3600]).for_each(
         "orders", "pay", name="pay"
@@ -140,7 +142,7 @@ def test_a_reducer_that_replaces_the_tally_hides_no_failure(desk):
 
 
 @pytest.mark.all_databases
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_what_a_run_keeps_is_shown_and_paged(site):
     queuety, words = site.queuety, [f"w{number} " for number in range(205)]
     site.faults.inject("bad", permanent=True)

@@ -133,7 +133,7 @@ def test_a_marker_is_in_no_table_export_message_log_metric_or_event(lab, databas
 
 
 @pytest.mark.all_databases
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_keys_and_searches_hold_before_during_and_after_rekey(bench, process):
     purged = bench.queuety.workflow("purged").goto(END).idempotency_key(MARKER)
     old_id = purged.dispatch()

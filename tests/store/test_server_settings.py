@@ -78,7 +78,7 @@ def new_client(site, **settings):
 
 
 @pytest.mark.parametrize("name", ["binlog_format", "read_only"])
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_a_setting_that_stops_writes_is_named(empty_site, database, name):
     site, user = empty_site, ordinary_user(empty_site)
     values, named = {
@@ -134,7 +134,7 @@ def test_a_privilege_that_is_missing_on_one_table_is_named(empty_site, privilege
     assert "queuety_snapshots" in found
 
 
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_everything_works_under_sql_safe_updates(empty_site):
     """It stays on for transactional steps and a caller's connection."""
     site, queuety = empty_site, empty_site.queuety

@@ -219,6 +219,7 @@ def test_welcome(queuety_kit):
 """
 
 
+@pytest.mark.slow
 def test_the_fixture_is_there_in_a_users_own_project(tmp_path):
     (tmp_path / "test_shop.py").write_text(USERS_TEST)
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "CELERY_"))}

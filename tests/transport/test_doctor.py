@@ -17,6 +17,7 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.databases("mariadb")
 
 
+@pytest.mark.slow
 def test_a_deployment_passes_once_its_queues_have_workers(private_site):
     site = private_site
     assert "No relay is running. Start a worker" in problem(site, "relay")

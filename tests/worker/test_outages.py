@@ -16,6 +16,7 @@ def seconds_to_dispatch(flow, runs):
 
 
 @pytest.mark.parametrize(("fail", "recover"), [("stop", "start"), ("freeze", "thaw")])
+@pytest.mark.slow
 def test_dispatch_returns_while_the_broker_is_away(lab, database, fail, recover):
     broker = lab.server("redis")
     site = lab.site(database, broker=broker)

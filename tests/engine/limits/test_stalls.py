@@ -256,7 +256,7 @@ def test_a_wait_that_another_run_can_end_is_no_circle(desk):
     assert desk.finish(first).status == "completed"
 
 
-@pytest.mark.slow_on_mysql
+@pytest.mark.slow
 def test_an_urgent_job_that_needs_two_busy_limits_is_not_overtaken_for_long(bench):
     left, right = Limit("left", concurrency=1), Limit("right", concurrency=1)
     flows = [bench.flow(bench.handler(limit.name, limit)) for limit in (left, right)]
