@@ -131,6 +131,7 @@ clean:
 .venv-bench/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip install --quiet --editable '.[dashboard,encryption,metrics]' matplotlib opentelemetry-sdk
+	-.venv-bench/bin/python -m pip install --quiet mysqlclient
 	-.venv-bench/bin/python -m pip install --quiet dbos
 	-.venv-bench/bin/python -m pip install --quiet temporalio
 	touch $@

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from functools import cache
+from importlib.util import find_spec
 
 import psutil
 
@@ -63,17 +64,16 @@ def measure(system):
 
 def installed_systems(lab, stack, is_wanted):
     @cache
-    def rig(database, distant):
-        return stack.enter_context(Rig(lab, database, start=False, distant=distant))
+    def rig(database, distant, driver=None):
+        if driver and not find_spec("MySQLdb"):
+            raise MissingServer("mysqlclient is not installed: pip install mysqlclient")
+        return stack.enter_context(Rig(lab, database, start=False, distant=distant, driver=driver))
 
     def near_or_far(distant):
         return {
             OURS: lambda name: OnCelery(name, rig("mariadb", distant), True),
             INLINE: lambda name: OnCelery(name, rig("mariadb", distant), True, inline=True),
             "DBOS inline": lambda name: Dbos(name, rig("mariadb", False), stack, "inline", distant),
-            f"{OURS}, MySQL": lambda name: OnCelery(name, rig("mysql", distant), True),
-            f"{INLINE}, MySQL": lambda name: OnCelery(name, rig("mysql", distant), True, inline=True),
-            "DBOS queued": lambda name: Dbos(name, rig("mariadb", False), stack, "queued", distant),
         }
 
     makers = {
@@ -81,6 +81,13 @@ def installed_systems(lab, stack, is_wanted):
         "Floor inline": lambda name: Floor(name, rig("mariadb", False), inline=True),
         "Bare Celery": lambda name: OnCelery(name, rig("mariadb", False), False),
         **near_or_far(False),
+        f"{INLINE}, threads": lambda name: OnCelery(
+            name, rig("mariadb", False), True, inline=True, pool="threads", concurrency=8
+        ),
+        f"{INLINE}, mysqlclient": lambda name: OnCelery(name, rig("mariadb", False, "mysqldb"), True, True),
+        f"{OURS}, MySQL": lambda name: OnCelery(name, rig("mysql", False), True),
+        f"{INLINE}, MySQL": lambda name: OnCelery(name, rig("mysql", False), True, inline=True),
+        "DBOS queued": lambda name: Dbos(name, rig("mariadb", False), stack, "queued", False),
         **{name + FAR: make for name, make in near_or_far(True).items()},
         # Its database is inside its server, so nothing can be put before it.
         "Temporal dev server": lambda name: Temporal(rig("mariadb", False)),
@@ -121,10 +128,9 @@ def main():
                 )
     report(results)
     if options.chart:
+        hidden = "MySQL|Floor|mysqlclient|ms$"
         shown = {
-            work: {
-                name: values for name, values in results[work].items() if not re.search("MySQL|Floor", name)
-            }
+            work: {name: values for name, values in results[work].items() if not re.search(hidden, name)}
             for work in (THROUGHPUT, SAGA, FAN)
         }
         chart.draw(shown, options.chart)

@@ -84,7 +84,16 @@ def lateness(rig, runs=50):
     print(f"A 2 s delay is late by {spread([(rig.next_report() - 2) * 1000 for _ in range(runs)], 0)} ms")
 
 
+def on_rabbitmq(lab):
+    with Rig(lab, settings={"broker_url": lab.server("rabbitmq").create_database()}) as rig:
+        rounds = [[rig.timed(make(rig, 1000), 1000) for make in (for_each, bare_chord)] for _ in range(6)]
+        ours, bare = zip(*rounds[1:], strict=True)
+        print(f"1,000 branches on RabbitMQ: {spread(ours)} s, {spread(ratios(ours, bare))} of a bare chord")
+
+
 def main():
+    with Lab() as lab:
+        on_rabbitmq(lab)
     with Lab() as lab, Rig(lab) as rig:
         for measure in (lateness, growth, three_bad_items_in_50_000):
             measure(rig)

@@ -34,9 +34,9 @@ def calls(rig):
     return [json.loads(call) for call in rig.reports.lrange(CALLS, 0, -1)]
 
 
-def logged_calls(rig, limit, count, **payload):
+def logged_calls(rig, limit, items, **payload):
     rig.reports.delete(CALLS)
-    rig.timed(lambda: fan_out(rig, limit, [1] * count, **payload), count)
+    rig.timed(lambda: fan_out(rig, limit, items, **payload), sum(items))
     return calls(rig)
 
 
@@ -46,7 +46,7 @@ def most_within(moments, length):
 
 
 def rate(rig):
-    _, claims, starts, _ = zip(*logged_calls(rig, "rate", 1000), strict=True)
+    _, claims, starts, _ = zip(*logged_calls(rig, "rate", [1] * 1000), strict=True)
     starts = sorted(starts)
     share = (len(starts) - 50) / (starts[-50] - starts[0]) / 50
     print(
@@ -55,9 +55,16 @@ def rate(rig):
     )
 
 
-def busy_share(rig):
-    _, _, starts, ends = zip(*logged_calls(rig, "four", 200, seconds=0.1), strict=True)
+def busy_share(rig, limit):
+    """Of four slots. The items are ten accounts."""
+    _, _, starts, ends = zip(*logged_calls(rig, limit, [*range(10)] * 12, seconds=0.1), strict=True)
     return (sum(ends) - sum(starts)) / (max(ends) - min(starts)) / 4
+
+
+def busy_shares(rig, database):
+    for limit, label in (("four", "concurrency=4"), ("both", "the same, and 1 for each account")):
+        _, *rounds = [busy_share(rig, limit) for _ in range(4)]  # the first warms the workers up
+        print(f"{database}, {label}: slots busy {spread(rounds)}")
 
 
 def fairness(rig):
@@ -147,10 +154,10 @@ def main():
                 never_full(rig)
             with three_workers(rig):
                 rate(rig)
-                print(
-                    f"concurrency=4, 100 ms steps: slots busy {spread([busy_share(rig) for _ in range(5)])}"
-                )
+                busy_shares(rig, "MariaDB")
                 fairness(rig)
+        with Rig(lab, "mysql", start=False) as rig, three_workers(rig):
+            busy_shares(rig, "MySQL")
         backlog(lab)
 
 

@@ -21,7 +21,7 @@ CONCURRENCY = int(os.environ.get("BENCHMARK_CONCURRENCY", "2"))
 
 
 class Rig:
-    def __init__(self, lab, database="mariadb", start=True, distant=False, settings=None):
+    def __init__(self, lab, database="mariadb", start=True, distant=False, settings=None, driver=None):
         self.database = lab.server(database, durable=True)
         self.redis = lab.server("redis")
         self.settings = {
@@ -30,6 +30,8 @@ class Rig:
             "result_backend": self.redis.create_database(),
         }
         self.settings.update(settings or {})
+        if driver:
+            self.settings["queuety_url"] = self.settings["queuety_url"].replace("pymysql", driver)
         self.distance = None
         if distant:
             self.distance = Distance(self.database.directory / "distance", self.database).__enter__()
@@ -62,8 +64,8 @@ class Rig:
         finally:
             self.worker.stop()
 
-    def start_worker(self, module="benchmarks.worker", concurrency=CONCURRENCY):
-        self.worker = self.launch_worker(f"-c{concurrency}", module=module)
+    def start_worker(self, module="benchmarks.worker", concurrency=CONCURRENCY, pool="prefork"):
+        self.worker = self.launch_worker(f"-c{concurrency}", f"--pool={pool}", module=module)
         self.timed(self.bare_chain(2), 2)
 
     def launch_worker(self, *options, module="benchmarks.worker"):

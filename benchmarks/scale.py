@@ -9,6 +9,7 @@ import psutil
 
 from benchmarks import history
 from benchmarks.rig import Rig, ratios, spread
+from queuety_celery.store.tables import schema
 from tests.support.lab import Lab
 
 ROUNDS = 5
@@ -69,6 +70,26 @@ def large_payload(rig):
     print(f"50 steps carrying 1 MB: {(stored() - before) / 1e6:.2f} MB stored, {seconds * 20:.1f} ms a step")
 
 
+def table_bytes(lab, runs=5000):
+    """The pages that the tables and their indexes take, with the room that is free in them."""
+    with Rig(lab) as rig:
+        rig.timed(rig.sequence(5, inline=True), 5, runs)
+        for name in schema.metadata.tables:
+            rig.scalar(f"ANALYZE TABLE {name}")
+        sizes = (
+            "SELECT table_name, index_name = 'PRIMARY', SUM(stat_value) * @@innodb_page_size "
+            "FROM mysql.innodb_index_stats WHERE database_name = DATABASE() AND stat_name = 'size' "
+            "AND stat_value > 1 GROUP BY 1, 2"
+        )
+        with rig.sql.connect() as db:
+            parts = {
+                name + ("" if is_rows else " indexes"): int(size) / runs / 1000
+                for name, is_rows, size in db.exec_driver_sql(sizes)
+            }
+        print(f"A finished run of five steps takes {sum(parts.values()):.1f} kB")
+        print("  " + "; ".join(f"{name} {size:.2f}" for name, size in parts.items()))
+
+
 def idle_worker(lab, seconds=20):
     def weigh(rig, start, **options):
         with rig.working(**options):
@@ -93,6 +114,7 @@ def idle_worker(lab, seconds=20):
 def main():
     with Lab() as lab:
         idle_worker(lab)
+        table_bytes(lab)
         with Rig(lab) as rig:
             large_payload(rig)
             long_loops(rig)

@@ -21,8 +21,8 @@ _PROCESSES_WHEN_FAR = 8
 class OnCelery:
     runs = RUNS
 
-    def __init__(self, name, rig, durable, inline=False):
-        self.name, self.rig, self._durable, self._inline = name, rig, durable, inline
+    def __init__(self, name, rig, durable, inline=False, **worker):
+        self.name, self.rig, self._durable, self._inline, self._worker = name, rig, durable, inline, worker
         self.has_fans, self.has_saga = not inline, True
 
     @contextmanager
@@ -30,7 +30,9 @@ class OnCelery:
         """Yields every process that works for it."""
         rig = self.rig
         # DBOS waits for its database in many threads at once, and this is a prefork worker's way to do so.
-        with rig.working(**({"concurrency": _PROCESSES_WHEN_FAR} if loaded and rig.distance else {})):
+        with rig.working(
+            **({"concurrency": _PROCESSES_WHEN_FAR} if loaded and rig.distance else self._worker)
+        ):
             yield [rig.worker, rig.redis.process, *([rig.database.process] if self._durable else [])]
 
     def sequence(self, steps):

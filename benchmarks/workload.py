@@ -4,6 +4,7 @@ Both report their end on a Redis list, so neither pays for polling.
 """
 
 import json
+import threading
 import time
 from functools import partial
 from uuid import uuid4
@@ -52,9 +53,12 @@ def build(settings):
     def report(state):
         reports.rpush(FINISHED, state["total"] + 1)
 
+    two_at_a_time = threading.Semaphore(2)  # as for the peers
+
     @queuety.handler(name="saga_step")
     def saga_step(state):
-        time.sleep(SAGA_WAIT_SECONDS)
+        with two_at_a_time:
+            time.sleep(SAGA_WAIT_SECONDS)
         total = state["total"] + 1
         if total == SAGA_STEPS:
             reports.rpush(FINISHED, total)
@@ -150,6 +154,8 @@ def _add_limited(queuety, reports, count, report):
         Limit("keyed", concurrency=1, per="item"),
     ):
         queuety.handler(name=f"logged_{limit.name}", limits=[limit])(logged)
+    both = [Limit("all", concurrency=4), Limit("account", concurrency=1, per="item")]
+    queuety.handler(name="logged_both", limits=both)(logged)
     for limit in (Limit("wide", concurrency=10_000), Limit("fast", rate="10000/s")):
         queuety.handler(name=f"count_{limit.name}", limits=[limit])(count)
         queuety.handler(name=f"report_{limit.name}", limits=[limit])(report)

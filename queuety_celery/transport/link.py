@@ -10,6 +10,7 @@ from amqp.exceptions import PreconditionFailed
 from kombu import Producer, Queue
 from kombu.exceptions import ChannelError
 
+from .confirms import Confirms
 from .host import Host
 
 TIMEOUT_SECONDS = 2
@@ -38,8 +39,10 @@ class Link:
                 max_retries=others, interval_start=0, interval_step=0, interval_max=0
             )
             self.producer = Producer(connection.default_channel, auto_declare=False)
-            # From kombu 5.7, on Redis.
-            self.pipeline_size = _PIPELINE if getattr(self.producer, "supports_batch_publish", False) else 1
+            is_amqp = host.driver == "amqp"
+            self._confirms = Confirms(connection.default_channel, TIMEOUT_SECONDS) if is_amqp else None
+            has_batches = getattr(self.producer, "supports_batch_publish", False)  # Redis, from kombu 5.7
+            self.pipeline_size = _PIPELINE if is_amqp or has_batches else 1
             if host.driver == "redis":
                 # Or kombu builds a client for each message, which takes as long as sending it.
                 channel = connection.default_channel
@@ -51,7 +54,7 @@ class Link:
     def _options(self, host: Host) -> dict[str, Any]:
         if host.driver == "amqp":
             return {
-                "confirm_publish": True,
+                "confirm_publish": False,
                 "read_timeout": TIMEOUT_SECONDS,
                 "write_timeout": TIMEOUT_SECONDS,
                 "on_blocked": lambda _reason: setattr(self, "is_blocked", True),
@@ -72,6 +75,10 @@ class Link:
     @contextmanager
     def pipeline(self, count: int) -> Iterator[None]:
         """The ``count`` messages that the block publishes go out in one round trip."""
+        if self._confirms:
+            with self._confirms.awaited():
+                yield
+            return
         producer: Any = self.producer
         try:
             with producer.batch() if count > 1 else nullcontext():
@@ -98,7 +105,8 @@ class Link:
         """It queues nothing, but a broker that takes no messages does not take this either."""
         if self._connection.transport.driver_type == "amqp":
             for _ in range(2):  # RabbitMQ blocks a connection only after its first message
-                self.producer.publish(b"", exchange="", routing_key="", timeout=TIMEOUT_SECONDS)
+                with self.pipeline(1):
+                    self.producer.publish(b"", exchange="", routing_key="", timeout=TIMEOUT_SECONDS)
         else:
             self.declare(queue)
 

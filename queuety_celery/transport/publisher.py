@@ -47,7 +47,7 @@ class Receipt:
     sent: int = 0
     """How many messages went out, counted from the first."""
     dropped: list[Message] = field(default_factory=list)
-    """Those of them that a full queue did not keep."""
+    """Those of them that a full queue did not keep, with the others of their pipeline."""
     refusal: str | None = None
     """Why the next one did not go out, unless the whole broker is down."""
 

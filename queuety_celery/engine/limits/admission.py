@@ -11,6 +11,7 @@ from functools import partial
 
 from ... import log_context
 from ...model import Priority
+from ...store.db.prepared import Packet
 from ...store.queries import allowances, jobs, runs, tickets
 from ...store.queries.tickets import Rows, TicketRow, TicketStatus
 from ...store.tables.job import Job, StartJob, Ticket
@@ -92,9 +93,8 @@ class Admission:
             self._send_late(row)
         if not tx.borrowed:
             self._lines.serve(self._release)
-        allowances.reserve_claims(self._db, self._reserved)
         self._hold_back_the_rest()
-        self.locked.save()
+        self.locked.save(allowances.reserve_claims(Packet(self._db), self._reserved))
         if self._lines.out_of_reach and not self.is_second_try:
             tx.write_afterwards(partial(_serve_together, self._lines.out_of_reach))
 
@@ -189,7 +189,8 @@ class Admission:
     def _keep(self, row: TicketRow) -> None:
         self._take([row])
         row.status = TicketStatus.KEPT
-        allowances.reserve_claims(self._db, self._reserved)  # now, as giving it back deletes its row
+        # Now, because giving it back deletes its row.
+        allowances.reserve_claims(Packet(self._db), self._reserved).send()
         self._reserved = []
 
     def give_back(self, row: TicketRow) -> None:
@@ -211,7 +212,7 @@ class Admission:
         is_sent = self._send(rows[0], self._take(rows))
         for row in rows:
             row.status = TicketStatus.UNSENT if row is rows[0] and not is_sent else TicketStatus.HELD
-            tickets.save(self._db, row)
+        tickets.save(self._db, *rows)
 
     def _send(self, first: TicketRow, claims: int) -> bool:
         """False if the job's row is locked or gone, which nearly always means that its run is dropping it."""

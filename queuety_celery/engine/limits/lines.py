@@ -145,8 +145,7 @@ class Lines:
             here.queued -= 1
             queued.status, queued.turn = TicketStatus.WAITING, None
             there = self._queue_at(self._yield_turn(rows, queued, in_the_way))
-            for row in rows:
-                tickets.save(self._db, row)
+            tickets.save(self._db, *rows)
             return locked[there.allowance]
         if queued.turn:
             here.turns = {**here.turns, str(queued.priority): queued.turn}

@@ -8,6 +8,7 @@ from functools import partial
 
 from ...errors import DatabaseBusy
 from ...limit import Limit
+from ...store.db.prepared import Packet
 from ...store.queries import allowances, limits
 from ...store.queries.allowances import Allowance
 from ...store.queries.limits import Numbers
@@ -118,7 +119,8 @@ class LockedAllowances:
         """Have the relay look at it."""
         allowance.check_at = min(moment, allowance.check_at or moment)
 
-    def save(self) -> None:
+    def save(self, packet: Packet) -> None:
+        """Send the packet, with the allowances that have changed."""
         db = self._tx.db
         for allowance in self.by_id.values():
             if allowance.queued and allowance.id in self._at_rate:
@@ -130,9 +132,10 @@ class LockedAllowances:
                 allowance.turns = {}
             is_idle = not (allowance.running or allowance.waiting or allowance.claims)
             if is_idle and self.numbers[allowance.limit_name].declared.per:
-                allowances.delete(db, allowance)
+                allowances.delete(packet, allowance)
             elif allowance != self._as_read[allowance.id]:
-                allowances.save(db, allowance)
+                allowances.save(packet, allowance)
+        packet.send()
 
 
 def _store_numbers(limit: Limit, tx: Transaction) -> None:

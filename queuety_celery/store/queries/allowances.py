@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from ..db.columns import Row
 from ..db.dialects import CommaJoined, Now, delete_listed, in_batches, insert_or_lock, using_index
-from ..db.prepared import Prepared
+from ..db.prepared import Packet, Prepared
 from ..tables.schema import allowances, claims
 
 MOST_CLAIMS_DROPPED = 200
@@ -87,12 +87,12 @@ def any_exists(db: Connection, ids: Collection[str]) -> bool:
     return any(db.scalar(select(_c.id).where(_c.id.in_(batch)).limit(1)) for batch in in_batches(ids))
 
 
-def save(db: Connection, allowance: Allowance) -> None:
-    _SAVE.write(db, {"of_id": allowance.id, **allowance.values()})
+def save(packet: Packet, allowance: Allowance) -> None:
+    packet.add(_SAVE, {"of_id": allowance.id, **allowance.values()})
 
 
-def delete(db: Connection, allowance: Allowance) -> None:
-    _DELETE.write(db, {"of_id": allowance.id})
+def delete(packet: Packet, allowance: Allowance) -> None:
+    packet.add(_DELETE, {"of_id": allowance.id})
 
 
 def due(db: Connection, now: int, most: int) -> dict[str, str]:
@@ -115,9 +115,8 @@ def next_release(db: Connection) -> int | None:
     return found
 
 
-def reserve_claims(db: Connection, pairs: Sequence[tuple[int, str]]) -> None:
-    if pairs:
-        _RESERVE.insert(db, [{"ticket": ticket, "allowance": one} for ticket, one in pairs])
+def reserve_claims(packet: Packet, pairs: Sequence[tuple[int, str]]) -> Packet:
+    return packet.insert(_RESERVE, [{"ticket": ticket, "allowance": one} for ticket, one in pairs])
 
 
 def reserved_for(db: Connection, ticket: int) -> int:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from ..db.columns import Row, member
 from ..db.dialects import using_index
-from ..db.prepared import Prepared
+from ..db.prepared import Packet, Prepared
 from ..tables.schema import tickets
 
 
@@ -96,18 +96,13 @@ def insert(db: Connection, rows: Sequence[TicketRow]) -> None:
         _INSERT.insert(db, [{**vars(row), "status": row.status.value} for row in rows])
 
 
-def save(db: Connection, row: TicketRow) -> None:
-    key = {"of_run": row.run_id, "of_number": row.number, "of_allowance": row.allowance}
-    _UPDATE.write(
-        db,
-        {
-            **key,
-            "status": row.status.value,
-            "turn": row.turn,
-            "line": row.line,
-            "has_yielded": row.has_yielded,
-        },
-    )
+def save(db: Connection, *rows: TicketRow) -> None:
+    packet = Packet(db)
+    for row in rows:
+        key = {"of_run": row.run_id, "of_number": row.number, "of_allowance": row.allowance}
+        place = {"turn": row.turn, "line": row.line, "has_yielded": row.has_yielded}
+        packet.add(_UPDATE, {**key, "status": row.status.value, **place})
+    packet.send()
 
 
 def delete(db: Connection, run_id: int, number: int, allowance: str) -> int:
