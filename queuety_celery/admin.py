@@ -21,22 +21,16 @@ from .inspection import redacted
 from .inspection.explaining.actions import undone_by_cancel
 from .inspection.inspector import Inspector
 from .model import WorkflowState, WorkflowStatus
-from .operations import control, holding, mending, rekey, scheduling, signalling
-from .operations.stale_actions import MovedOn, Seen, require_unmoved
+from .operations import holding, mending, rekey, scheduling, signalling
+from .operations.stale_actions import MovedOn, Seen, has_moved_since, require_unmoved
 from .transport import doctor
 from .transport.loop import RelayLoop
 from .values import codec, corrections
-from .values.clock import to_datetime
+from .values.clock import from_datetime, to_datetime
 from .values.redaction import Redactor
 from .values.state import entries_of
 
 __all__ = ["Admin", "LockedRun", "MovedOn", "Seen", "acting_as", "doctor", "of_this_process"]
-
-_OPERATIONS: dict[str, Callable[[Change], None]] = {
-    "retry_workflow": control.retry,
-    "retry_compensation": control.retry_compensation,
-    "cancel_workflow": control.cancel,
-}
 
 
 @dataclass(frozen=True)
@@ -48,6 +42,12 @@ class LockedRun:
     error: str | None
     is_undone: bool
     finished_at: datetime | None
+    was_moved_since: Callable[[datetime, bool], bool]
+    """By a person or the application. The flag says whether to disregard signals."""
+
+
+def _was_moved_since(change: Change, moment: datetime, despite_signals: bool) -> bool:
+    return has_moved_since(change, from_datetime(moment), despite_signals=despite_signals)
 
 
 class Admin:
@@ -107,23 +107,25 @@ class Admin:
         """Yields how many runs each batch deleted, or would delete."""
         return self._queuety._purge_batches(older_than, dry_run=dry_run)
 
-    def apply_if(self, run_id: int, method: str, fits: Callable[[LockedRun], bool]) -> list[int]:
-        """Do as that method of ``Queuety`` does, if the run still fits. Returns the runs that it reached."""
-        reached: list[int] = []
+    def apply_if(self, fits: Callable[[LockedRun], bool], call: Callable[[Queuety], None]) -> list[int]:
+        """Make the call, which changes one run, if that fits under its lock. Returns the runs reached."""
+        tries: list[Change] = []
 
-        def apply(change: Change) -> None:
+        def require_fit(change: Change) -> None:
             run = change.run
             finished_at = to_datetime(run.finished_at) if run.finished_at else None
-            if not fits(LockedRun(run.status, run.compensation, run.error, run.undo.has_begun, finished_at)):
+            facts = (run.status, run.compensation, run.error, run.undo.has_begun, finished_at)
+            if not fits(LockedRun(*facts, partial(_was_moved_since, change))):
                 raise _NoLongerFits
-            _OPERATIONS[method](change)
-            reached[:] = change.tx.changes
+            tries.append(change)
 
+        guarded = copy(self._queuety)
+        guarded._guard = require_fit
         try:
-            self._queuety._change(run_id, apply)
+            call(guarded)
         except _NoLongerFits:
             return []
-        return reached
+        return list(tries[-1].tx.changes)
 
     def holding_back(self, run_ids: Sequence[int]) -> AbstractContextManager[None]:
         """Keep the queued work of these runs, and of those below them, from starting during the block."""

@@ -99,6 +99,10 @@ class Definition:
         """For an index from a run's history, which may name no step."""
         return self.step_names[index] if 0 <= index < len(self.steps) else None
 
+    def title_of(self, name: str | None) -> str | None:
+        """That of the step with this name. A hook or a signal goes by its own name."""
+        return self.steps[self.index_of[name]].title if name and name in self.index_of else name
+
     def waits_for_runs(self, from_step: int = 0) -> Iterator[Step]:
         """Those from this step on, in the loops that lead back from there, and in the children of either."""
         for index in reversed(self.layout.order):

@@ -1,4 +1,4 @@
-"""``Limit``: how much work may run at once or start in a period, across all workers."""
+"""``Limit``: how much work may run at once or start in a period, and when it must stop for a while."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from .errors import DefinitionError, QueuetyError
 from .values import checks
+from .values.names import qualified_name
 
 Path = str | Sequence[str]
+ErrorType = type[BaseException] | str
 
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 _RATE = re.compile(
@@ -53,6 +55,11 @@ class Limit:
 
     ``per`` and ``fair_by`` are state keys, or tuples of keys into nested dicts. Each value of ``per`` has an
     allowance of its own, and the values of ``fair_by`` take turns at one allowance.
+
+    With ``opens_on`` it is a circuit breaker, which takes exception classes or their names, as ``on_error``
+    does. It opens after ``opens_after`` such failures in a row, and work then waits. Every ``probe_every``
+    seconds one waiting job is tried, and a success closes it. Neither the failure that opens it nor a failed
+    probe uses an attempt.
     """
 
     name: str
@@ -60,6 +67,9 @@ class Limit:
     rate: str | None
     per: Path | None
     fair_by: Path | None
+    opens_on: tuple[str, ...]
+    opens_after: int
+    probe_every: float
 
     def __init__(
         self,
@@ -69,6 +79,9 @@ class Limit:
         rate: str | float | None = None,
         per: Path | None = None,
         fair_by: Path | None = None,
+        opens_on: ErrorType | Sequence[ErrorType] = (),
+        opens_after: int = 3,
+        probe_every: checks.Seconds = 30,
     ) -> None:
         vars(self).update(
             name=checks.name("A limit's name", name),
@@ -76,9 +89,23 @@ class Limit:
             rate=None if rate is None else checked_rate(rate),
             per=_path("per", per),
             fair_by=_path("fair_by", fair_by),
+            opens_on=tuple(map(_error_name, opens_on if isinstance(opens_on, list | tuple) else [opens_on])),
+            opens_after=checks.count("opens_after", opens_after),
+            probe_every=checks.seconds("probe_every", probe_every, positive=True),
         )
-        if concurrency is None and rate is None:
-            raise DefinitionError(f"The limit {name!r} limits nothing. Give it concurrency=, rate= or both.")
+        if concurrency is None and rate is None and not self.opens_on:
+            message = f"The limit {name!r} limits nothing. Give it concurrency=, rate= or opens_on=."
+            raise DefinitionError(message)
+        if not self.opens_on and (self.opens_after, self.probe_every) != (3, 30):
+            raise DefinitionError(f"The limit {name!r} would never open. Give it the errors in opens_on=.")
+
+
+def _error_name(error: object) -> str:
+    if isinstance(error, type) and issubclass(error, BaseException):
+        return qualified_name(error)
+    if not isinstance(error, str) or not re.fullmatch(r"[\w.<>]+", error):
+        raise checks.wrong("opens_on", "an exception class, the name of one, or a tuple of those", error)
+    return error
 
 
 def _path(option: str, given: Path | None) -> Path | None:
@@ -89,7 +116,8 @@ def _path(option: str, given: Path | None) -> Path | None:
 
 
 def to_document(limit: Limit) -> dict[str, Any]:
-    return {option: value for option, value in asdict(limit).items() if value is not None}
+    unused = () if limit.opens_on else ("opens_on", "opens_after", "probe_every")
+    return {key: value for key, value in asdict(limit).items() if value is not None and key not in unused}
 
 
 def from_document(document: Mapping[str, Any]) -> Limit:

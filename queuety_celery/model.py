@@ -72,6 +72,7 @@ CompensationState = Literal["running", "completed", "failed"]
 _WAITING = (WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS)
 ACTIVE: Final = (WorkflowStatus.RUNNING, *_WAITING)
 LIVE: Final = (*ACTIVE, WorkflowStatus.PAUSED)
+ENDED: Final = tuple(status for status in WorkflowStatus if status not in LIVE)
 COMPENSATION_STATES: Final = ("running", "completed", "failed")
 
 _ALLOWED_FROM: Final = {
@@ -175,6 +176,34 @@ class LimitStatus:
     running: int
     """Jobs and runs that hold a slot."""
     waiting: int
+    open: bool = False
+    """Whether its circuit breaker is open, for any of its keys."""
+
+
+@dataclass(frozen=True)
+class FailureCount:
+    """The failed attempts of one step with one type of error, as ``failures`` gives them."""
+
+    workflow: str
+    step: str
+    """Its name, or its handler's if it has none. A compensation has ``.compensate`` after that."""
+    error: str
+    attempts: int
+    runs: int
+    last_at: datetime
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The seconds that a step's handler took when it succeeded, as ``step_times`` gives them."""
+
+    workflow: str
+    step: str
+    """Its name, or its handler's if it has none."""
+    count: int
+    """Each branch of a fan-out counts."""
+    p50: float
+    p95: float
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,11 @@ def shown_of(desk, run, caplog):
     commands = [("status", "--full"), ("status", "--json"), ("timeline", "--full"), ("timeline", "--json")]
     printed = [cli(desk, command, run, option).stdout for command, option in commands]
     return "".join(
-        [*printed, *(get(url).text for url in ("/", f"/runs/{run}", f"/runs/{run}/state")), caplog.text]
+        [
+            *printed,
+            *(get(url).text for url in ("/", "/runs", f"/runs/{run}", f"/runs/{run}/state")),
+            caplog.text,
+        ]
     )
 
 

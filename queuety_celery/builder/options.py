@@ -95,6 +95,11 @@ class Options(BuilderBase):
         """Limit whole runs, from their start until they and their compensations have ended."""
         if not isinstance(limit, Limit):
             raise checks.wrong("with_limit's argument", "a Limit", limit)
+        if limit.opens_on:
+            raise DefinitionError(
+                f"The limit {limit.name!r} is a breaker, which counts a handler's failures. Give it to the "
+                "handlers that make the calls, as in @queuety.handler(limits=[limit])."
+            )
         if when_full not in get_args(WhenFull):
             raise checks.wrong("when_full", "'wait', 'skip' or 'replace'", when_full)
         others = [one for one in self._plan.limits or () if one["limit"]["name"] != limit.name]

@@ -17,6 +17,7 @@ from . import (
     runs,
     schedules,
     service,
+    step_figures,
     watch,
 )
 from .app import AppOption
@@ -33,6 +34,7 @@ _COMMANDS = [
     ),
     *(listing.list_runs, runs.status, runs.timeline, runs.state_at, runs.artifacts, runs.graph, runs.export),
     *(watch.watch, limits.limits, limits.set_limit, privacy.delete, privacy.rekey),
+    *(step_figures.failures, step_figures.slowest),
     *actions.COMMANDS,
     *bulk.COMMANDS,
     *mending.COMMANDS,

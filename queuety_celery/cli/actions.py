@@ -122,8 +122,6 @@ COMMANDS = [
     _answer("approve", "Approve at one gate of a run."),
     _answer("reject", "Reject at one gate of a run."),
     _answer("input", "Give a run the input that it waits for."),
-    _plain("pause", Queuety.pause_workflow, "Let work in flight finish, and start no more."),
-    _plain("resume", Queuety.resume_workflow, "Let a paused run go on."),
     _plain("fork", Queuety.fork_workflow, "Start an independent copy at the run's current step."),
     rewind,
     replay,

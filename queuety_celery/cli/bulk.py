@@ -1,10 +1,12 @@
-"""``retry``, ``retry-compensation`` and ``cancel``: on one run, or on all that a filter finds."""
+"""The commands that act on one run, or on all that a filter finds."""
 
 from contextlib import closing
+from typing import Any
 
 import click
 
 from .. import bulk
+from ..admin import Admin
 from ..bulk import Filter, Operation, Report
 from ..client import Queuety
 from ..model import WorkflowSummary
@@ -14,6 +16,8 @@ from .app import as_operator, pass_queuety
 from .arguments import confirm, find_run, json_option, yes_option
 from .exits import Exit, Failure
 from .listing import filter_options, print_runs
+from .mending import reason_option
+from .runs import find_template
 
 _PREVIEW = 10
 
@@ -33,7 +37,7 @@ def _command(operation: Operation) -> click.Command:
         dry_run: bool,
         yes: bool,
         as_json: bool,
-        **options: bool,
+        **options: Any,
     ) -> None:
         if (run is None) == (wanted == Filter()):
             raise click.UsageError("Give either RUN or a filter, such as --name checkout --status failed.")
@@ -42,27 +46,41 @@ def _command(operation: Operation) -> click.Command:
                 "--held goes with one RUN, because each step in doubt needs its own decision."
             )
         if run is None:
-            _on_filter(queuety, operation, wanted, dry_run=dry_run, yes=yes, as_json=as_json)
+            _on_filter(queuety, operation, wanted, options, dry_run=dry_run, yes=yes, as_json=as_json)
         elif dry_run:
             raise click.UsageError("--dry-run goes with a filter. To look at one run, use status.")
         else:
             run_id = find_run(queuety, run)
+            if "template" in options:
+                find_template(queuety, options["template"] or queuety.workflow_status(run_id).name)
             with as_operator():
-                getattr(queuety, operation.method)(run_id, **options)
+                operation.call(queuety, run_id, **options)
             print_status(queuety, run_id, as_json)
 
     if operation.method == "retry_compensation":
         command.params.append(
             click.Option(["--held"], is_flag=True, help="Also run those whose step is in doubt.")
         )
+    if operation.method == "upgrade_workflow":
+        command.params.insert(1, click.Argument(["template"], required=False))
+        command.help = f"{command.help} With RUN, TEMPLATE may name another workflow."
+        reason_option(command)
     return command
 
 
 def _on_filter(
-    queuety: Queuety, operation: Operation, wanted: Filter, *, dry_run: bool, yes: bool, as_json: bool
+    queuety: Queuety,
+    operation: Operation,
+    wanted: Filter,
+    options: dict[str, Any],
+    *,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     ids: set[int] = set()
     shown: list[WorkflowSummary] = []
+    seen_at = None if yes else Admin(queuety).inspector.now()
     for run in operation.candidates(queuety, wanted):
         ids.add(run.workflow_id)
         if not as_json and (dry_run or len(shown) < _PREVIEW):
@@ -85,7 +103,7 @@ def _on_filter(
         with (
             as_operator(),
             output.progress_bar() as bar,
-            closing(bulk.apply(queuety, operation, wanted, report)) as applying,
+            closing(bulk.apply(queuety, operation, wanted, report, seen_at, **options)) as applying,
         ):
             for _ in bar.track(applying, len(ids), description=operation.name):
                 pass

@@ -11,7 +11,7 @@ from . import output
 from .app import pass_queuety
 from .arguments import json_option
 
-_HEADERS = ("NAME", "CONCURRENCY", "RATE", "PER", "FAIR_BY", "RUNNING", "WAITING", "SET_BY")
+_HEADERS = ("NAME", "CONCURRENCY", "RATE", "PER", "FAIR_BY", "RUNNING", "WAITING", "SET_BY", "BREAKER")
 
 
 @click.command()
@@ -56,5 +56,6 @@ def _print(found: Sequence[LimitStatus]) -> None:
     rows = []
     for one in found:
         declared = (one.name, one.concurrency, one.rate, path_words(one.per), path_words(one.fair_by))
-        rows.append((*declared, one.running, one.waiting, "override" if one.overridden else "code"))
+        state = ("override" if one.overridden else "code", "open" if one.open else None)
+        rows.append((*declared, one.running, one.waiting, *state))
     output.print_rows(_HEADERS, rows)

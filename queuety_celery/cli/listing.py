@@ -10,6 +10,7 @@ import click
 from rich.console import Console, OverflowMethod
 from rich.text import Text
 
+from ..admin import Admin
 from ..bulk import Filter
 from ..client import Queuety
 from ..errors import QueuetyError
@@ -51,7 +52,9 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--name", callback=_not_empty, help="The workflow's name.")
     @click.option("--key", callback=_not_empty, help="The exact idempotency key.")
     @click.option("--compensation", type=OneOf(COMPENSATION_STATES), help="Its status.")
-    @click.option("--error", callback=_not_empty, help="Text that the run's error contains.")
+    @click.option(
+        "--error", callback=_not_empty, help="Text in the run's error, or in one that is being retried."
+    )
     @click.option(
         "--where",
         multiple=True,
@@ -63,6 +66,7 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--created-after", metavar="TIME", type=Typed(parsing.moment), help=_MOMENT)
     @click.option("--created-before", metavar="TIME", type=Typed(parsing.moment), help=_MOMENT)
     @click.option("--wait-type", type=OneOf(get_args(WaitType)), help="What the run waits for.")
+    @click.option("--unconsumed-signals", is_flag=True, help="It ended with a signal that nothing took.")
     @functools.wraps(command)
     def with_filter(queuety: Queuety, **arguments: Any) -> None:
         names = [field.name for field in fields(Filter) if field.name in arguments]
@@ -89,6 +93,10 @@ def list_runs(queuety: Queuety, wanted: Filter, limit: int, before: int | None, 
         print_runs(found[:limit])
         if len(found) > limit:
             output.note(f"For the next page, add --before {found[limit - 1].workflow_id}")
+    for one in Admin(queuety).inspector.expired_signals(limit) if wanted.unconsumed_signals else ():
+        if wanted.name in (None, one.workflow):
+            held = f"The signal {one.name!r} for {one.workflow!r}, held at {output.moment(one.held_at)}"
+            output.note(f"{held}, reached no run. Its data: {output.one_line(one.data, 200)}")
 
 
 def print_runs(runs: Sequence[WorkflowSummary]) -> None:

@@ -9,7 +9,6 @@ from ..client import Queuety
 from .actions import action
 from .app import pass_queuety
 from .arguments import data_options
-from .runs import find_template
 
 reason_option = click.option("--reason", help="Why. It is shown in the timeline.")
 
@@ -39,18 +38,6 @@ def skip_step(queuety: Queuety, run: int, reason: str | None, data: Any) -> None
     queuety.skip_step(run, Admin(queuety).fitted(run, data), reason=reason)
 
 
-@click.command()
-@click.argument("run")
-@click.argument("template", required=False)
-@reason_option
-@pass_queuety
-@action
-def upgrade(queuety: Queuety, run: int, template: str | None, reason: str | None) -> None:
-    """Move a run to a registered template, by default that of its own name."""
-    name = template or queuety.workflow_status(run).name
-    queuety.upgrade_workflow(run, find_template(queuety, name), reason=reason)
-
-
 @click.command("dismiss-compensation")
 @click.argument("run")
 @click.option("--reason", required=True, help="How it was settled. It is shown in the timeline.")
@@ -61,4 +48,4 @@ def dismiss_compensation(queuety: Queuety, run: int, reason: str) -> None:
     queuety.dismiss_compensation(run, reason=reason)
 
 
-COMMANDS = [update_state, skip_step, upgrade, dismiss_compensation]
+COMMANDS = [update_state, skip_step, dismiss_compensation]

@@ -80,6 +80,8 @@ class AsyncQueuety:
     workflow_status = _as_coroutine(Reading.workflow_status)
     explain_workflow = _as_coroutine(Reading.explain_workflow)
     list_workflows = _as_coroutine(Reading.list_workflows)
+    failures = _as_coroutine(Reading.failures)
+    step_times = _as_coroutine(Reading.step_times)
     find_workflow = _as_coroutine(Reading.find_workflow)
     workflow_timeline = _as_coroutine(Reading.workflow_timeline)
     workflow_signals = _as_coroutine(Reading.workflow_signals)

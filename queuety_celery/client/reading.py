@@ -6,14 +6,16 @@ from typing import Any
 
 from ..engine import artifacts
 from ..errors import QueuetyError
-from ..inspection import events, limits, reading, streams, updates, waiting
+from ..inspection import events, limits, reading, step_figures, streams, updates, waiting
 from ..inspection.filters import Where
 from ..model import (
     Artifact,
     CompensationState,
     Explanation,
+    FailureCount,
     LimitStatus,
     StatusName,
+    StepTime,
     WaitType,
     WorkflowEvent,
     WorkflowSignal,
@@ -22,7 +24,7 @@ from ..model import (
     WorkflowSummary,
     WorkflowUpdate,
 )
-from ..operations import history
+from ..operations import history, purge
 from ..store.db import hash_keys
 from ..store.queries import runs
 from ..values import checks
@@ -66,10 +68,12 @@ class Reading(Client):
         created_after: datetime | None = None,
         created_before: datetime | None = None,
         wait_type: WaitType | None = None,
+        unconsumed_signals: bool = False,
     ) -> list[WorkflowSummary]:
         """Newest first. For the next page, pass the last id as ``before``.
 
         ``where`` has paths that the workflow gave to ``search_by``. All must match, and a list means any.
+        ``unconsumed_signals`` finds the runs that ended with a signal that nothing took.
         """
         return self._inspector.runs(
             checks.count("limit", limit, 0, QueuetyError),
@@ -83,7 +87,26 @@ class Reading(Client):
             created_after=created_after,
             created_before=created_before,
             wait_type=wait_type,
+            unconsumed_signals=unconsumed_signals,
         )
+
+    def failures(self, since: Seconds | datetime, *, name: str | None = None) -> list[FailureCount]:
+        """The attempts that have failed since a moment, or in a length of time up to now. Most first.
+
+        It counts those that a retry made good too. ``name`` is a workflow's.
+        """
+        return step_figures.failures(self._engine, *self._period(since, name))
+
+    def step_times(self, since: Seconds | datetime, *, name: str | None = None) -> list[StepTime]:
+        """How long the handlers took that have succeeded since then. The slowest at ``p95`` come first.
+
+        It reads the events of every run that is unfinished or has ended since, so keep the period short.
+        """
+        return step_figures.times(self._engine, *self._period(since, name))
+
+    def _period(self, since: Seconds | datetime, name: str | None) -> tuple[int, str | None]:
+        workflow = None if name is None else checks.key("name", name, QueuetyError)
+        return purge.cutoff_for(self._engine, since, "since"), workflow
 
     def find_workflow(self, name: str, key: str) -> int | None:
         """The id of that workflow's run with this idempotency key."""

@@ -49,6 +49,8 @@ ACTIONS = {
         "cancel_workflow",
         "This stops the run for good.",
     ),
+    "input": Action("Give the input", "The input was given.", "submit_workflow_input"),
+    "signal": Action("Send a signal", "The signal was sent.", "signal"),
     "update-state": Action("Change the state", "The state was changed.", "update_state"),
     "skip-step": Action("Skip the step", "The step was skipped.", "skip_step"),
     "dismiss-compensation": Action("Dismiss the compensation", "Dismissed.", "dismiss_compensation"),

@@ -36,5 +36,5 @@ def keep_origin(response: Response) -> Response:
 
 def here(**changes: object) -> str:
     """This page with some arguments changed. None removes one."""
-    arguments = {**request.args.to_dict(), "done": None, "token": None, **changes}
+    arguments = {**request.args.to_dict(), "done": None, "acted": None, "token": None, **changes}
     return "?" + urlencode({name: value for name, value in arguments.items() if value not in (None, "")})

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from flask import Flask, Response, abort, g, redirect, render_template, request, url_for
+from flask import Flask, Response, abort, g, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
@@ -16,13 +16,15 @@ from werkzeug.exceptions import HTTPException
 from ..admin import Admin, MovedOn, acting_as
 from ..client import Queuety
 from ..errors import DatabaseUnavailable, InvalidTransition, QueuetyError, SetupError, WorkflowNotFound
-from ..inspection import event_pages
+from ..inspection import differences, event_pages, overview
 from ..values import checks
 from . import (
     actions,
     addresses,
     bulk_page,
+    filters,
     formats,
+    limits,
     mending,
     notices,
     outages,
@@ -34,7 +36,7 @@ from . import (
 from .guard import TOKEN_IN_PROCESS, Authenticate, Guard
 
 _RUN = f"/runs/<int(max={addresses.LARGEST_NUMBER}):run_id>"
-_REFRESH_SECONDS = 5
+_UPDATE_SECONDS = 5
 _PROBLEMS = {
     WorkflowNotFound: (404, "No such run"),
     MovedOn: (409, "The run has moved on"),
@@ -87,11 +89,14 @@ def create_app(
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(formats.FILTERS)
     app.jinja_env.globals.update(here=addresses.here, read_only=read_only, flower_url=_flower(flower_url))
-    app.jinja_env.globals.update(all_actions=actions.ACTIONS, admin=admin, mending=mending)
+    app.jinja_env.globals.update(
+        all_actions=actions.ACTIONS, admin=admin, mending=mending, update_seconds=_UPDATE_SECONDS
+    )
     app.before_request(guard.admit)
     app.after_request(guard.protect)
     app.after_request(addresses.keep_origin)
     _add_pages(app, queuety)
+    _add_run_pages(app, queuety)
     _add_bulk_pages(app, queuety)
     _add_whole_values(app, admin)
     for endpoint in app.view_functions.keys() - {"static"}:
@@ -116,22 +121,34 @@ def _flower(url: str | None) -> str | None:
 def _add_pages(app: Flask, queuety: Queuety) -> None:
     admin = Admin(queuety)
 
-    @app.after_request
-    def refresh(response: Response) -> Response:
-        # Through an outage too, or a page left on a screen would stay on the error.
-        if request.args.get("live") and response.status_code in (200, 503):
-            response.headers["Refresh"] = str(_REFRESH_SECONDS)
-        return response
+    @app.get("/", endpoint="overview")
+    def front_page() -> ResponseReturnValue:
+        """With a filter in its address, it is the list of runs."""
+        if request.args.keys() & {"id", "q", "before", *filters.NAMES}:
+            return run_list.page(queuety)
+        period = addresses.choice("period", overview.PERIODS) or "day"
+        constants = {"periods": overview.PERIODS, "most_failures": overview.MOST_FAILURES}
+        return render_template(
+            "overview.html", it=admin.inspector.overview(period), period=period, **constants
+        )
 
-    @app.get("/")
+    @app.get("/runs")
     def runs() -> ResponseReturnValue:
-        if (run_id := addresses.number("id")) is not None:
-            return redirect(url_for("run", run_id=run_id))
-        return render_template("runs.html", **run_list.read(queuety))
+        return run_list.page(queuety)
 
-    @app.get("/limits")
-    def limits() -> ResponseReturnValue:
-        return render_template("limits.html", limits=queuety.list_limits())
+    @app.get("/signals")
+    def expired_signals() -> ResponseReturnValue:
+        found = admin.inspector.expired_signals(run_list.PAGE + 1, addresses.number("before"))
+        shown = found[: run_list.PAGE]
+        return render_template("expired_signals.html", signals=shown, has_older=len(found) > len(shown))
+
+    @app.get("/limits", endpoint="limits")
+    def list_limits() -> ResponseReturnValue:
+        return limits.page(queuety)
+
+    @app.post("/limits")
+    def change_limit() -> ResponseReturnValue:
+        return limits.change(queuety)
 
     @app.get("/workflows")
     def workflows() -> ResponseReturnValue:
@@ -151,10 +168,21 @@ def _add_pages(app: Flask, queuety: Queuety) -> None:
         with acting_as(_actor()):
             return schedules.perform(queuety, name)
 
+
+def _add_run_pages(app: Flask, queuety: Queuety) -> None:
+    admin = Admin(queuety)
+
     @app.get(_RUN)
     def run(run_id: int) -> ResponseReturnValue:
-        done = actions.ACTIONS.get(notices.take(url_for("run", run_id=run_id)))
-        return render_template("run.html", done=done, **run_page.read(admin.inspector, run_id))
+        notice = notices.take(url_for("run", run_id=run_id))
+        acted = {"done": actions.ACTIONS.get(notice), "has_acted": bool(notice) or "acted" in request.args}
+        return render_template("run.html", **acted, **run_page.read(admin.inspector, run_id))
+
+    @app.get(f"{_RUN}/upgrade")
+    def upgrade_preview(run_id: int) -> ResponseReturnValue:
+        reader, name = admin.inspector.run(run_id), request.args.get("template", "")
+        changes = differences.between(reader.definition, admin.definition_of(admin.template(name)))
+        return render_template("upgrade.html", run=reader, template=name, changes=changes)
 
     @app.post(f"{_RUN}/<any({', '.join(map(repr, actions.ACTIONS))}):name>")
     def act(run_id: int, name: str) -> ResponseReturnValue:
@@ -215,7 +243,9 @@ def _problem(status: int, title: str, message: str | None) -> str:
     run_id = target.get("run_id") if is_action or status in (403, 409, 503) else None
     # A mistake in a form does not cost what was typed.
     again = target.get("name") if status == 400 and target.get("name") in mending.FORMS else None
-    return render_template("problem.html", title=title, message=message, run_id=run_id, again=again)
+    values = {"title": title, "message": message, "run_id": run_id, "again": again}
+    # A page that is left on a screen comes back by itself after an outage.
+    return render_template("problem.html", **values, is_passing=status == 503)
 
 
 def _explain_error(error: QueuetyError) -> ResponseReturnValue:

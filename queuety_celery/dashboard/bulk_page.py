@@ -1,6 +1,6 @@
-"""Retrying or cancelling what the list's filters find: a preview first, and then the progress."""
+"""Acting on what the list's filters find: a preview first, and then the progress."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -11,8 +11,10 @@ from .. import bulk
 from ..admin import Admin, acting_as
 from ..client import Queuety
 from ..errors import QueuetyError
+from ..inspection import differences
+from ..model import WorkflowSummary
 from ..values import parsing
-from . import run_list
+from . import filters, mending
 
 OPERATIONS = {operation.name: operation for operation in bulk.OPERATIONS}
 # So that one request ends within a web server's usual time-out.
@@ -25,11 +27,25 @@ def preview(queuety: Queuety, name: str) -> dict[str, Any]:
     now = Admin(queuety).inspector.now()
     found = list(islice(operation.candidates(queuety, wanted), MOST_AT_ONCE + 1))
     ids, has_more = [run.workflow_id for run in found[:MOST_AT_ONCE]], len(found) > MOST_AT_ONCE
-    return {"operation": operation, "runs": found[:_SHOWN], "ids": ids, "has_more": has_more, "now": now}
+    shown = {"runs": found[:_SHOWN], "extras": Admin(queuety).inspector.extras(found[:_SHOWN])}
+    changes = _changes(Admin(queuety), found) if name == "upgrade" else {}
+    return {"operation": operation, **shown, "changes": changes, "ids": ids, "has_more": has_more, "now": now}
+
+
+def _changes(admin: Admin, found: Sequence[WorkflowSummary]) -> dict[tuple[str, str], list[str]]:
+    """For each workflow and definition among the runs."""
+    definitions = {
+        (run.name, run.definition_hash): admin.inspector.definition(run.definition_hash) for run in found
+    }
+    return {
+        key: differences.between(old, admin.definition_of(admin.template(key[0])))
+        for key, old in definitions.items()
+        if old
+    }
 
 
 def _wanted() -> bulk.Filter:
-    if (wanted := run_list.filter_of_request()) == bulk.Filter():
+    if (wanted := filters.of_request()) == bulk.Filter():
         abort(400, "Choose a status or another filter first, so that this cannot reach every run by mistake.")
     return wanted
 
@@ -47,7 +63,8 @@ class Progress:
         self.problem: str | None = None
         self._actor = actor
         seen_at = parsing.moment(request.form.get("seen_at", ""))
-        self._work = bulk.apply(queuety, self.operation, _wanted(), self.report, seen_at)
+        options = {"reason": mending.reason_in(request.form)} if name == "upgrade" else {}
+        self._work = bulk.apply(queuety, self.operation, _wanted(), self.report, seen_at, **options)
 
     def __iter__(self) -> Iterator[int]:
         """Does the work, and says now and then how many runs it has been through."""

@@ -1,16 +1,17 @@
 """Laying out a run's steps for the SVG: a column of boxes, with jumps as arrows beside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, zip_longest
 
 from ..definition import Definition
 from ..inspection.fan_outs import FanOut
-from ..inspection.jobs import JobSummary
 from ..inspection.route import Route
 from ..inspection.route import read as read_route
-from ..inspection.run_reader import Compensation, RunReader
+from ..inspection.run_reader import RunReader
+from ..inspection.undoing import Record
+from ..inspection.undoing import read as read_undoing
 from ..model import WorkflowStatus
 from ..steps.base import Step
 from ..steps.choose import Choose
@@ -108,20 +109,14 @@ class Drawing:
     line_height: int = _LINE
 
 
-def compensations(run: RunReader, jobs: Sequence[JobSummary]) -> list[Compensation]:
-    return run.compensations({job.step for job in jobs if job.role in ("compensation", "hook")})
-
-
-def _undoing(undos: Sequence[Compensation]) -> dict[str, str]:
+def _undoing(record: Record) -> dict[str, str]:
     """The state of each step that compensation has reached."""
     states = reversed(_UNDO_STATES.items())
-    return {undo.step_name: state for status, state in states for undo in undos if undo.status == status}
+    return {step: state for status, state in states for step, its in record.by_step.items() if status in its}
 
 
-def draw(
-    run: RunReader, route: Route, undos: Sequence[Compensation], fans: Mapping[int, FanOut], *, whole: bool
-) -> Drawing:
-    steps, undoing = run.definition.steps, _undoing(undos)
+def draw(run: RunReader, route: Route, undone: Record, fans: Mapping[int, FanOut], *, whole: bool) -> Drawing:
+    steps, undoing = run.definition.steps, _undoing(undone)
     order = [*run.definition.layout.order, len(steps)]
     start = max(min(order.index(run.step) - MOST_STEPS // 2, len(steps) - MOST_STEPS), 0)
     shown = range(len(steps)) if whole else range(start, min(start + MOST_STEPS, len(steps)))
@@ -132,27 +127,44 @@ def draw(
     if shown.stop == len(steps):
         reached = run.status is WorkflowStatus.COMPLETED
         boxes[len(steps)] = Box("end", "completed" if reached else "pending", is_end=True)
-    top = 2
+    is_settled = run.is_over and run.is_undone
+    behind = {index for index in boxes if is_settled or run.definition.layout.precedes(index, run.step)}
+    return _arrange(run.definition, route, boxes, shown, behind)
+
+
+def draw_definition(definition: Definition) -> Drawing:
+    steps, boxes = definition.steps, {}
+    for index in definition.layout.order:
+        step = steps[index]
+        boxes[index] = Box(step.title, "", _about(definition, step), parts=_inner_steps(definition, step))
+    boxes[len(steps)] = Box("end", "", is_end=True)
+    return _arrange(definition, Route(), boxes, range(len(steps)), set())
+
+
+def _arrange(
+    definition: Definition, route: Route, boxes: dict[int, Box], shown: range, behind: set[int]
+) -> Drawing:
+    """``behind`` has the steps that can no longer time out."""
+    steps, top = definition.steps, 2
     for box in boxes.values():
         box.top, top = top, top + box.height + _GAP
     middle = _BOX_WIDTH // 2
     arrows = []
     for index, below in pairwise(boxes):
-        if steps[index].falls_through and run.definition.step_after(index, None) == below:
+        if steps[index].falls_through and definition.step_after(index, None) == below:
             path = f"M{middle} {boxes[index].top + boxes[index].height}v{_GAP - 2}"
             arrows.append(Arrow(path, _went(route, index, below, _ORDINARY)))
-    jumps = _jumps(run, route, boxes)
+    jumps = _jumps(definition, route, boxes, behind)
     width = _BOX_WIDTH + 4 + _LANE * min(len(jumps), _MOST_LANES) + (14 if jumps else 0)
     return Drawing(list(boxes.values()), arrows + jumps, width, top - _GAP + 2, shown)
 
 
-def _jumps(run: RunReader, route: Route, boxes: dict[int, Box]) -> list[Arrow]:
+def _jumps(definition: Definition, route: Route, boxes: dict[int, Box], behind: set[int]) -> list[Arrow]:
     """Those that the steps declare, and those that a handler chose with ``_next_step``."""
-    definition = run.definition
     below = dict(pairwise([*definition.layout.order, len(definition.steps)]))
     reasons: dict[tuple[int, int], dict[str, bool]] = {}
     for source in boxes.keys() - {len(definition.steps)}:
-        for target, why, taken in _exits(run, route, source, below[source]):
+        for target, why, taken in _exits(definition, route, source, below[source], source in behind):
             reasons.setdefault((source, target), {})[why] = taken
     drawn = [move for move in sorted(reasons) if move[1] in boxes]
     arrows = []
@@ -173,9 +185,11 @@ def _went(route: Route, source: int, target: int, endings: set[str]) -> bool:
     return bool(route.moves.get((source, target), set()) & endings)
 
 
-def _exits(run: RunReader, route: Route, source: int, below: int) -> list[tuple[int, str, bool]]:
+def _exits(
+    definition: Definition, route: Route, source: int, below: int, is_behind: bool
+) -> list[tuple[int, str, bool]]:
     """Where the step leads other than straight down, why, and whether the run went there for that reason."""
-    definition, step = run.definition, run.definition.steps[source]
+    step = definition.steps[source]
     declared = step.targets()
     endings = [_ORDINARY] * (len(declared) - len(step.error_routes)) + [{"failed"}] * len(step.error_routes)
     if isinstance(step, Waiting) and step.on_timeout:
@@ -188,7 +202,6 @@ def _exits(run: RunReader, route: Route, source: int, below: int) -> list[tuple[
     following = definition.step_after(source, None) if step.falls_through else None
     if following is not None and following != below:
         ways.append((following, "next", _ORDINARY))  # past its own detours, or out of one
-    is_behind = definition.layout.precedes(source, run.step) or (run.is_over and run.is_undone)
     exits = [
         (target, why, taken)
         for target, why, how in ways
@@ -204,11 +217,12 @@ def _exits(run: RunReader, route: Route, source: int, below: int) -> list[tuple[
 
 def _box(run: RunReader, route: Route, index: int, undoing: str | None, fan: FanOut | None) -> Box:
     step, state = run.definition.steps[index], undoing or _state(run, route, index)
-    box = Box(step.name, state, _about(run.definition, step), parts=_parts(run, index, state))
+    box = Box(step.title, state, _about(run.definition, step), parts=_parts(run, index, state))
     if fan and fan.total is not None and (run.branches if index == run.step else state != "ran_earlier"):
         box.fan, box.figure = fan, f"{fan.succeeded:,} of {fan.total:,}"
-        if fan.failed and state == "completed":
+        if fan.failed and state in ("completed", "skipped"):
             box.state = "with_failures"
+            box.about += " · skipped" * (state == "skipped")
         if route.passes[index] > 1:
             box.about += f" · {_passes(route, index)}"
     elif index == run.step and route.entered_at:
@@ -275,15 +289,19 @@ def _parts(run: RunReader, index: int, state: str) -> list[Part]:
             outcomes = [one if run.is_live or one != "pending" else "unfinished" for one in outcomes]
         return _some([Part(*part) for part in zip_longest(names, outcomes, fillvalue="")])
     if index == run.step and (child := run.child()):
-        route, undoing = read_route(child.view, None), _undoing(compensations(child, child.jobs(1)))
+        route, undoing = read_route(child.view, None), _undoing(read_undoing(child.view))
         order, steps = child.definition.layout.order, child.definition.steps
         parts = [
-            Part(steps[one].name, undoing.get(steps[one].name) or _state(child, route, one)) for one in order
+            Part(steps[one].title, undoing.get(steps[one].name) or _state(child, route, one)) for one in order
         ]
         return _some(parts, [*order, len(steps)].index(child.step))
-    # With no one run of it to read, nothing is said about how its steps went.
-    inner = run.definition.children.get(step.name) or legs.get(0)
-    return _some([Part(f"{one.name} · {_about(inner, one)}") for one in inner.steps]) if inner else []
+    return _inner_steps(run.definition, step)
+
+
+def _inner_steps(definition: Definition, step: Step) -> list[Part]:
+    """With no one run of a child or a leg to read, nothing is said about how its steps went."""
+    inner = definition.children.get(step.name) or definition.legs.get(step.name, {}).get(0)
+    return _some([Part(f"{one.title} · {_about(inner, one)}") for one in inner.steps]) if inner else []
 
 
 def _some(parts: list[Part], around: int = 0) -> list[Part]:

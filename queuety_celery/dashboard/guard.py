@@ -16,7 +16,7 @@ from ..values import checks, codec
 
 Authenticate = Callable[[dict[str, Any]], str | None]
 
-FORM_PAGES = {"schedules", "steer_schedule", "run", "bulk_preview", "workflows"}
+FORM_PAGES = {"schedules", "steer_schedule", "run", "upgrade_preview", "bulk_preview", "workflows", "limits"}
 """The endpoints whose pages post a form, and so need the cookie."""
 
 TOKEN_IN_PROCESS = "queuety.token"
@@ -33,7 +33,7 @@ _TOKEN = re.compile(r"[0-9a-f]{64}")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
+        "script-src 'self'; connect-src 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
     # With no-referrer, browsers would send our own forms with "Origin: null".
@@ -136,8 +136,6 @@ class Guard:
 
     def protect(self, response: Response) -> Response:
         response.headers.update(_HEADERS)
-        if request.args.get("live") and response.mimetype == "text/html":
-            response.headers["Content-Security-Policy"] += "; script-src 'self'"
         if request.endpoint != "static":
             response.headers["Cache-Control"] = "no-store"
         if "user" in g and _same(self._token, request.args.get("token")):

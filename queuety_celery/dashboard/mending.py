@@ -1,4 +1,4 @@
-"""The forms that mend a run: which ones it gets, and what they do."""
+"""The forms that mend a run or answer its wait: which ones it gets, and what they do."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def update_state(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None
     values, remove = json_object(form, "values"), [key for key in form.get("remove", "").splitlines() if key]
     if not (values or remove):
         raise InvalidPayload("Give values to set, or keys to remove.")
-    Admin(queuety).correct_state(run_id, values, remove, _reason(form))
+    Admin(queuety).correct_state(run_id, values, remove, reason_in(form))
 
 
 def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
@@ -39,19 +39,37 @@ def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
         Admin(queuety).fitted(run_id, json_object(form, "output"))
         if form.get("output", "").strip()
         else None,
-        reason=_reason(form),
+        reason=reason_in(form),
     )
 
 
 def upgrade(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
-    queuety.upgrade_workflow(run_id, Admin(queuety).template(form.get("template", "")), reason=_reason(form))
+    queuety.upgrade_workflow(
+        run_id, Admin(queuety).template(form.get("template", "")), reason=reason_in(form)
+    )
 
 
 def dismiss_compensation(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
-    queuety.dismiss_compensation(run_id, reason=_reason(form))
+    queuety.dismiss_compensation(run_id, reason=reason_in(form))
+
+
+def submit_input(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
+    gate = f"{run_id}-{form.get('activation', '')}"
+    Admin(queuety).answer(run_id, "input", _data(form), None, gate, None)
+
+
+def send_signal(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
+    queuety.signal(run_id, form.get("signal", ""), Admin(queuety).fitted(run_id, _data(form), insists=False))
+
+
+def _data(form: Mapping[str, str]) -> Any:
+    text = form.get("data", "").strip()
+    return parsing.value(text, "What you gave as the data") if text else None
 
 
 FORMS = {
+    "input": submit_input,
+    "signal": send_signal,
     "update-state": update_state,
     "skip-step": skip_step,
     "upgrade": upgrade,
@@ -59,7 +77,7 @@ FORMS = {
 }
 
 
-def _reason(form: Mapping[str, str]) -> str:
+def reason_in(form: Mapping[str, str]) -> str:
     if not (reason := form.get("reason", "").strip()):
         raise InvalidPayload("Give a reason. It is shown in the timeline.")
     return reason

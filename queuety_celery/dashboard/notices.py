@@ -13,6 +13,8 @@ def redirect_with(name: str, path: str) -> Redirect:
 
 
 def take(path: str) -> str:
+    if "HX-Request" in request.headers:
+        return ""  # an update in the background must leave it for the page that follows the action
     if name := request.cookies.get(_COOKIE, ""):
 
         @after_this_request

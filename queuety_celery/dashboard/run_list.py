@@ -1,66 +1,99 @@
-"""The front page: runs that match the filters, why each is where it is, and how many have each status."""
+"""The runs that match the filters, why each is where it is, and how many have each status."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, get_args
+from typing import Any
 
-from flask import request
+from flask import redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import BadRequest
 
 from ..admin import Admin
 from ..bulk import OPERATIONS, Filter
 from ..client import Queuety
+from ..errors import DatabaseUnavailable, QueuetyError, SetupError
 from ..inspection.counts import GROUPS, Count
-from ..model import COMPENSATION_STATES, LIVE, WaitType, WorkflowStatus
-from ..values import parsing
-from . import addresses
+from ..model import LIVE, WorkflowSummary
+from . import addresses, filters
 
 PAGE = 50
-WAIT_TYPES = get_args(WaitType)
-_STATUSES = [status.value for status in WorkflowStatus]
 _MOST_FOUND_COUNTED = 1000
+_MOST_READS = 20
+_FOLDED_UNDER = ("status", "created_after", "created_before", "finished_after", "finished_before")
 
 
-def filter_of_request() -> Filter:
-    def typed(name: str) -> str | None:
-        return request.args.get(name, "").strip() or None
-
-    after, before = typed("created_after"), typed("created_before")
-    status: Any = addresses.choice("status", _STATUSES)
-    compensation: Any = addresses.choice("compensation", COMPENSATION_STATES)
-    wait_type: Any = addresses.choice("wait_type", WAIT_TYPES)
-    return Filter(
-        status=status,
-        compensation=compensation,
-        wait_type=wait_type,
-        name=request.args.get("name") or None,
-        key=request.args.get("key") or None,
-        key_prefix=request.args.get("key_prefix") or None,
-        error=typed("error"),
-        where=parsing.where([line for line in request.args.get("where", "").splitlines() if line.strip()])
-        or None,
-        created_after=parsing.moment(after) if after else None,
-        created_before=parsing.moment(before) if before else None,
-        parent_id=addresses.number("parent"),
-    )
+@dataclass
+class _Page:
+    runs: dict[int, WorkflowSummary] = field(default_factory=dict)
+    folded: set[int] = field(default_factory=set)
+    """The runs that stand for their legs and children too."""
+    older: int | None = None
+    """Where the next page begins."""
 
 
-def read(queuety: Queuety) -> dict[str, Any]:
-    inspector, wanted = Admin(queuety).inspector, filter_of_request()
-    found = list(islice(wanted.runs(queuety, addresses.number("before"), PAGE + 1), PAGE + 1))
-    runs = found[:PAGE]
+def page(queuety: Queuety) -> ResponseReturnValue:
+    """A mistake in a filter gets a hint beside the form, which keeps what was typed."""
+    constants = {"wait_types": filters.WAIT_TYPES, "filter_names": filters.NAMES}
+    try:
+        text = request.args.get("q", "").strip()
+        meant = filters.meant_by(queuety, text) if text else {"id": addresses.number("id")}
+        if run_id := meant.get("id"):
+            return redirect(url_for("run", run_id=run_id))
+        if text:
+            return redirect(url_for("runs") + addresses.here(q=None, typed=text, **meant))
+        return render_template("runs.html", hint=None, **constants, **_read(queuety))
+    except (DatabaseUnavailable, SetupError):
+        raise
+    except (QueuetyError, BadRequest) as error:
+        hint = error.description if isinstance(error, BadRequest) else str(error)
+        return render_template("runs.html", hint=hint, **constants), 400
+
+
+def _read(queuety: Queuety) -> dict[str, Any]:
+    inspector, wanted = Admin(queuety).inspector, filters.of_request()
+    found = _find(queuety, wanted)
+    runs = sorted(found.runs.values(), key=lambda run: -run.workflow_id)
+    counts = _counts(queuety, replace(wanted, status=None, compensation=None))
     return {
         "filters": wanted,
-        "wait_types": WAIT_TYPES,
         "runs": runs,
+        "folded": found.folded,
+        "extras": inspector.extras(runs),
         "causes": inspector.explain_all(
             run.workflow_id for run in runs if run.status in LIVE or run.compensation == "running"
         ),
-        "has_older": len(found) > PAGE,
-        "counts": _counts(queuety, replace(wanted, status=None, compensation=None)),
-        "operations": [one for one in OPERATIONS if wanted != Filter() and any(map(one.may_suit, runs))],
+        "older": found.older,
+        "counts": counts,
+        "operations": [
+            one for one in OPERATIONS if runs and wanted != Filter() and one.may_suit(wanted, counts)
+        ],
         "now": inspector.now(),
     }
+
+
+def _find(queuety: Queuety, wanted: Filter) -> _Page:
+    """Legs and children are folded under their root, unless the filter asks for something particular."""
+    inspector, found, before = Admin(queuety).inspector, _Page(), addresses.number("before")
+    folds = wanted == Filter(**{name: getattr(wanted, name) for name in _FOLDED_UNDER})
+    parents: set[int] = set()
+    for _ in range(_MOST_READS):
+        some = list(
+            islice(replace(wanted, not_under=sorted(parents)).runs(queuety, before, PAGE + 1), PAGE + 1)
+        )
+        roots = inspector.roots(some) if folds else {}
+        for run in some:
+            if len(found.runs) == PAGE and roots.get(run.workflow_id, run.workflow_id) not in found.runs:
+                return replace(found, older=before)
+            before, root_id = run.workflow_id, roots.get(run.workflow_id)
+            if root := root_id and (found.runs.get(root_id) or inspector.summary(root_id)):
+                parents.add(run.parent_workflow_id or 0)
+                found.folded.add(root.workflow_id)
+            shown = root or run
+            found.runs[shown.workflow_id] = shown
+        if len(some) <= PAGE:
+            return found
+    return replace(found, older=before)
 
 
 def _counts(queuety: Queuety, scope: Filter) -> dict[str, Count]:

@@ -2,7 +2,7 @@
 
 import secrets
 
-from flask import redirect, render_template, request, url_for
+from flask import render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from ..admin import Admin
@@ -25,7 +25,9 @@ def page(queuety: Queuety, problem: str | None = None) -> str:
         except ScheduleNotFound as error:
             found, problem = [], str(error)
     else:
-        numbered = inspector.schedules(addresses.number("after") or 0, _PER_PAGE + 1)
+        numbered = inspector.schedules(
+            addresses.number("after") or 0, _PER_PAGE + 1, behind="behind" in request.args
+        )
         found = [status for _, status in numbered[:_PER_PAGE]]
         more = numbered[_PER_PAGE - 1][0] if len(numbered) > _PER_PAGE else None
     notice = notices.take(url_for("schedules"))
@@ -35,6 +37,7 @@ def page(queuety: Queuety, problem: str | None = None) -> str:
         "more": more,
         "problem": problem,
         "done": done,
+        "has_acted": bool(done) or "acted" in request.args,
         "timing": timing,
         "once": secrets.token_hex(),
     }
@@ -47,7 +50,7 @@ def perform(queuety: Queuety, name: str) -> ResponseReturnValue:
     try:
         if name == "trigger":
             run_id = Admin(queuety).trigger_once(key, form.get("once") or secrets.token_hex())
-            return redirect(url_for("run", run_id=run_id), 303)
+            return notices.redirect_with("start", url_for("run", run_id=run_id))
         if name == "backfill":
             start, end = (parsing.local_moment(form.get(field, "")) for field in ("start", "end"))
             name = str(Admin(queuety).backfill(key, start, end))

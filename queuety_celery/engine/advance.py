@@ -170,7 +170,7 @@ def vet(view: View, outcome: Advance) -> Advance | Failure:
     """The outcome, or the reason why the run cannot take it."""
     if outcome.goto is not None and not view.definition.layout.knows(view.run.step, outcome.goto):
         message = (
-            f"step {view.step.name!r} chose the unknown step {outcome.goto!r:.200}. "
+            f"step {view.step.title!r} chose the unknown step {outcome.goto!r:.200}. "
             f"The steps are {', '.join(view.definition.index_of):.1000}; END completes the run."
         )
         return Failure(FailureKind.DEFINITION_ERROR, message, undo=False)
@@ -222,7 +222,13 @@ def _move_on(change: Change, event: str, outcome: Advance, facts: dict[str, Any]
         pruned = budgets.pruned(change, state, output) or None
         state = state.without(pruned or ())
         run.usage.written = budgets.recent_writes(change, run.usage.written, output)
-    history = {events.VISIT: run.visit.number, "goto": outcome.goto, "groups": dict(run.groups) or None}
+    history: dict[str, Any] = {
+        events.VISIT: run.visit.number,
+        "goto": outcome.goto,
+        "groups": dict(run.groups) or None,
+    }
+    if run.visit.fan and (run.visit.fan.failed or event != "step_completed"):
+        history["fan"] = fan_out.tally(change, event == "step_completed" and not outcome.replaces_aggregate)
     change.record(
         event, output=output, pruned=pruned, replaceable=outcome.replaceable or None, **history, **facts
     )

@@ -12,7 +12,7 @@ from .view import View
 
 def _exceeded(view: View, budget: str, amount: str) -> Failure:
     limit = getattr(view.definition.plan, budget)
-    message = f"step {view.step.name!r} {amount}, and {budget} is {limit:,}."
+    message = f"step {view.step.title!r} {amount}, and {budget} is {limit:,}."
     return Failure(FailureKind.BUDGET_EXCEEDED, message)
 
 
@@ -88,7 +88,7 @@ def check_state_size(view: View, output: Entries, *, by: str | None = None) -> F
     state, plan = view.state.merged(output), view.definition.plan
     if plan.prune_after and not by:
         state = state.without(pruned(view, state, output))
-    size, who = size_of(state.entries), by or f"step {view.step.name!r}"
+    size, who = size_of(state.entries), by or f"step {view.step.title!r}"
     if _is_over(size, limit := plan.max_state_bytes):
         message = f"{who} would grow the state to {size:,} bytes, and max_state_bytes is {limit:,}."
         return Failure(FailureKind.BUDGET_EXCEEDED, message)

@@ -115,7 +115,7 @@ def _share_long_values(parent: Change, payload: Entries) -> None:
 
 
 def check_payload(parent: Change, definition: Definition, payload: Entries, index: int) -> None:
-    what, size = f"the payload of child {index} of step {parent.step.name!r}", size_of(payload)
+    what, size = f"the payload of child {index} of step {parent.step.title!r}", size_of(payload)
     if size > codec.MAX_BYTES:
         raise codec.too_large(what, size)
     if (budget := definition.plan.max_state_bytes) is not None and size > budget:

@@ -49,8 +49,9 @@ def _hold(change: Change, position: int, step: str, handler: str, doubt: Doubt) 
         if doubt.defeats_partial
         else " To decide this in the code, give compensate_with partial=True or False."
     )
+    title = change.definition.title_of(step)
     error = (
-        f"{IN_DOUBT}step {step!r} {doubt.words}, so it may have had its effect, and its compensation "
+        f"{IN_DOUBT}step {title!r} {doubt.words}, so it may have had its effect, and its compensation "
         f"({handler}) is held. Run it with retry_compensation(held=True), or settle it by hand and call "
         f"dismiss_compensation.{declare}"
     )
@@ -62,8 +63,9 @@ def succeeded(change: Change, job: CompensationJob) -> None:
         snapshots.settle(change.db, job.run_id, job.snapshot, SnapshotStatus.DONE)
         return
     more = f" and {len(missed) - _MOST_NAMED:,} more" if len(missed) > _MOST_NAMED else ""
+    title = change.definition.title_of(job.step)
     error = (
-        f"{IN_DOUBT}the compensation of step {job.step!r} ({job.handler}) has run, and may have missed the "
+        f"{IN_DOUBT}the compensation of step {title!r} ({job.handler}) has run, and may have missed the "
         f"branches with the index {', '.join(map(str, missed[:_MOST_NAMED]))}{more}, which are in doubt or "
         "ended late. Settle them by hand, and call dismiss_compensation. If the compensation deals with the "
         "aggregate's in_doubt, give compensate_with partial=True."
@@ -148,7 +150,7 @@ def close_to_leave(change: Change, way_out: Exit) -> bool:
     if not children.undo_back_to(change, visit.number):
         return False
     if errors := children.undo_errors(change, visit.number):
-        message = f"step {change.step.name!r} could not be undone to leave it. {errors[0]}"
+        message = f"step {change.step.title!r} could not be undone to leave it. {errors[0]}"
         failing.fail_run(change, Failure(FailureKind.COMPENSATION_FAILED, message))
     return not errors
 

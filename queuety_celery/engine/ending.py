@@ -1,13 +1,19 @@
 """The one place where a run becomes completed, failed or cancelled."""
 
+from functools import partial
+
 import msgspec
 
+from .. import log_context
 from ..failure import Failure
 from ..model import WorkflowStatus
-from ..store.queries import jobs
+from ..privacy import Privacy
+from ..store.queries import jobs, signals
 from ..store.tables.job import FORWARD_JOBS, TIME_LIMITS, DeadlineJob, StartJob
 from . import owed, queueing, wakeups
 from .transaction import Change
+
+log = log_context.get_logger(__name__)
 
 
 def complete(change: Change) -> None:
@@ -32,7 +38,7 @@ def fail(change: Change, failure: Failure, where: str) -> None:
         message,
         run.id,
         plan.name,
-        step_name,
+        change.definition.title_of(step_name),
         change.privacy().for_log(error),
         report=not failure.is_passed_on,
     )
@@ -91,4 +97,15 @@ def clean_up(change: Change) -> None:
         jobs.delete_unclaimed(change.db, run.id, (DeadlineJob,))
     if run.visit.wait and not run.visit.wait.for_signals:
         wakeups.stop_awaiting(change)
+    if run.may_have_signals:
+        _warn_of_unconsumed_signals(change)
     wakeups.notify(change)
+
+
+def _warn_of_unconsumed_signals(change: Change) -> None:
+    run = change.run
+    if names := signals.unconsumed_names(change.db, run.id):
+        message = "Workflow %s (%s) has ended, and nothing took its signal %s. Settle what that reports."
+        shown = ", ".join(dict.fromkeys(map(Privacy(change.context.settings).name_for_log, names)))
+        facts = (run.id, change.definition.plan.name, shown)
+        change.tx.after_commit.append(partial(log.warning, message, *facts, extra=log_context.about(run.id)))

@@ -161,7 +161,8 @@ def hook(change: Change, name: str, handler: str, *, at_once: bool) -> None:
 
 def queue(change: Change, position: int, name: str, handler: str, *, is_hook: bool) -> None:
     """Queue the job for a snapshot."""
-    kind, label = (HookJob, name) if is_hook else (CompensationJob, f"{name}.compensate")
+    title = change.definition.title_of(name)
+    kind, label = (HookJob, name) if is_hook else (CompensationJob, f"{title}.compensate")
     job = kind(id=f"undo.{position}", label=label, step=name, handler=handler, snapshot=position)
     queueing.add(change, job)
 

@@ -54,7 +54,8 @@ def _why_not(change: Change) -> Failure | None:
     elif row := snapshots.one_in_doubt(change.db, tree):
         where = "" if row.run_id == change.run.id else f" of workflow {row.run_id}"
         what = member(Doubt, row.doubt).words if row.doubt else "has a branch that did not complete"
-        problem = f"step {row.step_name!r}{where} {what}, and may have had its effect"
+        title = row.step_name if where else change.definition.title_of(row.step_name)
+        problem = f"step {title!r}{where} {what}, and may have had its effect"
     else:
         return None
     return Failure(FailureKind.IN_DOUBT, f"the round cannot be settled: {problem}. {_REMEDY}", undo=False)
@@ -77,7 +78,7 @@ def begin_next(change: Change, outcome: NewRound) -> Failure | None:
         run.usage.payload_keys = usage.payload_keys if was_pruning else list(run.entries)
         run.usage.written = usage.written if was_pruning else []
     run.step, run.visit, run.status = 0, Visit(run.visit.number + 1), WorkflowStatus.RUNNING
-    run.groups, run.gates.passed = {}, []
+    run.groups, run.gates.passed, run.failed_branches = {}, [], 0
     start = {
         "state": run.entries,
         "written": run.usage.written or None,

@@ -17,7 +17,18 @@ from ..errors import DatabaseBusy, WorkflowNotFound
 from ..model import WorkflowStatus
 from ..store.db.database import Query
 from ..store.db.prepared import Packet
-from ..store.queries import blobs, branches, definitions, events, jobs, pieces, runs, search, snapshots
+from ..store.queries import (
+    blobs,
+    branches,
+    definitions,
+    events,
+    failures,
+    jobs,
+    pieces,
+    runs,
+    search,
+    snapshots,
+)
 from ..store.queries.snapshots import Snapshot
 from ..store.tables.job import Job, JobStatus
 from ..store.tables.run import Run
@@ -203,6 +214,7 @@ class Change(View):
         self._texts: dict[str, str] = {}
         self._search_terms: dict[int, bytes | None] = {}
         self._events: list[dict[str, Any]] = []
+        self._failures: list[dict[str, Any]] = []
         self._finished: Job | None = None
         super().__init__(
             tx.context, run, clock, lambda work: work(self.db), definition, on_worker=tx.on_worker
@@ -248,6 +260,12 @@ class Change(View):
             present.setdefault("actor", actor)
         row = {"run_id": run.id, "number": run.events, "kind": kind, "created_at": self.clock.now()}
         self._events.append({**row, "details": present})
+
+    def count_failure(self, step: str, error: str) -> None:
+        """Have ``Queuety.failures`` find the event that was just recorded. ``error`` is its type."""
+        names = {"workflow": self.definition.plan.name, "step": step, "error": error}
+        row = {"run_id": self.run.id, "number": self.run.events, "failed_at": self._events[-1]["created_at"]}
+        self._failures.append(row | {column: name[: failures.LONGEST_NAME] for column, name in names.items()})
 
     def finish(self, job: Job) -> None:
         """Delete a claimed job. The whole transaction fails if the claim no longer holds."""
@@ -327,8 +345,8 @@ class Change(View):
             self._search_terms, self.lacks_search_rows = {}, False
         while self.new_snapshots:
             snapshots.insert(packet, run_id, self.new_snapshots.pop())
-        packet.insert(events.INSERT, self._events)
-        self._events = []
+        packet.insert(events.INSERT, self._events).insert(failures.INSERT, self._failures)
+        self._events, self._failures = [], []
 
     def _write_texts(self, packet: Packet) -> None:
         texts = {key: text for key, text in self.unsaved_texts.items() if key not in self._saved_digests}

@@ -181,6 +181,8 @@ class View:
         names = list(self.definition.index_of)
         if isinstance(step, str) and step in names:
             return names.index(step)
+        if len(titled := [at for at, one in enumerate(self.definition.steps) if one.title == step]) == 1:
+            return titled[0]
         if type(step) is int and 0 <= step < len(names):
             return step
         message = f"Workflow {self.run.id} has no step {step!r}. Its steps are {', '.join(names)}."

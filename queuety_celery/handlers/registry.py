@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..errors import DefinitionError
 from ..limit import Limit, several
 from ..model import Priority
 from ..values import checks
+from ..values.names import MAIN_MODULES, qualified_name
 from . import backoff as backoffs
 from . import middleware
 from .job_options import JobOptions, NewJob
@@ -23,8 +23,6 @@ HandlerRef = Callable[..., Any] | str
 StateHandler = Callable[[Any], Any] | type | str
 DataHandler = Callable[[Any, Any], Any] | type | str
 ItemHandler = Callable[[Any, Any, int], Any] | type | str
-
-_MAIN = ("__main__", "__mp_main__")
 
 
 @dataclass(frozen=True)
@@ -87,17 +85,6 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def qualified_name(target: Callable[..., Any]) -> str:
-    if not hasattr(target, "__qualname__"):
-        raise DefinitionError(f"{target!r} has no name of its own. Register it with name=...")
-    module = target.__module__
-    main = sys.modules.get("__main__")
-    # A script that dispatches is "__main__" to itself, but the worker imports it by its file name.
-    if module in _MAIN and (file := getattr(main, "__file__", None)):
-        module = getattr(getattr(main, "__spec__", None), "name", None) or Path(file).stem
-    return f"{module}.{target.__qualname__}"
-
-
 def class_names(kind: type[BaseException]) -> list[str]:
     """Its own and its bases', by which ``on_error`` knows it in any process."""
     return [qualified_name(base) for base in kind.__mro__[:-1]]
@@ -148,7 +135,7 @@ class Registry:
     def _note_module(self) -> CodeType | None:
         frames = _modules_being_run()
         for name in (frame.f_globals.get("__name__") for frame in frames):
-            if name in sys.modules and name not in (*_MAIN, *self._modules):
+            if name in sys.modules and name not in (*MAIN_MODULES, *self._modules):
                 self._modules.append(name)
         return frames[-1].f_code if frames else None
 

@@ -89,7 +89,9 @@ def artifact_previews(view: View, start: int, most: int, whole: str | None) -> l
             content = value if isinstance(value, str) else previews.readable(value)
             metadata = previews.readable(redactor.value(body["metadata"])) if body["metadata"] else None
         updated_at = to_datetime(row.updated_at)
-        return ArtifactPreview(row.name, row.kind, row.step_name, updated_at, content, metadata)
+        return ArtifactPreview(
+            row.name, row.kind, view.definition.title_of(row.step_name), updated_at, content, metadata
+        )
 
     if not view.run.has_artifacts:
         return []
@@ -117,7 +119,7 @@ def _stream(view: View, stream: chunks.Stream, before: int | None) -> Stream:
         length += len(texts[-1])
     text = "".join(reversed(texts))
     shown = text if before else text[-2 * _STREAM_CHARACTERS :]
-    name = view.definition.step_name(stream.step)
+    name = view.definition.title_of(view.definition.step_name(stream.step))
     return Stream(name, stream.visit, range(end - len(texts), end), shown, len(shown) < len(text))
 
 
@@ -142,7 +144,7 @@ def _outlook(view: View, name: str, number: int) -> tuple[bool, str]:
     if name in definition.signal_handlers:
         return True, "It waits for its handler."
     if wait and number in wait.matched.values():
-        return True, f"Step “{view.step.name}” has accepted it."
+        return True, f"Step “{view.step.title}” has accepted it."
     for answer in run.gates.answers:
         if answer.number == number:
             return True, f"It is kept for step “{answer.step}”."
@@ -151,10 +153,13 @@ def _outlook(view: View, name: str, number: int) -> tuple[bool, str]:
     is_refused = wait is not None and run.step in takers and wait.seen >= number
     for index in takers:
         if definition.layout.precedes(run.step, index) or (index == run.step and not is_refused):
-            return True, f"It is kept for step “{definition.step_name(index)}”."
+            return True, f"It is kept for step “{definition.steps[index].title}”."
     if wait and is_refused:
         why = "has one of this name already" if name in wait.matched else "waits for other data"
-        return False, f"Step “{view.step.name}” {why}."
+        return False, f"Step “{view.step.title}” {why}."
     if takers:
-        return False, f"The run is past step “{definition.step_name(takers[-1])}”, which waits for this name."
+        return (
+            False,
+            f"The run is past step “{definition.steps[takers[-1]].title}”, which waits for this name.",
+        )
     return False, "No step waits for this name."

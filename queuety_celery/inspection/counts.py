@@ -18,6 +18,13 @@ class Count:
     runs: int
     at_least: bool
 
+    @classmethod
+    def up_to(cls, found: int, most: int) -> "Count":
+        return cls(min(found, most), found > most)
+
+    def __bool__(self) -> bool:
+        return self.runs > 0
+
     def __str__(self) -> str:
         return f"{self.runs:,}{'+' if self.at_least else ''}"
 

@@ -1,18 +1,20 @@
 """How a run's fan-outs went: their counts, and the items that failed.
 
-The branch rows tell while the run is at the step. They are then deleted, and the step's output tells.
+The branch rows tell while the run is at the step. They are then deleted, and the step's output tells, or else
+the event that ended the visit.
 """
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from ..engine.view import View
+from ..steps.fan_out import FanOutStep
 from ..steps.for_each import ForEach
-from ..store.queries import attachments, blobs, timeline
+from ..store.queries import attachments, blobs, events, links, timeline
 from ..store.queries.timeline import MILESTONES
 from ..store.tables.run import Fan
 from ..values import codec
@@ -35,6 +37,7 @@ class FailedItem:
     item: str | None
     """For a parallel step, the branch's handler or workflow. None if it is too long to read."""
     error: str
+    leg_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class FanOut:
     step: int
     step_name: str
     total: int | None
-    """None if the step left no tally: it was cut short, or its reducer replaced that."""
+    """None if the step left no tally: none of its items failed, and its reducer replaced the aggregate."""
     succeeded: int
     failed: int = 0
     failures: Sequence[FailedItem] = ()
@@ -53,6 +56,8 @@ class FanOut:
     has_more_faltering: bool = False
     failed_attempts: int = 0
     """Counted only if there is no tally."""
+    failures_kept: int | None = None
+    """Set if no more than so many can be listed."""
 
     @property
     def unfinished(self) -> int:
@@ -67,10 +72,15 @@ def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
     budget = _BYTES_READ_UNASKED
     for index, numbers in sorted(route.last_visit.items(), key=lambda visit: -visit[1].stop):
         step = view.definition.steps[index]
-        if index in found or not isinstance(step, ForEach):
+        if index in found or not isinstance(step, FanOutStep):
             continue
         details = view.query(partial(timeline.details, run_id=run.id, number=numbers[-1]))
-        entry = details.get("output", {}).get(step.aggregate_key)
+        entry, visit = details.get("output", {}).get(step.aggregate_key), details.get(events.VISIT, 0)
+        if (tally := details.get("fan")) and ("failures" in tally or not tally["failed"]):
+            found[index] = _from_tally(view, index, visit, tally, asked.get(index, 0))
+            continue
+        if not isinstance(step, ForEach):
+            continue
         if entry is None or not (counts := _COUNTS.match(_beginning(view, entry))):
             found[index] = _from_events(view, index, numbers)
             continue
@@ -82,8 +92,27 @@ def read(view: View, route: Route, asked: dict[int, int]) -> dict[int, FanOut]:
             for one in _failures(view, entry)[start : start + PAGE]:
                 item = codec.encode_trusted(one["item"])
                 failures.append(_failed_item(view, index, one["index"], item, one["error_message"]))
-        found[index] = FanOut(index, step.name, total, succeeded, failed, failures, start)
+        failures = _with_legs(view, index, visit, failures)
+        found[index] = FanOut(index, step.title, total, succeeded, failed, failures, start)
     return found
+
+
+def _from_tally(view: View, index: int, visit: int, tally: dict[str, Any], start: int) -> FanOut:
+    kept = tally.get("failures", [])
+    failures = _with_legs(
+        view, index, visit, [_failed_item(view, index, *row) for row in kept[start : start + PAGE]]
+    )
+    counts = tally["total"], tally["succeeded"], tally["failed"]
+    return FanOut(
+        index, view.definition.steps[index].title, *counts, failures, start, failures_kept=len(kept)
+    )
+
+
+def _with_legs(view: View, index: int, visit: int, failures: list[FailedItem]) -> list[FailedItem]:
+    if not (failures and view.definition.steps[index].legs()):
+        return failures
+    ids = view.query(lambda db: links.legs_at(db, view.run.id, visit, [one.position for one in failures]))
+    return [replace(one, leg_id=ids.get(one.position)) for one in failures]
 
 
 def _beginning(view: View, entry: Entry) -> str:
@@ -102,7 +131,7 @@ def _failures(view: View, entry: Entry) -> list[dict[str, Any]]:
 
 def _from_events(view: View, index: int, numbers: range) -> FanOut:
     kinds = view.query(lambda db: timeline.tally(db, view.run.id, numbers))
-    name, succeeded = view.definition.steps[index].name, kinds.get("branch_completed", 0)
+    name, succeeded = view.definition.steps[index].title, kinds.get("branch_completed", 0)
     failed_attempts = kinds.get("attempt_failed", 0) + kinds.get("leg_failed", 0)
     return FanOut(index, name, None, succeeded, failed_attempts=failed_attempts)
 
@@ -112,10 +141,12 @@ def _current(view: View, fan: Fan, start: int) -> FanOut:
     rows = view.query(lambda db: attachments.failed_branches(db, run.id, start, PAGE)) if fan.failed else ()
     errors, has_more = _last_errors(view) if fan.succeeded + fan.failed < fan.total else ({}, False)
     still_open = view.query(lambda db: attachments.open_branches(db, run.id, errors)) if errors else ()
-    failures = [_failed_item(view, run.step, *row) for row in rows]
+    failures = _with_legs(
+        view, run.step, run.visit.number, [_failed_item(view, run.step, *row) for row in rows]
+    )
     faltering = [_failed_item(view, run.step, at, item, errors[at]) for at, item in still_open]
     counts = fan.total, fan.succeeded, fan.failed
-    return FanOut(run.step, view.step.name, *counts, failures, start, faltering, has_more)
+    return FanOut(run.step, view.step.title, *counts, failures, start, faltering, has_more)
 
 
 def _last_errors(view: View) -> tuple[dict[int, str], bool]:
@@ -132,7 +163,8 @@ def _failed_item(view: View, index: int, position: int, item: str | None, error:
     step, redactor = view.definition.steps[index], view.context.settings.redactor
     shown: str | None
     if not isinstance(step, ForEach):
-        shown = view.fan_step.describe_branch(position)
+        assert isinstance(step, FanOutStep)
+        shown = step.describe_branch(position)
     elif any(map(redactor.hides, [step.items_key, step.item_key, step.aggregate_key])):
         shown = HIDDEN
     else:

@@ -8,6 +8,8 @@ from uuid import UUID
 from ..errors import DefinitionError, QueuetyError
 from ..model import COMPENSATION_STATES, WaitType, WorkflowStatus
 from ..store.queries import search
+from ..store.queries.troubles import TROUBLES as TROUBLES
+from ..store.queries.troubles import Trouble as Trouble
 from ..values import checks, clock
 
 SearchValue = str | int | UUID
@@ -29,6 +31,17 @@ def checked(
     created_after: datetime | None = None,
     created_before: datetime | None = None,
     wait_type: WaitType | None = None,
+    unconsumed_signals: bool = False,
+    step: str | None = None,
+    finished_after: datetime | None = None,
+    finished_before: datetime | None = None,
+    has_error: bool = False,
+    not_under: Sequence[int] = (),
+    failed_step: str | None = None,
+    failed_with: str | None = None,
+    failed_after: datetime | None = None,
+    trouble: Trouble | None = None,
+    queues: Sequence[str] = (),
 ) -> search.Filters:
     if compensation not in (None, *COMPENSATION_STATES):
         raise checks.wrong("compensation", "'running', 'completed' or 'failed'", compensation, QueuetyError)
@@ -43,11 +56,27 @@ def checked(
         "idempotency_key": idempotency_key and checks.key("idempotency_key", idempotency_key, QueuetyError),
         "compensation": compensation,
         "parent_id": parent_id,
+        "step_name": step,
     }
     terms = [_terms(path, values) for path, values in (where or {}).items()]
     prefix = None if key_prefix is None else checks.key("key_prefix", key_prefix, QueuetyError)
     period = _moment("created_after", created_after), _moment("created_before", created_before)
-    return search.Filters(equal, terms, prefix, *period, wait_type)
+    ended = _moment("finished_after", finished_after), _moment("finished_before", finished_before)
+    failed = {"step": failed_step, "error": failed_with, "after": _moment("failed_after", failed_after)}
+    return search.Filters(
+        equal,
+        terms,
+        prefix,
+        *period,
+        wait_type,
+        *ended,
+        has_error=has_error,
+        not_under=not_under,
+        unconsumed_signals=bool(unconsumed_signals),
+        failed={key: value for key, value in failed.items() if value is not None},
+        trouble=trouble,
+        queues=queues,
+    )
 
 
 def _terms(path: object, given: object) -> list[bytes]:

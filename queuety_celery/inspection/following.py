@@ -24,6 +24,13 @@ def expected_data(view: View) -> dict[str, Any]:
     return {}
 
 
+def next_signal(view: View) -> str:
+    """The first name that the current wait still lacks, if it is a wait for signals."""
+    wait = view.run.visit.wait
+    names = view.step.signals if wait and isinstance(view.step, WaitForSignal) else ()
+    return next((name for name in names if wait and name not in wait.matched), "")
+
+
 def step_marks(view: View) -> dict[int, str]:
     """The state of each step that the run has reached, by index."""
     run, precedes = view.run, view.definition.layout.precedes

@@ -17,7 +17,7 @@ from ..store.db.database import read_clock
 from ..store.queries import definitions, runs
 from ..values.clock import to_datetime
 from ..values.formats import Damaged, MissingKey, Unreadable
-from . import counts, filters, health, reading, schedules
+from . import counts, expired_signals, filters, health, listing, overview, reading, schedules, step_figures
 from .explaining.deployment import Deployment
 from .run_reader import RunReader
 
@@ -58,12 +58,39 @@ class Inspector:
 
     def runs(self, limit: int, before: int | None = None, **wanted: Any) -> list[WorkflowSummary]:
         """Newest first. It takes the arguments of ``filters.checked``."""
-        if wanted.get("key_prefix") and self._engine.database.keys:
+        if wanted.get("key_prefix") and not self.has_key_prefixes:
             raise QueuetyError(
                 "Idempotency keys are encrypted, so they cannot be searched by their start. Give the whole "
                 "key, or use a field of search_by."
             )
+        if queue := wanted.pop("queue", None):
+            wanted["queues"] = [queue, ""] if queue == self._default_queue else [queue]
         return reading.summaries(self._engine, filters.checked(**wanted), limit, before)
+
+    def summary(self, run_id: int) -> WorkflowSummary | None:
+        return next((run for run in self.runs(1, run_id + 1) if run.workflow_id == run_id), None)
+
+    def extras(self, listed: Sequence[WorkflowSummary]) -> dict[int, listing.Extras]:
+        return listing.extras(self._engine, listed)
+
+    def roots(self, listed: Sequence[WorkflowSummary]) -> dict[int, int]:
+        return listing.roots(self._engine, listed)
+
+    def errors_being_retried(self, run_ids: Sequence[int]) -> dict[int, list[str]]:
+        return listing.errors_being_retried(self._engine, run_ids)
+
+    def definition(self, digest: str) -> Definition | None:
+        return step_figures.definition_of(self._engine, digest)
+
+    def overview(self, period: str) -> overview.Overview:
+        return overview.read(self._engine, self._deployment(), period)
+
+    def expired_signals(self, most: int, before: int | None = None) -> list[expired_signals.ExpiredSignal]:
+        return expired_signals.page(self._engine, most, before)
+
+    @property
+    def has_key_prefixes(self) -> bool:
+        return not self._engine.database.keys
 
     def search_paths(self) -> set[tuple[str, ...]] | None:
         """Those that any stored workflow has in ``search_by``. None if they are too many, or unreadable."""
@@ -87,9 +114,9 @@ class Inspector:
             raise scheduling.not_found(key)
         return found
 
-    def schedules(self, after: int, most: int) -> list[tuple[int, ScheduleStatus]]:
+    def schedules(self, after: int, most: int, *, behind: bool = False) -> list[tuple[int, ScheduleStatus]]:
         """Each with the number to pass as ``after`` for the next page."""
-        return list(islice(schedules.statuses(self._engine, after), most))
+        return list(islice(schedules.statuses(self._engine, after, behind=behind), most))
 
     def health(self) -> health.Report:
         return health.read(self._engine, self._deployment())

@@ -1,6 +1,5 @@
 """One run, read once, and whatever else a screen or a page asks about it."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -22,16 +21,6 @@ class BranchCounts:
     succeeded: int
     failed: int
     in_flight: int
-
-
-@dataclass(frozen=True)
-class Compensation:
-    """What one step or hook is owed. ``status`` is running, or that of its snapshot."""
-
-    step_name: str
-    handler: str
-    status: str
-    passes: int
 
 
 class RunReader:
@@ -57,6 +46,7 @@ class RunReader:
         self.revision = run.revision
         self.visit_number = run.visit.number
         self.event_count = run.events
+        self.failed_branches = run.failed_branches
         self.key_count = len(run.entries)
         self.branches = BranchCounts(fan.total, fan.succeeded, fan.failed, fan.out) if fan else None
 
@@ -92,17 +82,6 @@ class RunReader:
     def branch_outcomes(self, most: int) -> list[str]:
         """Completed, failed or pending, for the first branches."""
         return self.view.query(lambda db: browsing.branch_outcomes(db, self.id, most))
-
-    def compensations(self, under_way: Collection[str | None]) -> list[Compensation]:
-        """Nothing until compensation has begun. A deadline's hook alone does not make the steps owed."""
-        if self.compensation is None:
-            return []
-        found = []
-        for row in self.view.query(lambda db: browsing.tally_snapshots(db, self.id)):
-            status = "running" if row.status == "stored" and row.step_name in under_way else row.status
-            if self.is_undone or row.hook:
-                found.append(Compensation(row.step_name, row.handler, status, row.passes))
-        return found
 
     def state_previews(self, start: int, count: int) -> list[previews.Preview]:
         entries = previews.some(self.view.run.entries, start, count)

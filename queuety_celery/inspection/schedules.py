@@ -14,9 +14,9 @@ from ..store.tables.schedule import Schedule
 _PER_READ = 500
 
 
-def statuses(engine: Engine, after: int = 0) -> Iterator[tuple[int, ScheduleStatus]]:
+def statuses(engine: Engine, after: int = 0, *, behind: bool = False) -> Iterator[tuple[int, ScheduleStatus]]:
     """In the order in which they were made, each with its id."""
-    while found := engine.database.run(partial(_page, after=after, most=_PER_READ)):
+    while found := engine.database.run(partial(_page, after=after, most=_PER_READ, behind=behind)):
         yield from found
         after = found[-1][0]
 
@@ -29,9 +29,9 @@ def by_key(engine: Engine, key: str) -> ScheduleStatus | None:
     return next((status for _, status in engine.database.run(read)), None)
 
 
-def _page(db: Connection, after: int, most: int) -> list[tuple[int, ScheduleStatus]]:
+def _page(db: Connection, after: int, most: int, *, behind: bool = False) -> list[tuple[int, ScheduleStatus]]:
     now = read_clock(db).reading
-    return [(one.id, _status(db, one, now)) for one in schedules.page(db, after, most)]
+    return [(one.id, _status(db, one, now)) for one in schedules.page(db, after, most, behind=behind)]
 
 
 def _status(db: Connection, one: Schedule, now: int) -> ScheduleStatus:

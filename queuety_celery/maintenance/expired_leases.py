@@ -102,6 +102,7 @@ def _result_of(change: Change, job: Job) -> Failed:
         result = Failed(
             Failure.of(timed_out(job.overran)), None if is_final else pause, doubt=Doubt.TIMED_OUT
         )
+        result.is_permanent = is_final
     else:
         message = f"the worker {job.worker} was lost during attempt {job.attempt}: its lease expired"
         pause = 0 if job.handler else min(max(job.attempt - 1, 0), 30)

@@ -1,4 +1,4 @@
-"""Delivering the held signals that a dispatch could not see, and dropping those that have expired."""
+"""Delivering the held signals that a dispatch could not see, and marking those that have expired."""
 
 from contextlib import suppress
 from functools import partial
@@ -44,8 +44,8 @@ def _sweep_one(row: Row, now: int, tx: Transaction) -> None:
         if deliver(change, key, run.created_at):
             advance.proceed(change)
     elif now >= row.expires_at:
-        held_signals.delete(tx.db, row.id)
-        message = "The signal %s was dropped: no run of %r with its key was dispatched while it was held."
+        held_signals.expire(tx.db, row.id)
+        message = "The signal %s has expired: no run of %r with its key was dispatched while it was held."
         tx.after_commit.append(partial(log.warning, message, name, row.workflow))
     else:
         pause = max((now - row.held_at) // 2, FIRST_LOOK)

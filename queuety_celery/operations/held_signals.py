@@ -94,11 +94,12 @@ def deliver(change: Change, key: RunKey, dispatched_at: int) -> bool:
     run, delivered = change.run, False
     for row in held_signals.take(change.db, key.workflow, key.digest, lock=not change.tx.borrowed):
         if row.expires_at < dispatched_at:
-            continue
-        if run.live or run.failed_not_undone:
+            held_signals.put_back_expired(change.db, row)
+        elif run.live or run.failed_not_undone:
             new = NewSignal(row.name, row.data, None, row.signal_id, row.token)
             delivered |= signalling.store(change, new)
         else:
+            held_signals.put_back_expired(change.db, row)
             message = "Workflow %s ended before it could be given the held signal %s."
             change.log_error(None, message, run.id, change.privacy().name_for_log(row.name))
     return delivered

@@ -89,7 +89,7 @@ def skip_step(change: Change, output: Any, reason: str | None) -> None:
     if change.past_last_step or (run.live and change.waits_to_start):
         raise refusal(change, verb, ", and is at no step")
     if run.visit.exit:
-        raise refusal(change, verb, f", and is leaving step {change.step.name!r} already")
+        raise refusal(change, verb, f", and is leaving step {change.step.title!r} already")
     given = None if output is None else outcome.output
     outcome = msgspec.structs.replace(outcome, output=change.step.output_if_skipped(given))
     if isinstance(problem := advance.vet(change, outcome), Failure):
@@ -99,7 +99,7 @@ def skip_step(change: Change, output: Any, reason: str | None) -> None:
         control.require_retriable(change, verb)
         # Skipping would pass a step that nobody has looked at, perhaps a gate.
         if run.visit.phase is not Phase.FAILED:
-            raise refusal(change, verb, f", but not by step {change.step.name!r}. Retry it first")
+            raise refusal(change, verb, f", but not by step {change.step.title!r}. Retry it first")
         retrying.revive(change)
     queueing.drop(change, SignalJob)  # it has not started, and is queued again at the next step
     run.visit.has_started = True

@@ -41,7 +41,7 @@ def carry_over(change: Change, new: Definition, places: Mapping[int, int]) -> No
             elif step.partial or (step.partial is None and not isinstance(was, Waiting)):
                 raise misfit(
                     change,
-                    f"step {step.name!r} was left unfinished, and there is no telling what its new "
+                    f"step {step.title!r} was left unfinished, and there is no telling what its new "
                     "compensation would have to undo",
                 )
         is_child = event.kind == "step_completed" and isinstance(was, RunWorkflow)
@@ -54,7 +54,7 @@ def carry_over(change: Change, new: Definition, places: Mapping[int, int]) -> No
         if added := _undoable_below(new, step) - _undoable_below(old, was):
             raise misfit(
                 change,
-                f"step {step.name!r} has started runs that would not get the new compensation of "
+                f"step {step.title!r} has started runs that would not get the new compensation of "
                 f"{min(added)!r}. Upgrade each of those by its own id",
             )
 
@@ -78,12 +78,12 @@ def _owe(change: Change, step: Step, was: Step, then: history.AfterStep) -> None
     if isinstance(was, ForEach) and (was.mode != "all" or was.reducer or not was.keep_results):
         raise misfit(
             change,
-            f"step {step.name!r} has completed, and has not kept all that its new compensation would need",
+            f"step {step.title!r} has completed, and has not kept all that its new compensation would need",
         )
     if _undoes_child(was) and not _undoes_child(step):
         raise misfit(
             change,
-            f"step {step.name!r} has completed, and its child would be undone as well as its new "
+            f"step {step.title!r} has completed, and its child would be undone as well as its new "
             "compensation run",
         )
     change.run.undo.has_snapshots = True
@@ -112,7 +112,7 @@ def _take_child_back(change: Change, step: Step, completion: Event, visit: int) 
             run.undo.has_children = True
             return
     raise misfit(
-        change, f"the child of step {step.name!r} is not in this database, so it could not be undone"
+        change, f"the child of step {step.title!r} is not in this database, so it could not be undone"
     )
 
 

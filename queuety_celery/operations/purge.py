@@ -17,7 +17,18 @@ from ..errors import DatabaseBusy, QueuetyError, WorkflowNotFound
 from ..model import WorkflowStatus
 from ..store.db.columns import Row
 from ..store.db.database import read_clock
-from ..store.queries import blobs, debounces, definitions, links, purged_keys, purging, rounds, run_rows, runs
+from ..store.queries import (
+    blobs,
+    debounces,
+    definitions,
+    held_signals,
+    links,
+    purged_keys,
+    purging,
+    rounds,
+    run_rows,
+    runs,
+)
 from ..store.queries.links import Link, LinkStatus
 from ..values import checks, clock
 from ..values.formats import Damaged, MissingKey, Unreadable
@@ -28,12 +39,12 @@ _RUNS_PER_PAGE = 500
 _WRITES_PER_BATCH = 10_000
 
 
-def cutoff_for(engine: Engine, older_than: checks.Seconds | datetime) -> int:
+def cutoff_for(engine: Engine, older_than: checks.Seconds | datetime, option: str = "older_than") -> int:
     if not isinstance(older_than, datetime):
-        age = clock.micros(checks.seconds("older_than", older_than, error=QueuetyError))
+        age = clock.micros(checks.seconds(option, older_than, error=QueuetyError))
         return engine.database.run(read_clock).reading - age
     if older_than.utcoffset() is None:
-        raise checks.wrong("older_than", "a timedelta or an aware datetime", older_than, QueuetyError)
+        raise checks.wrong(option, "a timedelta or an aware datetime", older_than, QueuetyError)
     return clock.from_datetime(older_than)
 
 
@@ -61,6 +72,8 @@ def batches(engine: Engine, cutoff: int, *, dry_run: bool = False) -> Iterator[i
         # Of two processes that delete a run's last children at once, each sees the other's.
         for run_id in engine.database.run(blobs.shared_with_nobody):
             engine.database.transact(partial(blobs.delete_shared, run_ids=[run_id]))
+        while engine.database.transact(partial(held_signals.purge, cutoff=cutoff)):
+            yield 0
         retention = clock.micros(engine.context.settings.key_retention)
         while engine.database.transact(partial(purged_keys.forget_expired, retention=retention)):
             yield 0

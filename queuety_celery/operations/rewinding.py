@@ -89,7 +89,7 @@ def _leave_step(change: Change) -> None:
     if owed.is_in_undoable_step(change) and jobs.of_visit(change.db, run.id, run.visit.number, VISIT_JOBS):
         raise _refusal(
             change,
-            f"step {change.step.name!r}, which has a compensation, is in flight. Pause the run, let the "
+            f"step {change.step.title!r}, which has a compensation, is in flight. Pause the run, let the "
             "step finish, and rewind then",
         )
     if run.visit.phase is not Phase.CLOSED:

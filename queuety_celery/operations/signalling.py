@@ -95,5 +95,6 @@ def store(change: Change, new: NewSignal) -> bool:
         run.gates.answers.append(Answer(number, gate.name, name))
     note = f"{name} ({new.answer})" if new.answer else name
     change.record("signal_received", note=f"{note}: {new.comment}" if new.comment else note)
+    run.may_have_signals = True
     run.signals_waiting += name in change.definition.signal_handlers
     return True

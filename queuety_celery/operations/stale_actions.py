@@ -62,9 +62,17 @@ def require_unmoved(change: Change, seen: Seen) -> None:
         sentences.append("Its timeline has more.")
     if has_left:
         sentences.append("It is no longer waiting where that page showed it.")
-    place = "" if change.past_last_step else f" at step {change.step.name!r}"
+    place = "" if change.past_last_step else f" at step {change.step.title!r}"
     status = run.status.value.replace("_", " ")
     raise MovedOn(f"{' '.join(sentences)} Workflow {run.id} is now {status}{place}.")
+
+
+def has_moved_since(change: Change, moment: int, *, despite_signals: bool) -> bool:
+    """Whether somebody has steered, answered or signalled the run since then."""
+    kinds = _MOVES.keys() - {"signal_received"} if despite_signals else _MOVES.keys()
+    return any(
+        one.created_at > moment for one in timeline.read(change.db, change.run.id, 1, only=list(kinds))
+    )
 
 
 def _told(event: Event) -> str:

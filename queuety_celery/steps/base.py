@@ -89,6 +89,16 @@ class Step:
         if "kind" in vars(cls):
             Step._kinds[cls.kind] = cls
 
+    @property
+    def title(self) -> str:
+        """For people. A step that is named by its position goes by its handler, or else by its kind."""
+        if not self.name.rpartition(".")[2].isdigit():
+            return self.name
+        return (self.main_handler() or self.kind).rpartition(".")[2]
+
+    def main_handler(self) -> str | None:
+        return next(iter(self.handlers()), None)
+
     def to_document(self) -> dict[str, Any]:
         return {"kind": self.kind, **without_defaults(self)}
 
@@ -160,13 +170,13 @@ class Step:
     def lacks(self, key: str, expected: str) -> Failure:
         return Failure(
             FailureKind.INVALID_STATE,
-            f"step {self.name!r} needs {expected} in state[{key!r}], and that key is missing. "
+            f"step {self.title!r} needs {expected} in state[{key!r}], and that key is missing. "
             "Put it in the payload, or return it from an earlier step.",
         )
 
     def misfit(self, key: str, value: Any, expected: str) -> Failure:
         return Failure(
             FailureKind.INVALID_STATE,
-            f"step {self.name!r} needs state[{key!r}] to have {expected}, "
+            f"step {self.title!r} needs state[{key!r}] to have {expected}, "
             f"and it has the {type(value).__name__} {reprlib.repr(value)}.",
         )

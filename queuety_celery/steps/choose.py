@@ -51,7 +51,7 @@ class Choose(Step):
         except LookupError as missing:
             return Failure(
                 FailureKind.INVALID_STATE,
-                f"step {self.name!r} chooses on {missing.args[0]}, which is missing. "
+                f"step {self.title!r} chooses on {missing.args[0]}, which is missing. "
                 "Put it in the payload, or return it from an earlier step.",
             )
         return self.finish(run, value)
@@ -63,6 +63,6 @@ class Choose(Step):
         cases = ", ".join(repr(case) for case, _ in self.cases)
         return Failure(
             FailureKind.INVALID_STATE,
-            f"step {self.name!r} has no case for {reprlib.repr(value)}. Its cases are "
+            f"step {self.title!r} has no case for {reprlib.repr(value)}. Its cases are "
             f"{cases:.1000}. Add one, or pass otherwise=.",
         )

@@ -37,6 +37,9 @@ class FanOutStep(Step):
     def handlers(self) -> list[str]:
         return [*self.branch_handlers().values(), *filter(None, [self.reducer])]
 
+    def main_handler(self) -> str | None:
+        return self.describe_branch(0) if len(self.work()) == 1 else None
+
     def leg_state(self, state: State, item: str | None) -> State:
         return state
 

@@ -72,7 +72,7 @@ class ForEach(FanOutStep):
         if needed is not None and needed > len(items):
             return Failure(
                 FailureKind.OUT_OF_REACH,
-                f"step {self.name!r} is in {self.mode} mode and needs {needed} to succeed, "
+                f"step {self.title!r} is in {self.mode} mode and needs {needed} to succeed, "
                 f"but state[{self.items_key!r}] has {len(items)} items.",
             )
         return FanOut([codec.encode(item) for item in items], needed, self.max_concurrency, self.batch_size)

@@ -50,7 +50,7 @@ class Parallel(FanOutStep):
         outputs = {
             f"branch {one.position}": codec.load_json(one.output) for one in run.branches() if one.output
         }
-        return merges.clash_between(self.name, outputs, "Have each branch return keys of its own")
+        return merges.clash_between(self.title, outputs, "Have each branch return keys of its own")
 
     def output_so_far(self, run: RunView) -> Entries:
         merged: dict[str, str] = {}

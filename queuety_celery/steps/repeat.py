@@ -56,7 +56,7 @@ class Repeat(Step):
         if self.max_iterations is not None and run.repeats >= self.max_iterations:
             return Failure(
                 FailureKind.BUDGET_EXCEEDED,
-                f"step {self.name!r} has gone back to {self.target!r} "
+                f"step {self.title!r} has gone back to {self.target!r} "
                 f"{run.repeats} times, which is its max_iterations.",
             )
         return Advance(goto=self.target, repeating=True)

@@ -133,7 +133,7 @@ class WaitForSignal(Waiting):
             if not isinstance(data, Mapping):
                 return Failure(
                     FailureKind.INVALID_PAYLOAD,
-                    f"step {self.name!r} merges signal {signal.name!r} into the state, so "
+                    f"step {self.title!r} merges signal {signal.name!r} into the state, so "
                     f"its data must be a dict, not {type(data).__name__}. Retry the run, and send it again.",
                 )
             sources[f"the signal {signal.name!r}"] = entries_of(data, "signal")
@@ -174,7 +174,7 @@ class WaitForApproval(WaitForSignal):
             return super().finish(run, value)
         reason = codec.decode(value[0].data)
         ending = f": {reason!r:.1000}" if reason else "."
-        return Failure(FailureKind.REJECTED, f"step {self.name!r} was rejected{ending}")
+        return Failure(FailureKind.REJECTED, f"step {self.title!r} was rejected{ending}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ class WaitForWorkflows(Waiting):
         if self.group_key:
             given = run.group(self.group_key)
             if given is None:
-                message = f"step {self.name!r} came before the group {self.group_key!r} began."
+                message = f"step {self.title!r} came before the group {self.group_key!r} began."
                 return Failure(FailureKind.INVALID_STATE, message)
         expected = "a workflow id" if self.single else "a list of workflow ids"
         if self.ids_key:

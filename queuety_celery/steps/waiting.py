@@ -47,11 +47,11 @@ class Waiting(Step):
     def merged(self, run: RunView, sources: Mapping[str, Mapping[str, str]]) -> Advance | Failure:
         """The outcome of one that has none. ``sources`` are as for ``merges.clash_between``."""
         if not self.overwrite:
-            if clash := merges.clash_between(self.name, sources, "Give the step a result_key"):
+            if clash := merges.clash_between(self.title, sources, "Give the step a result_key"):
                 return clash
             remedy = "Correct or remove that key with update_state and retry, give the step a result_key"
             for source, texts in sources.items():
-                if clash := merges.clash_with_state(self.name, run, source, texts, remedy):
+                if clash := merges.clash_with_state(self.title, run, source, texts, remedy):
                     return clash
         output = {key: text for texts in sources.values() for key, text in texts.items()}
         for key in output.keys() & run.state.entries.keys():
@@ -66,6 +66,6 @@ class Waiting(Step):
         if self.on_timeout:
             on_timeout = Advance(goto=str(self.on_timeout), timed_out=True)
         elif self.timeout is not None:
-            message = f"step {self.name!r} timed out, after its timeout of {self.timeout:g} s."
+            message = f"step {self.title!r} timed out, after its timeout of {self.timeout:g} s."
             on_timeout = Failure(FailureKind.WAIT_TIMEOUT, message)
         return {"timeout": self.timeout, "on_timeout": on_timeout, "reminders": self.reminders}

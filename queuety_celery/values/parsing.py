@@ -89,6 +89,12 @@ def moment(text: str) -> datetime:
     return found if found.tzinfo else found.replace(tzinfo=timezone.utc)
 
 
+def since(text: str) -> timedelta | datetime:
+    """A length of time up to now, or a moment, which has a year."""
+    is_length = re.fullmatch(r"\d+\s*[a-z]+", text.strip(), re.IGNORECASE) or not re.search(r"\d{4}", text)
+    return length(text) if is_length else moment(text)
+
+
 def local_moment(text: str) -> datetime:
     """Without a time zone, if the text has none."""
     # We add the age in brackets. dateutil would give "UTC+1" the opposite sign.

@@ -104,6 +104,8 @@ class Attempt:
             if problem := limits.problem_with(view, job):
                 raise results.Unacceptable(problem)
             return NotStarted()
+        if job.ticket and limits.is_shut_out(view, job):
+            return NotStarted()
         arguments = self._kind.arguments(view, job)
         return (
             self._caller.call(view, job, handler, arguments) if self._count_against_rates() else NotStarted()

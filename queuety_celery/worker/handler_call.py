@@ -191,6 +191,7 @@ class HandlerCaller:
         failed = results.failed(job, cause, failure, pause, self.duration, self.privacy(view.run))
         doubt = Doubt.OUTPUT_REFUSED if of_task and of_task.has_returned else faults.doubt_after(raised)
         failed.doubt = None if handler.transactional else doubt
+        failed.is_permanent = is_final or isinstance(cause, PermanentError)
         if of_task:
             failed.options, failed.arguments = of_task.options, of_task.arguments
         return failed

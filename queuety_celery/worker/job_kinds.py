@@ -118,8 +118,8 @@ class BranchKind(_FanKind[BranchJob]):
     def accept(self, view: View, job: BranchJob, value: Any) -> str:
         if isinstance(value, Mapping) and value.get(NEXT_STEP) is not None:
             message = (
-                f"a branch of step {job.step!r} returned {NEXT_STEP}, and a branch cannot choose where its "
-                "run goes. Return a plain value, and act on it in a reducer or in a later step."
+                f"a branch of step {view.step.title!r} returned {NEXT_STEP}, and a branch cannot choose "
+                "where its run goes. Return a plain value, and act on it in a reducer or in a later step."
             )
             raise Unacceptable(Failure(FailureKind.DEFINITION_ERROR, message, undo=False))
         return view.fan_step.branch_output(value, view.state)
@@ -253,7 +253,8 @@ class CompensationKind(Kind[CompensationJob]):
         compensation.succeeded(change, job)
 
     def give_up(self, change: Change, job: CompensationJob, failure: Failure) -> None:
-        shown = f"The {job.kind} for {job.step!r} ({job.handler}) failed: {failure}"
+        title = change.definition.title_of(job.step)
+        shown = f"The {job.kind} for {title!r} ({job.handler}) failed: {failure}"
         snapshots.settle(change.db, job.run_id, job.snapshot, SnapshotStatus.FAILED, shown)
         change.record(f"{job.kind}_failed", **self.about(change, job), error=str(failure))
         change.log_error(

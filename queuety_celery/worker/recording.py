@@ -13,7 +13,16 @@ from ..errors import QueuetyError
 from ..failure import Doubt, Failure, FailureKind
 from ..steps.base import Branch
 from ..steps.outcomes import Replacement
-from ..store.tables.job import VISIT_JOBS, BatchJob, BranchJob, Job, JoinJob, SignalJob, StepJob
+from ..store.tables.job import (
+    VISIT_JOBS,
+    BatchJob,
+    BranchJob,
+    CompensationJob,
+    Job,
+    JoinJob,
+    SignalJob,
+    StepJob,
+)
 from ..values.clock import SECOND, micros
 from . import results
 from .delivery import TaskResult
@@ -32,6 +41,8 @@ def record(change: Change, job: Job, result: Result) -> TaskResult:
     change.finish(job)
     if job.ticket:
         limits.release(change.tx, job.run_id, job.ticket)
+        if isinstance(result, results.Succeeded) and not result.is_cut_short:
+            limits.note_success(change.tx, job.ticket)
     if change.run.signals_waiting and isinstance(job, BranchJob | BatchJob):
         change.proceed_soon()  # the signal may have been waiting for this branch
     return _apply(change, job, result)
@@ -128,9 +139,16 @@ def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
     kind, failure = KINDS[type(job)], result.failure
     about, facts = kind.about(change, job), _facts(job, result.duration)
     change.tx.raised = result.error
+    job = job.changed(has_probed=False)
     if result.uses_attempt:
         facts.update(failure.to_event(), error=str(failure), traceback=result.traceback)
+        opened = limits.note_failure(change, job, failure) if job.ticket else None
+        if opened and not result.is_permanent:
+            about["note"] = f"no attempt was used, because the breaker {opened.name!r} is open"
+            result = msgspec.structs.replace(result, uses_attempt=False, retry_in=0)
+            job.has_probed = opened.was_probe
         change.record("attempt_failed", **about, **facts)
+        change.count_failure(_subject(change, job), failure.name)
     else:
         change.record("attempt_postponed", **{"note": str(failure), **about}, **facts)
     _note_attempt(change, job)
@@ -149,6 +167,12 @@ def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
         again.queue, again.priority = change.lane(job.handler, result.options)
     _queue_again(change, again, change.now + micros(result.retry_in) if result.retry_in else 0)
     return TaskResult("failed", result.error, retry=True)
+
+
+def _subject(change: Change, job: Job) -> str:
+    """Its step. A compensation's failures are told apart from those of the step's own handler."""
+    title = change.definition.title_of(job.step) or job.kind
+    return f"{title}.compensate" if type(job) is CompensationJob else title
 
 
 def _give_up(change: Change, job: Job, failure: Failure) -> bool:

@@ -48,6 +48,8 @@ class Failed(Struct):
     uses_attempt: bool = True
     duration: float | None = None
     doubt: Doubt | None = None
+    is_permanent: bool = False
+    """Its error rules out another attempt, however many are left."""
     options: JobOptions | None = None
     """A task's for its next attempt, as are the ``arguments``."""
     arguments: str | None = None
@@ -158,5 +160,6 @@ def of_engine_error(
         error.failure if isinstance(error, Unacceptable) else Failure.of(error, undo=fault is Fault.HANDLER)
     )
     result = failed(job, error, failure, None, duration, privacy)
+    result.is_permanent = True
     result.doubt = Doubt.OUTPUT_REFUSED if has_returned and job.handler else None
     return result

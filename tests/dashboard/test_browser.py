@@ -1,6 +1,7 @@
 """``queuety dashboard`` in Chromium, over a real database and worker."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -39,7 +40,10 @@ def page(browser, dashboard, served):
     with browser.new_context(base_url=f"{dashboard}/") as context:
         context.request.get(f"{dashboard}/?token={served[1]}")  # which sets its cookie
         complaints = []
-        context.on("console", lambda line: "status of 4" in line.text or complaints.append(line.text))
+        context.on(
+            "console",
+            lambda line: re.search("status of 4|Error Code 408", line.text) or complaints.append(line.text),
+        )
         context.on("dialog", lambda dialog: complaints.append(dialog.message))
         context.on("request", lambda sent: sent.url.startswith(dashboard) or complaints.append(sent.url))
         yield context.new_page()
@@ -47,11 +51,27 @@ def page(browser, dashboard, served):
 
 
 def press(page, label):
+    if (again := page.get_by_role("link", name="Show the buttons again")).count():
+        again.click()
     with page.expect_navigation():
         page.get_by_role("button", name=label, exact=True).click()
 
 
+def search(page, text):
+    page.get_by_label("Search runs").fill(text)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+
+
+def update(page):
+    """Lets the time between two updates pass, on a page whose clock is the test's."""
+    with page.expect_response(lambda response: response.request.resource_type == "xhr"):
+        page.clock.run_for(5000)
+
+
 def confirm(page, label, run_id):
+    if (again := page.get_by_role("link", name="Show the buttons again")).count():
+        again.click()
     page.get_by_text(f"{label}…").click()
     press(page, f"{label} run {run_id}")
 
@@ -70,8 +90,9 @@ def test_a_failed_order_is_found_by_its_key_explained_and_retried(site, page):
     site.finish(run_id)
 
     page.goto("")
-    page.get_by_label("Idempotency key").fill("order 1234 é")
-    press(page, "Find")
+    expect(page.locator("#health")).to_contain_text("Work is moving")
+    expect(page.locator("#failures")).to_contain_text("ServiceDown")
+    search(page, "order 1234 é")
     expect(page.locator(".counts .failed")).to_have_text("1 failed")
     page.get_by_role("link", name=f"#{run_id}").click()
 
@@ -103,8 +124,7 @@ def test_pause_resume_cancel_and_retry_a_compensation(site, page):
     run_id = order_saga(site.queuety).delay(days=1, name="cool_off").dispatch()
     site.wait_for_status(run_id, wait_type="delay")
     page.goto("")
-    page.get_by_label("Go to run id").fill(f"#{run_id}")
-    page.keyboard.press("Enter")
+    search(page, f"#{run_id}")
     expect(page.locator(".diagnosis h2")).to_have_text("Sleeping at step “cool_off”")
 
     press(page, "Pause")
@@ -113,7 +133,7 @@ def test_pause_resume_cancel_and_retry_a_compensation(site, page):
     confirm(page, "Cancel", run_id)
     assert site.finish(run_id).compensation == "failed"
     page.goto("")
-    page.locator(".counts").get_by_text("compensation failed").click()
+    page.get_by_text("with a compensation that has failed").click()
     page.get_by_role("link", name=f"#{run_id}", exact=True).click()
     expect(page.locator(".diagnosis .error")).to_contain_text("refund was refused")
     expect(page.locator("#compensation header")).to_contain_text("3 of 4 done")
@@ -140,57 +160,66 @@ def test_an_old_page_cannot_approve_the_next_gate(site, page):
     old_page.get_by_text(f"Back to run {run_id}").click()
     expect(old_page.locator(".diagnosis h2")).to_have_text("Waiting for approval at step “director”")
 
+    old_page.get_by_label("Comment").fill("over the budget")
     confirm(old_page, "Reject", run_id)
+    expect(old_page.locator("#timeline")).to_contain_text("over the budget")
     assert site.finish(run_id).error.startswith("Rejected: step 'director'")
     assert operators_events(site, run_id).count("signal_received") == 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("gap", [0, 200, 350, 500])
-def test_a_double_click_approves_one_gate(site, page, gap):
-    flow = site.queuety.workflow("payout")
-    for name in ("clerk", "manager", "director"):
-        flow = flow.wait_for_approval(name=name)
+def test_a_second_click_answers_no_second_gate_however_late_it_comes(site, page):
+    flow = site.queuety.workflow("payout").wait_for_approval(name="clerk").wait_for_approval(name="director")
     run_id = flow.then(charge).dispatch()
+    page.clock.install()
     page.goto(f"runs/{run_id}")
-    press(page, "Approve")  # with a notice on this page and the next, the button stays in one place
-    button = page.get_by_role("button", name="Approve")
-    button.click(trial=True)
-    box = button.bounding_box()
-    for _ in range(2):
-        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-        page.wait_for_timeout(gap)
-    expect(page.locator("main")).to_contain_text("director")
-    site.wait_for_status(run_id, current_step_name="director")
-
-    page.goto(f"runs/{run_id}")
-    page.get_by_label("Comment to approve with").fill("second pair of eyes")
+    page.get_by_label("Comment").fill("second pair of eyes")
     page.keyboard.press("Enter")
-    button.click(trial=True)
-    assert operators_events(site, run_id).count("signal_received") == 2
+    box = page.get_by_role("button", name="Approve").bounding_box()
+    press(page, "Approve")
+    update(page)
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+    expect(page.locator("#timeline")).to_contain_text("second pair of eyes")
+    expect(page.get_by_role("button")).to_have_count(0)
+    assert operators_events(site, run_id).count("signal_received") == 1
     press(page, "Approve")
     assert site.finish(run_id).status == "completed"
-    expect(page.locator("#timeline")).to_contain_text("second pair of eyes")
 
 
-@pytest.mark.slow
-def test_typed_text_outlasts_the_refresh_which_then_goes_on(site, page):
-    run_id = site.queuety.workflow("payout").wait_for_approval().dispatch()
-    clock = page.context.new_page()
-    page.goto(f"runs/{run_id}?live=1")
-    comment = page.get_by_label("Comment to approve with")
-    comment.fill("half a thought")
-    comment.blur()
-    clock.goto("?live=1")
-    with clock.expect_navigation():
-        pass
-    expect(comment).to_have_value("half a thought")
-    expect(page.get_by_text("Not refreshing while you fill in a form")).to_be_visible()
+def test_a_page_updates_in_place_and_keeps_what_is_open_or_typed(site, page):
+    site.faults.inject("charge")
+    flow = site.queuety.workflow("payout").then(charge).on_error(Exception, "clerk")
+    run_id = flow.wait_for_approval(name="clerk").wait_for_approval(name="director").dispatch()
+    site.wait_for_status(run_id, current_step_name="clerk")
+    page.clock.install()
+    page.goto(f"runs/{run_id}")
+    with page.expect_navigation():
+        page.get_by_role("link", name="Problems").click()
+    page.locator("#timeline .traceback summary").click()
+    page.get_by_label("Comment").fill("half a thought")
+    page.get_by_label("Comment").blur()
 
-    site.queuety.cancel_workflow(run_id)
-    comment.clear()
-    comment.blur()
-    expect(page.locator(".heading .badge")).to_have_text("cancelled", timeout=15_000)
+    site.queuety.approve_workflow(run_id, gate="clerk")
+    update(page)
+    expect(page.locator(".diagnosis h2")).to_have_text("Waiting for approval at step “director”")
+    expect(page.locator("#timeline .traceback pre")).to_be_visible()
+    expect(page.get_by_label("Comment")).to_have_value("half a thought")
+
+    page.route("**/runs/**", lambda route: route.fulfill(status=408), times=1)
+    update(page)
+    expect(page.get_by_role("alert")).to_contain_text("out of date")
+    update(page)
+    expect(page.get_by_role("alert")).to_have_count(0)
+    press(page, "Approve")
+    expect(page.get_by_role("alert")).to_contain_text("no longer waiting where that page showed it")
+
+
+def test_on_a_phone_the_results_begin_on_the_first_screen(site, page):
+    run_id = site.queuety.workflow("by phone").wait_for_approval().dispatch()
+    page.set_viewport_size({"width": 390, "height": 664})
+    page.goto("")
+    search(page, "by phone")
+    expect(page.get_by_role("link", name=f"#{run_id}")).to_be_in_viewport()
 
 
 @pytest.mark.slow
@@ -212,7 +241,7 @@ def test_a_mistake_in_a_form_keeps_what_was_typed(site, page):
 @pytest.mark.slow
 def test_markup_stays_text_everywhere(site, page):
     def shows(*texts):
-        assert page.locator("main img, script").count() == 0
+        assert page.locator("main img, body script").count() == 0
         for selector, text in texts:
             assert text in page.locator(selector).first.text_content()
 
@@ -244,7 +273,7 @@ def test_markup_stays_text_everywhere(site, page):
     assert page.locator("img").count() == 0
 
     page.goto("")
-    page.get_by_label("Workflow name").fill(name)
-    press(page, "Find")
-    expect(page.get_by_label("Workflow name")).to_have_value(name)
+    shows(("#failures", name))
+    search(page, name)
+    expect(page.get_by_label("Search runs")).to_have_value(name)
     shows((".runs tbody", name), (".runs .error", "<img src=x"))

@@ -46,7 +46,7 @@ def test_an_order_is_found_by_its_key_or_its_customer_and_the_status_is_kept(des
     desk.queuety.pause_workflow(runs[1])
 
     def find(**query):
-        return client.get("/", query_string=query)
+        return client.get("/runs", query_string=query)
 
     assert listed(find(key_prefix="order-")) == listed(find(where="customer=7")) == runs[:2]
     both = find(where="customer=7\r\nshop=a&b")
@@ -65,7 +65,7 @@ def test_runs_that_are_all_running_show_their_causes(desk, client):
     for flow in (desk.flow().delay(days=1), desk.flow().then("flaky"), desk.flow().then("not_deployed")):
         desk.settled(flow)
     desk.flow("a").dispatch()
-    causes = re.findall(r'class="cause"[^>]*>([^<]*)', client.get("/").text)
+    causes = re.findall(r'class="cause"[^>]*>([^<]*)', client.get("/runs").text)
     assert causes == ["queued", "handler missing", "backing off", "sleeping"]
 
 

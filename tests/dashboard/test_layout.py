@@ -52,7 +52,9 @@ def pages(desk):
     failed = desk.settled(order)
     desk.settled(desk.flow("limited").with_limit(Limit(NAME, concurrency=3, per="customer")), {"customer": 1})
     runs = [f"/runs/{run}" for run in (parent, parent + 1, failed)]
-    return ["/", "/limits", "/runs/999", *runs, "/?status=failed", "/bulk/cancel?status=failed"]
+    queuety.register_workflow(flow)
+    others = ["/runs", "/workflows", f"/runs/{failed}/upgrade?template={NAME}", "/runs?where=x"]
+    return ["/", "/limits", "/runs/999", *runs, *others, "/?status=failed", "/bulk/cancel?status=failed"]
 
 
 @pytest.fixture
@@ -70,7 +72,7 @@ def test_nothing_overflows_and_long_names_are_whole(pages, address):
     with chromium() as browser:
         page = browser.new_page(base_url=address)
         for path in pages:
-            assert page.goto(path).status == (404 if path == "/runs/999" else 200)
+            assert page.goto(path).status == {"/runs/999": 404, "/runs?where=x": 400}.get(path, 200)
             for width in (390, 768, 1280):
                 page.set_viewport_size({"width": width, "height": 844})
                 assert page.evaluate(OVERFLOWING) == [], (path, width)

@@ -49,7 +49,7 @@ def test_filters_counts_and_pages(private_site, monkeypatch):
     parent = queuety.workflow("Gate").start_workflows("items", gate).dispatch({"items": [1, 2, 3, 4, 5]})
     get = create_app(queuety).test_client().get
 
-    assert "3+ all 0 running 1 completed 0 failed 1 paused 3+ waiting for signal" in text_of(get("/"))
+    assert "3+ all 0 running 1 completed 0 failed 1 paused 3+ waiting for signal" in text_of(get("/runs"))
     assert "1 all 0 running 1 completed 0 failed 0 paused" in text_of(get("/?name=Gate"))
     assert "1 all 0 running 0 completed 0 failed 0 paused 1 waiting" in text_of(get("/?key=key"))
     assert "3+ all 0+ running" in text_of(get(f"/?parent={parent}"))
@@ -237,9 +237,8 @@ def test_a_database_that_is_down_or_empty_is_named_without_its_password(lab):
     get = create_app(site.queuety).test_client().get
     assert "The database is not set up" in text_of(get("/"))
     site.queuety.migrate()
-    assert "Refresh" not in get("/").headers
-    live = "/" + link(get("/"), "Auto-refresh")
-    assert get(live).headers["Refresh"] == "5"
+    assert "hx-trigger" in get("/").text
+    assert "hx-trigger" not in get("/" + link(get("/"), "Stop updating")).text
 
     server.kill()
     _, with_password = site.config(
@@ -249,7 +248,7 @@ def test_a_database_that_is_down_or_empty_is_named_without_its_password(lab):
         assert response.status_code == 503
         assert "The database is not answering Cannot reach the database at" in text_of(response)
         assert "hunter2" not in response.text
-    assert get(live).headers["Refresh"] == "5"
+    assert "hx-trigger" in get("/").text
 
 
 def test_durations():

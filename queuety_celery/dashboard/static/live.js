@@ -1,29 +1,26 @@
-// Holds back the page's refresh while somebody is filling in a form.
+// What a page keeps when htmx updates it in place. htmx and Idiomorph lie beside this file, as their makers
+// built them, under the Zero-Clause BSD licence.
 const FIELDS = "input:not([type=hidden], [type=submit]), textarea, select";
-let timer;
 
 function isChanged(field) {
-  if (field.options) {
-    return field.selectedIndex !== Math.max([...field.options].findIndex((option) => option.defaultSelected), 0);
-  }
-  if (["checkbox", "radio"].includes(field.type)) return field.checked !== field.defaultChecked;
-  return field.value !== field.defaultValue;
+  if (!field.options) return field.value !== field.defaultValue;
+  return field.selectedIndex !== Math.max([...field.options].findIndex((option) => option.defaultSelected), 0);
 }
 
-function isInUse() {
-  return (
-    document.activeElement.matches(FIELDS) ||
-    document.querySelector("details[name=confirm][open]") !== null ||
-    [...document.querySelectorAll(FIELDS)].some(isChanged)
-  );
+// A form in use also keeps its hidden fields, so that it is refused if the run has moved on.
+function isInUse(form) {
+  const isOpen = form.querySelector("details[open]") || form.closest("details[name=confirm][open]");
+  return Boolean(isOpen) || form.contains(document.activeElement) || [...form.querySelectorAll(FIELDS)].some(isChanged);
 }
 
-function hold() {
-  if (timer !== undefined || !isInUse()) return;
-  window.stop(); // cancels the Refresh header
-  document.getElementById("held").hidden = false;
-  timer = setInterval(() => isInUse() || location.reload(), 5000);
-}
+Object.assign(Idiomorph.defaults.callbacks, {
+  beforeAttributeUpdated: (name) => name !== "open",
+  // An answer is for the gate that was read, so its form never turns into that of the next one.
+  beforeNodeMorphed: (node) => !(node.matches?.("form") && (node.matches("#answer") || isInUse(node))),
+  beforeNodeRemoved: (node) => ![node, ...(node.querySelectorAll?.("form") ?? [])].some((one) => one.matches?.("form") && isInUse(one)),
+});
 
-for (const kind of ["focusin", "input", "toggle"]) document.addEventListener(kind, hold, true);
-document.addEventListener("submit", () => clearInterval(timer));
+document.addEventListener("htmx:beforeRequest", (event) => document.hidden && event.preventDefault());
+document.addEventListener("htmx:afterRequest", (event) => {
+  document.getElementById("stale").hidden = event.detail.successful;
+});

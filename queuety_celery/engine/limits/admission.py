@@ -28,9 +28,14 @@ log = log_context.get_logger(__name__)
 _RANKS = {priority.value: rank for rank, priority in enumerate(reversed(Priority))}
 
 
+def _priority(job: Job) -> str:
+    """One that has failed as a probe comes last, or it alone could keep a breaker open."""
+    return Priority.LOW.value if job.has_probed else job.priority
+
+
 def _rank(job: Job) -> int:
     """A task's priority is the broker's number, which says nothing about its turn at a limit."""
-    return _RANKS.get(job.priority, _RANKS[Priority.NORMAL.value])
+    return _RANKS.get(_priority(job), _RANKS[Priority.NORMAL.value])
 
 
 def line_of(priority: str, needs: Sequence[Need], *, owner: str | int | bool = False) -> str:
@@ -54,6 +59,10 @@ class Admission:
         self.asked: list[tuple[Job, Sequence[Need]]] = []
         self.freed: dict[int, tuple[int, Ticket]] = {}
         """The run's id and the ticket, by its number."""
+        self.succeeded: set[str] = set()
+        """The allowances whose breakers close."""
+        self.answered: set[str] = set()
+        """Those that have met another error than their breaker counts."""
         self.to_check: set[int] = set()
         """The runs that may have tickets whose jobs were deleted."""
         self.evicted: dict[int, list[Rows]] = {}
@@ -83,6 +92,9 @@ class Admission:
         wait = tx.waits_for_runs or not any(change.definition.limits for change in tx.changes.values())
         self.locked.lock((need for _, needs in self.asked for need in needs), names, wait=wait)
         tx.clock = tx.clock or Clock(self.locked.now, time.monotonic())
+        for one in self.locked.by_id.values():
+            if one.id in self.succeeded or (one.id in self.answered and not self.locked.is_open(one)):
+                one.failures = one.failed_at = one.probe = None
         for run_id, ticket in self.freed.values():
             for allowance in ticket.allowances.values():
                 self._free(run_id, ticket.number, allowance, had_claim=bool(ticket.claims))
@@ -114,6 +126,8 @@ class Admission:
     def _free(self, run_id: int, number: int, allowance_id: str, *, had_claim: bool) -> None:
         allowance = self.locked[allowance_id]
         allowance.running -= tickets.delete(self._db, run_id, number, allowance_id)
+        if allowance.probe == number:
+            allowance.probe = None
         if had_claim and allowance.claims:
             allowance.claims -= allowances.drop_unclaimed(self._db, number, allowance_id)
 
@@ -162,7 +176,7 @@ class Admission:
             replaces = change.run.live and "replace" in change.definition.when_full
             # A caller's snapshot may not show who is first in a line, and a caller serves none.
             line = line_of(
-                job.priority,
+                _priority(job),
                 needs,
                 owner=job.run_id if self._tx.borrowed else replaces and change.definition.plan.name,
             )
@@ -181,6 +195,8 @@ class Admission:
             self.give_back(row)
             allowance = self.locked[row.allowance]
             allowance.running += 1
+            if self.locked.may_probe(allowance):
+                allowance.probe = row.number
             if self.locked.numbers[row.limit_name].rate:
                 allowance.claims += 1
                 self._reserved.append((row.number, row.allowance))
@@ -198,6 +214,8 @@ class Admission:
         if row.status is TicketStatus.KEPT:
             allowance, row.status = self.locked[row.allowance], TicketStatus.WAITING
             allowance.running -= 1
+            if allowance.probe == row.number:
+                allowance.probe = None
             if allowance.claims:
                 allowance.claims -= allowances.drop_unclaimed(self._db, row.number, row.allowance)
 

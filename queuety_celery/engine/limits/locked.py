@@ -19,6 +19,8 @@ from .needs import Need
 
 # While old and new code run side by side, each would otherwise store its numbers at every step.
 _SECONDS_BETWEEN_STORES = 5
+# Or a key that failed once, and was never used again, would keep its row for ever.
+_FORGET_FAILURES_AFTER = micros(86400)
 
 
 class LockedAllowances:
@@ -91,8 +93,17 @@ class LockedAllowances:
     def has_free_slot(self, allowance: Allowance) -> bool:
         return self.numbers[allowance.limit_name].has_free_slot(allowance.running)
 
+    def is_open(self, allowance: Allowance) -> bool:
+        return self.numbers[allowance.limit_name].is_open(allowance.failures)
+
+    def may_probe(self, allowance: Allowance) -> bool:
+        return self.is_open(allowance) and allowance.probe is None and self.now >= self._probe_at(allowance)
+
+    def _probe_at(self, allowance: Allowance) -> int:
+        return (allowance.failed_at or 0) + micros(self.numbers[allowance.limit_name].declared.probe_every)
+
     def has_room(self, allowance: Allowance) -> bool:
-        if not self.has_free_slot(allowance):
+        if not self.has_free_slot(allowance) or (self.is_open(allowance) and not self.may_probe(allowance)):
             return False
         if (rate := self.numbers[allowance.limit_name].rate) is None:
             return True
@@ -131,11 +142,22 @@ class LockedAllowances:
             if not allowance.waiting:
                 allowance.turns = {}
             is_idle = not (allowance.running or allowance.waiting or allowance.claims)
-            if is_idle and self.numbers[allowance.limit_name].declared.per:
+            if allowance.failures:
+                self._keep_or_forget_failures(allowance, is_idle)
+            if is_idle and not allowance.failures and self.numbers[allowance.limit_name].declared.per:
                 allowances.delete(packet, allowance)
             elif allowance != self._as_read[allowance.id]:
                 allowances.save(packet, allowance)
         packet.send()
+
+    def _keep_or_forget_failures(self, allowance: Allowance, is_idle: bool) -> None:
+        probe_at = self._probe_at(allowance)
+        if is_idle and self.now >= probe_at + _FORGET_FAILURES_AFTER:
+            allowance.failures = allowance.failed_at = None
+        elif is_idle:
+            self.check_by(allowance, probe_at + _FORGET_FAILURES_AFTER)
+        elif allowance.queued and self.is_open(allowance) and probe_at > self.now:
+            self.check_by(allowance, probe_at)
 
 
 def _store_numbers(limit: Limit, tx: Transaction) -> None:

@@ -59,11 +59,12 @@ def lend(tx: Transaction, run_id: int, idle: Collection[int]) -> bool:
 
 
 def give_back_if_stalled(tx: Transaction, kept: TicketRow) -> None:
-    """Free the slots that a waiting job has kept, if its other limit is closed, or is full of whole runs."""
+    """Free the slots that a waiting job has kept, if another limit holds all work or is full of runs."""
     for found in [rows for rows in tickets.of_run(tx.db, kept.run_id) if rows[0].number == kept.number]:
         rows, admission = _lock_ticket(tx, found), Admission.of(tx)
         if any(
             admission.locked.numbers[row.limit_name].concurrency == 0
+            or admission.locked.is_open(admission.locked[row.allowance])
             or _filled_by_runs(tx.db, row.allowance, row.limit_name)
             for row in rows
         ):

@@ -12,5 +12,5 @@ def start(change: Change, outcome: Call) -> None:
     run.visit.child = None  # a replacement that has been undone
     # After a deadline and a retry, the first job may still be running.
     if not (run.visit.is_retried and jobs.of_visit(change.db, run.id, run.visit.number, (StepJob,))):
-        job = StepJob(id=str(run.visit.number), label=name, step=name, handler=outcome.handler)
+        job = StepJob(id=str(run.visit.number), label=change.step.title, step=name, handler=outcome.handler)
         queueing.add(change, job)

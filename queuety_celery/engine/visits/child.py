@@ -52,7 +52,7 @@ def _wait(change: Change) -> Advance | None:
 
 def check(change: Change) -> Advance | Failure | None:
     """The step's outcome, if the child has ended."""
-    child_id, name = change.run.visit.child or 0, change.step.name
+    child_id, name = change.run.visit.child or 0, change.step.title
     # A child that is live is not locked, since a caller's transaction may be holding it.
     if child_id not in change.tx.changes and runs.statuses(change.db, [child_id]).get(child_id) in LIVE:
         return None

@@ -15,7 +15,8 @@ def start(change: Change, outcome: Sleep) -> None:
     visit.due_at = outcome.until if outcome.follows_state else visit.due_at or outcome.until
     # A job that is still running finds the new time when it is recorded.
     if not (visit.is_retried and jobs.of_visit(change.db, run.id, visit.number, (DelayJob,))):
-        queueing.add(change, DelayJob(id=str(visit.number), label=name, step=name), max(visit.due_at, 0))
+        job = DelayJob(id=str(visit.number), label=change.step.title, step=name)
+        queueing.add(change, job, max(visit.due_at, 0))
 
 
 def refresh(change: Change) -> None:

@@ -10,7 +10,7 @@ from ...failure import Doubt, Failure
 from ...model import WorkflowStatus
 from ...steps.outcomes import FanOut
 from ...store.db.columns import Row
-from ...store.queries import branches, jobs, links
+from ...store.queries import attachments, branches, jobs, links
 from ...store.queries.links import LinkStatus
 from ...store.tables.job import BRANCH_JOBS, VISIT_JOBS, BatchJob, BranchJob, JoinJob, branch_id, join_id
 from ...store.tables.run import Fan, Phase
@@ -23,6 +23,7 @@ _DEFAULT_WINDOW = 1000
 _LEAST_WINDOW_OF_BATCHES = 100
 # A wide window is refilled in one go when this many branches have ended, which saves each a round trip.
 _WIDE, _REFILL = 1000, 20
+_MOST_FAILURES_KEPT, _LONGEST_ERROR = 200, 500
 
 
 def start(change: Change, outcome: FanOut) -> None:
@@ -45,6 +46,18 @@ def window_of(outcome: FanOut) -> int:
 
 def stop(change: Change) -> None:
     branches.delete(change.db, change.run.id, by_key=change.tx.borrowed)
+
+
+def tally(change: Change, has_aggregate: bool) -> dict[str, Any]:
+    """For the event that ends the visit, which deletes the branches' rows."""
+    run, fan = change.run, change.run.visit.fan
+    assert fan is not None
+    run.failed_branches += fan.failed
+    counts: dict[str, Any] = {"total": fan.total, "succeeded": fan.succeeded, "failed": fan.failed}
+    if fan.failed and not (has_aggregate and change.step.aggregate_key):
+        rows = attachments.failed_branches(change.db, run.id, 0, _MOST_FAILURES_KEPT)
+        counts["failures"] = [(at, item, error[:_LONGEST_ERROR]) for at, item, error in rows]
+    return counts
 
 
 def _reopen(change: Change, fan: Fan) -> None:
@@ -124,7 +137,9 @@ def _release_batch(change: Change, fan: Fan, positions: range) -> None:
     fan.out += 1
     job_id, handler = f"{change.run.visit.number}.{first}-{last}", step.branch_handlers()[0]
     name = step.name
-    job = BatchJob(id=job_id, label=name, step=name, handler=handler, position=first, last_position=last)
+    job = BatchJob(
+        id=job_id, label=step.title, step=name, handler=handler, position=first, last_position=last
+    )
     queueing.add(change, job)
 
 
@@ -136,7 +151,7 @@ def _release(change: Change, fan: Fan, position: int, item: str | None) -> None:
     if isinstance(work := step.work()[step.place_of(position)], str):
         job_id = branch_id(change.run.visit.number, position)
         name = step.name
-        job = BranchJob(id=job_id, label=name, step=name, handler=work, position=position, item=item)
+        job = BranchJob(id=job_id, label=step.title, step=name, handler=work, position=position, item=item)
         job.is_in_chord = not fan.runs_all
         queueing.add(change, job)
     else:
@@ -177,7 +192,7 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
     """Count a branch's encoded output or its failure. ``facts`` are for the event of a success."""
     run, fan, step = change.run, change.run.visit.fan, change.fan_step
     assert fan is not None
-    where = f" (in branch {position} of step {step.name!r}"
+    where = f" (in branch {position} of step {step.title!r}"
     if isinstance(result, str):
         output = change.branch_outputs[position] = pack_entry(result, change.unsaved_texts)
         change.record("branch_completed", branch=position, branch_output=output, **facts)
@@ -197,7 +212,7 @@ def branch_ended(change: Change, position: int, result: str | Failure, facts: Ma
         return
     if fan.first_failure and fan.succeeded + fan.failed == fan.total:
         position, result = fan.first_failure
-        failing.fail_step(change, result, f" (in branch {position} of step {step.name!r})")
+        failing.fail_step(change, result, f" (in branch {position} of step {step.title!r})")
     elif (
         fan.needed is not None
         and fan.total - fan.failed < fan.needed
@@ -222,6 +237,6 @@ def _queue_join(change: Change, fan: Fan) -> None:
     if fan.has_legs:
         children.undo_uncounted(change)
     follows = 0 if fan.has_legs or fan.runs_all or fan.batch_size > 1 else fan.succeeded + fan.failed
-    job_id, label = join_id(run.visit.number), f"{step.name}.join"
+    job_id, label = join_id(run.visit.number), f"{step.title}.join"
     job = JoinJob(id=job_id, label=label, step=step.name, handler=step.reducer, follows=follows)
     queueing.add(change, job)

@@ -27,7 +27,7 @@ LOST = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED)
 
 def start(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Failure | None:
     """The step's outcome, if what it waits for is already there."""
-    visit, name = change.run.visit, change.step.name
+    visit, name, title = change.run.visit, change.step.name, change.step.title
     wait = visit.wait = Wait(for_signals=isinstance(awaited, AwaitSignals))
     visit.has_started, visit.began_with = True, None
     outcome: Advance | Failure | None
@@ -44,12 +44,12 @@ def start(change: Change, awaited: AwaitSignals | AwaitRuns) -> Advance | Failur
         if awaited.timeout is None or after < awaited.timeout:
             due_at = change.now + micros(after)
             job_id = f"remind.{due_at}.{number}"
-            job = ReminderJob(id=job_id, label=f"{name}.reminder", step=name, handler=handler)
+            job = ReminderJob(id=job_id, label=f"{title}.reminder", step=name, handler=handler)
             queueing.add_time_limit(change, job, due_at)
             wait.has_timers = True
     if awaited.timeout is not None:
         due_at = wait.timeout_at = change.now + micros(awaited.timeout)
-        queueing.add_time_limit(change, TimeoutJob(id=f"timeout.{due_at}", label=f"{name}.timeout"), due_at)
+        queueing.add_time_limit(change, TimeoutJob(id=f"timeout.{due_at}", label=f"{title}.timeout"), due_at)
         wait.has_timers = True
     return None
 
@@ -212,7 +212,7 @@ def _link(change: Change, awaited: AwaitRuns) -> Failure | None:
         run.groups[awaited.group] = {**run.groups[awaited.group], "awaited": True}
     if circular := {run.id, *run.family.ancestors}.intersection(awaited.ids):
         message = (
-            f"step {change.step.name!r} waits for workflow {min(circular)}, which is this run "
+            f"step {change.step.title!r} waits for workflow {min(circular)}, which is this run "
             "itself or is waiting for it, so neither could ever end."
         )
         return Failure(FailureKind.INVALID_STATE, message)
@@ -241,7 +241,7 @@ def count_endings(wait: Wait, statuses: Iterable[WorkflowStatus]) -> None:
 def _check_runs(
     change: Change, wait: Wait, awaited: AwaitRuns, *, lock: bool = False
 ) -> Advance | Failure | None:
-    db, name = change.db, change.step.name
+    db, name = change.db, change.step.title
     statuses = change.tx.lock_statuses(awaited.ids) if lock else runs.statuses(db, awaited.ids)
     if unknown := [run_id for run_id in awaited.ids if run_id not in statuses]:
         message = f"step {name!r} waits for workflow {unknown[0]}, which does not exist."

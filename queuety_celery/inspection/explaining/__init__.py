@@ -32,11 +32,15 @@ def explain(view: View, deployment: Deployment) -> Explanation:
 def diagnose(view: View, deployment: Deployment) -> Diagnosis:
     finding = runs.examine(view, deployment)
     traceback, others = notes.traceback_of(finding), runs.waited_for(view)
+    if (end := (finding.end_of_chain or finding).view.run).id != view.run.id:
+        others = {**others, end.id: end.status}
     return Diagnosis(_explain(view, finding), finding.title, finding.error, traceback, others)
 
 
 def _explain(view: View, finding: Finding) -> Explanation:
-    is_own = finding.view is view
-    opening = None if is_own else f"This comes from its child, run {finding.view.run.id}."
+    source = finding.view.run
+    opening = None if finding.view is view else f"This comes from run {source.id}, which it waits for."
+    if view.run.id in source.family.ancestors:
+        opening = f"This comes from its child, run {source.id}."
     sentences = [opening, finding.text, *(note(finding) for note in notes.NOTES)]
     return Explanation(finding.cause, " ".join(filter(None, sentences)), actions.fitting(view))

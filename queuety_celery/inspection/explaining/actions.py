@@ -24,18 +24,20 @@ def gate_takes(answer: str, view: View) -> bool:
 def undone_by_cancel(view: View) -> str:
     run, sentences = view.run, []
     tally = view.query(lambda db: browsing.tally_snapshots(db, run.id)) if run.undo.has_snapshots else []
-    if names := list(dict.fromkeys(f"“{row.step_name}”" for row in tally if row.hook is None)):
+    if names := list(
+        dict.fromkeys(f"“{view.definition.title_of(row.step_name)}”" for row in tally if row.hook is None)
+    ):
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         sentences.append(f"These steps will be undone: {', '.join(names[:_MOST_NAMED])}{more}.")
     if not view.past_last_step and view.step.compensation is not None:
         if view.step.partial:
-            sentences.append(f"Step “{view.step.name}” will be undone if it has begun.")
+            sentences.append(f"Step “{view.step.title}” will be undone if it has begun.")
         elif view.step.partial is None and owed.doubt_of(view):
             sentences.append(
-                f"Step “{view.step.name}” is in doubt, so its compensation may be held for you to decide."
+                f"Step “{view.step.title}” is in doubt, so its compensation may be held for you to decide."
             )
         elif run.visit.phase in (Phase.READY, Phase.ACTIVE):
-            sentences.append(f"Step “{view.step.name}” will be undone if it is under way and succeeds.")
+            sentences.append(f"Step “{view.step.title}” will be undone if it is under way and succeeds.")
     if run.undo.has_children or run.visit.child is not None:
         sentences.append("Its child runs will be stopped, and their compensations will run.")
     if view.definition.plan.on_cancel:

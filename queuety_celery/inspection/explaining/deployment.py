@@ -16,6 +16,8 @@ class Deployment:
         self._settings = engine.context.settings
         self.default_queue = default_queue
         self.simulated = simulated
+        self.awaiting: list[int] = []
+        """The runs through whose waits the examination has come to the present one."""
 
     @cached_property
     def has_relay(self) -> bool:

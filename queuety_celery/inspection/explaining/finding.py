@@ -13,9 +13,11 @@ STALLED: Final[tuple[Cause, ...]] = ("worker_lost", "handler_missing", "no_relay
 @dataclass(frozen=True)
 class Finding:
     view: View
-    """The run that it is about, which may be a child of the one that was asked about."""
+    """The run that it is about, which may be one that the run in question waits for."""
     cause: Cause
     title: str
     text: str
     """Whole sentences. Moments are absolute, so that the text changes only when the facts do."""
     error: str | None = None
+    end_of_chain: "Finding | None" = None
+    """For a wait for other runs: about one of those, or about what that one waits for."""

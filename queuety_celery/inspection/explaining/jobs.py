@@ -3,8 +3,9 @@
 from ...engine.view import View
 from ...model import Cause
 from ...store.queries import identity
+from ...store.queries.troubles import RELAY_PATIENCE
 from ...store.tables.job import BRANCH_JOBS, FORWARD_JOBS, TIME_LIMITS, Job, JobStatus, ReminderJob, StartJob
-from ...values.clock import SECOND, to_datetime
+from ...values.clock import to_datetime
 from ..jobs import JobSummary, representative, summarize
 from ..wording import moment, with_error
 from . import limits
@@ -12,7 +13,6 @@ from .deployment import Deployment
 from .finding import STALLED, Finding
 
 _WORST_FIRST: tuple[Cause, ...] = (*STALLED, "limit", "running", "queued", "backing_off", "sleeping")
-_RELAY_PATIENCE = 5 * SECOND
 _START_RELAY = "No relay is running: start a worker, or “queuety relay”."
 
 
@@ -68,11 +68,12 @@ def examine(view: View, job: Job, deployment: Deployment) -> Finding:
     if summary.error:
         text = with_error(f"{subject} failed", summary.error) + f" Attempt {job.attempt + 1} is due at {due}."
         return Finding(view, "backing_off", f"{subject} failed, and will be tried again", text, summary.error)
-    return Finding(view, "sleeping", f"Sleeping at step “{summary.step}”", f"{subject} sleeps until {due}.")
+    title = f"Sleeping at step “{view.definition.title_of(summary.step)}”"
+    return Finding(view, "sleeping", title, f"{subject} sleeps until {due}.")
 
 
 def _subject(view: View, job: JobSummary) -> str:
-    step = job.step or view.definition.step_name(view.run.step)
+    step = view.definition.title_of(job.step or view.definition.step_name(view.run.step))
     if job.role in ("compensation", "hook"):
         return f"The {job.role} “{job.handler}”"
     if job.role == "signal":
@@ -113,7 +114,7 @@ def _unclaimed(view: View, job: Job, summary: JobSummary, deployment: Deployment
         unsent = "has not reached the broker"
         if not deployment.has_relay:
             return found("no_relay", unsent, f"{unsent}. {_START_RELAY}")
-        if view.now - job.check_at > _RELAY_PATIENCE:
+        if view.now - job.check_at > RELAY_PATIENCE:
             advice = "A relay is running, so check its log and the broker."
             return found("no_relay", unsent, f"{unsent} since {moment(to_datetime(job.check_at))}. {advice}")
     if deployment.lacks_consumer(queue):

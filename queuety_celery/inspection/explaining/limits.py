@@ -28,6 +28,11 @@ def _why_full(view: View, db: Connection, name: str, allowance_id: str) -> str |
     if numbers.concurrency == 0:
         return f"{limit} has been set to 0, and holds everything until set_limit changes that."
     for_key = " for this key" if numbers.declared.per else ""
+    if numbers.is_open(allowance.failures):
+        return (
+            f"Its breaker is open{for_key}, after {allowance.failures} failures in a row. One job is tried "
+            f"every {numbers.declared.probe_every:g} s, and a success closes it."
+        )
     if not numbers.has_free_slot(allowance.running):
         holders = _holders(db, allowance_id)
         held_by = f"{'run' if len(holders) == 1 else 'runs such as'} {', '.join(map(str, holders))}"

@@ -4,7 +4,7 @@ from functools import partial
 
 from ...engine.view import View
 from ...steps.signals import WaitForSignal
-from ...store.queries import attachments, timeline
+from ...store.queries import attachments, signals, timeline
 from ...values.clock import to_datetime
 from ..following import expected_data
 from ..previews import preview
@@ -39,7 +39,7 @@ def _uncertain_effect(finding: Finding) -> str | None:
         if (doubt := view.run.visit.doubt) and not (
             is_undone and step.compensation and step.partial is not False
         ):
-            opening = f"Step “{step.name}” {doubt.words}, so its effect may have happened"
+            opening = f"Step “{step.title}” {doubt.words}, so its effect may have happened"
             if step.compensation and step.partial is not False:
                 effect = "compensates it" if step.partial else "holds its compensation"
                 return f"{opening}. Cancelling the run {effect}."
@@ -70,11 +70,21 @@ def _unused_signals(finding: Finding) -> str | None:
     return " ".join(sentences)
 
 
+def _signals_left_over(finding: Finding) -> str | None:
+    view = finding.view
+    if view.run.live or not (names := view.query(lambda db: signals.unconsumed_names(db, view.run.id))):
+        return None
+    return f"It has ended, and nothing took its signal {quoted(names)}. Settle what that reports."
+
+
 def _unfinished_runs(finding: Finding) -> str | None:
     if finding.cause != "workflows":
         return None
     found = [f"run {run_id} is {status}" for run_id, status in waited_for(finding.view).items()]
-    return f"Of those, {', '.join(found[:3])}." if found else None
+    sentences = [f"Of those, {', '.join(found[:3])}."] if found else []
+    if end := finding.end_of_chain:
+        sentences.append(f"The wait leads to run {end.view.run.id}. {end.text}")
+    return " ".join(sentences)
 
 
 def _time_out(finding: Finding) -> str | None:
@@ -91,5 +101,5 @@ def _deadline(finding: Finding) -> str | None:
     return None
 
 
-_ABOUT_THE_PAST = (_earlier_failure, _uncertain_effect)
+_ABOUT_THE_PAST = (_earlier_failure, _uncertain_effect, _signals_left_over)
 NOTES = (*_ABOUT_THE_PAST, _expected_data, _unused_signals, _unfinished_runs, _time_out, _deadline)

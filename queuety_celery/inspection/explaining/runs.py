@@ -1,6 +1,7 @@
 """The rules that find a run's cause. The first that answers wins."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from sqlalchemy import Connection
@@ -9,13 +10,14 @@ from ...engine import limits
 from ...engine.view import View
 from ...engine.visits import wait as wait_visit
 from ...failure import IN_DOUBT
-from ...model import WorkflowStatus
+from ...model import LIVE, WorkflowStatus
 from ...steps.outcomes import AwaitRuns, AwaitSignals
 from ...store.queries import links, runs, snapshots
 from ...store.queries.links import LinkStatus
 from ...store.queries.snapshots import SnapshotStatus
 from ...store.tables.run import Run
 from ...values.clock import Clock
+from ...values.formats import Damaged, Unreadable
 from ..wording import quoted, with_error
 from . import jobs
 from .deployment import Deployment
@@ -24,6 +26,7 @@ from .finding import STALLED, Finding
 _GATES = {"approval": "approval", "decision": "a decision", "input": "input"}
 _RUNS_LOOKED_AT = 2000
 _RUNS_NAMED = 10
+_LONGEST_CHAIN = 8
 
 
 def examine(view: View, deployment: Deployment) -> Finding:
@@ -70,7 +73,7 @@ def waited_for(view: View) -> dict[int, WorkflowStatus]:
 
 
 def _where(view: View) -> str:
-    return "" if view.past_last_step else f" at step “{view.step.name}”"
+    return "" if view.past_last_step else f" at step “{view.step.title}”"
 
 
 def _failed_compensation(view: View, deployment: Deployment) -> Finding | None:
@@ -87,9 +90,8 @@ def _failed_compensation(view: View, deployment: Deployment) -> Finding | None:
     if first.status != SnapshotStatus.FAILED:
         problem = first.error.removeprefix(IN_DOUBT)
         text = problem[0].upper() + problem[1:]
-        return Finding(
-            view, "compensation_failed", f"Step “{first.step_name}” is in doubt", text, run.undo.error
-        )
+        title = f"Step “{view.definition.title_of(first.step_name)}” is in doubt"
+        return Finding(view, "compensation_failed", title, text, run.undo.error)
     noun = "hook" if first.hook else "compensation"
     # The stored error begins by naming the step and the handler.
     text = with_error(f"The {noun} “{first.handler}” failed", first.error.partition(" failed: ")[2])
@@ -155,7 +157,7 @@ def _waiting_for_signals(view: View, deployment: Deployment) -> Finding | None:
     assert isinstance(awaited, AwaitSignals)
     remaining = [name for name in awaited.names if name not in wait.matched]
     names = quoted(remaining, "and" if awaited.mode == "all" else "or")
-    text = f"Step “{view.step.name}” waits for the signal{'s' if len(remaining) > 1 else ''} {names}."
+    text = f"Step “{view.step.title}” waits for the signal{'s' if len(remaining) > 1 else ''} {names}."
     title = f"Waiting for {_GATES.get(view.step.kind, 'a signal')}{_where(view)}"
     return Finding(view, "signal", title, text)
 
@@ -174,11 +176,32 @@ def _waiting_for_runs(view: View, deployment: Deployment) -> Finding | None:
         return own
     if blocked := _held_up_by_limit(view, deployment):
         return blocked
+    if (end := _end_of_chain(view, deployment)) and end.cause in STALLED:
+        return end
     awaited = wait_visit.awaited_by(view)
     assert isinstance(awaited, AwaitRuns)
     what = f"{max(wait.needed, 0):,} more of {len(awaited.ids):,} runs"
-    text = f"Step “{view.step.name}” waits for {what} to complete."
-    return Finding(view, "workflows", f"Waiting for {what}{_where(view)}", text)
+    text = f"Step “{view.step.title}” waits for {what} to complete."
+    return Finding(view, "workflows", f"Waiting for {what}{_where(view)}", text, end_of_chain=end)
+
+
+def _end_of_chain(view: View, deployment: Deployment) -> Finding | None:
+    """The worst that is found of a few awaited runs. Runs may wait for each other, so it keeps its path."""
+    path = deployment.awaiting
+    if view.run.id in path or len(path) >= _LONGEST_CHAIN:
+        return None
+    live = [run_id for run_id, status in waited_for(view).items() if status in LIVE]
+    found = []
+    path.append(view.run.id)
+    try:
+        for run_id in live[: _RUNS_NAMED if len(path) == 1 else 2]:
+            with suppress(Damaged, Unreadable):
+                if other := view.other(run_id):
+                    finding = examine(other, deployment)
+                    found.append(finding.end_of_chain or finding)
+    finally:
+        path.pop()
+    return min(found, key=lambda one: (one.cause not in STALLED, one.cause == "running"), default=None)
 
 
 def _held_up_by_limit(view: View, deployment: Deployment) -> Finding | None:

@@ -13,7 +13,11 @@ from ..tables.schema import allowances, claims
 MOST_CLAIMS_DROPPED = 200
 
 _c = allowances.c
-_READ = select(CommaJoined(Now(), _c.id, _c.running, _c.waiting, _c.queued, _c.claims, _c.check_at), _c.turns)
+_COUNTS = (_c.running, _c.waiting, _c.queued, _c.claims)
+_READ = select(
+    CommaJoined(Now(), _c.id, *_COUNTS, _c.check_at, _c.failures, _c.failed_at, _c.probe), _c.turns
+)
+_READ_ONE = Prepared(_READ.where(_c.id == bindparam("of_id")))
 _LOCK_ONE = Prepared(_READ.where(_c.id == bindparam("of_id")).with_for_update())
 _SAVE = Prepared(allowances.update().where(_c.id == bindparam("of_id")))
 _DELETE = Prepared(allowances.delete().where(_c.id == bindparam("of_id")))
@@ -44,6 +48,12 @@ class Allowance:
     check_at: int | None
     turns: dict[str, int]
     """The last turn that was served, for each priority."""
+    failures: int | None = None
+    """How many in a row count against its breaker."""
+    failed_at: int | None = None
+    """Of the last of those, or of the last probe."""
+    probe: int | None = None
+    """The number of the ticket that may try, although the breaker is open."""
 
     def values(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in ("id", "limit_name")}
@@ -69,17 +79,17 @@ def lock(db: Connection, names: Mapping[str, str], *, wait: bool) -> tuple[list[
 
 
 def read(db: Connection, allowance_id: str, name: str) -> Allowance | None:
-    found, _ = _parse(db.execute(_READ.where(_c.id == allowance_id)).all(), {allowance_id: name})
+    found, _ = _parse(_READ_ONE.read(db, {"of_id": allowance_id}), {allowance_id: name})
     return next(iter(found), None)
 
 
 def _parse(rows: Sequence[Row], names: Mapping[str, str]) -> tuple[list[Allowance], int]:
     found, now = [], "0"
     for words, turns in rows:
-        now, one, *counts, check_at = words.split(",")
-        running, waiting, queued, claimed = map(int, counts)
-        due = int(check_at) if check_at else None
-        found.append(Allowance(one, names[one], running, waiting, queued, claimed, due, turns))
+        now, one, *numbers = words.split(",")
+        running, waiting, queued, claimed = map(int, numbers[:4])
+        due, *breaker = (int(number) if number else None for number in numbers[4:])
+        found.append(Allowance(one, names[one], running, waiting, queued, claimed, due, turns, *breaker))
     return found, int(now)
 
 

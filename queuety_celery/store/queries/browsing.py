@@ -1,12 +1,14 @@
 """Reads for pages that must stay quick however many runs there are, and however large one is."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import Connection, LargeBinary, case, func, select, type_coerce
 
+from ...values.formats import Damaged
 from ..db.columns import Row
-from ..db.dialects import Now
+from ..db.dialects import Now, in_batches, using_index
 from ..tables.job import Job, JobStatus, JobTypes
 from ..tables.schema import branches, jobs, runs, snapshots
 from .jobs import JOB_COLUMNS, has_status, to_job
@@ -56,6 +58,25 @@ def one_job_per_condition(db: Connection, run_id: int, now: int) -> list[Job]:
     ids += db.scalars(running.order_by(c.check_at).limit(1))
     query = select(*JOB_COLUMNS).where(c.run_id == run_id, c.id.in_(ids))
     return [to_job(row) for row in db.execute(query.order_by(c.id))]
+
+
+def jobs_that_have_failed(db: Connection, run_ids: Collection[int]) -> list[Job]:
+    details = type_coerce(jobs.c.details, LargeBinary)
+    # A breaker's job may have failed with no attempt used, and a failure may be compressed or encrypted.
+    may_have = (
+        (jobs.c.attempt > 0)
+        | (jobs.c.status == JobStatus.LIMITED.value)
+        | (func.instr(details, b'"failure"') > 0)
+    )
+    query, found = using_index(select(*JOB_COLUMNS), jobs, "PRIMARY").where(may_have), []
+    for some in in_batches(run_ids):
+        with suppress(Damaged):
+            found += [
+                job
+                for job in map(to_job, db.execute(query.where(jobs.c.run_id.in_(some))).all())
+                if job.failure
+            ]
+    return found
 
 
 def lease_holders(db: Connection) -> Sequence[Row]:

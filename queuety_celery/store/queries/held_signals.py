@@ -1,4 +1,4 @@
-"""Signals that wait for a run with a given key to be dispatched."""
+"""Signals that wait for a run with a given key to be dispatched. One that no run got stays until a purge."""
 
 import time
 from collections.abc import Sequence
@@ -9,15 +9,18 @@ from sqlalchemy import Connection, LargeBinary, bindparam, select, type_coerce
 from ...values.clock import Clock
 from ..db import hash_keys
 from ..db.columns import ListedText, Row
-from ..db.dialects import Now, using_index
+from ..db.dialects import Now, delete_listed, using_index
 from ..db.lookups import among, as_stored, by_form, forms_of
 from ..tables.schema import held_signals, runs
 from . import purged_keys
 
 _c = held_signals.c
+_NEVER = 2**62
+"""The ``check_at`` of one that has expired."""
 _FOR_KEY = (
     as_stored(_c.key_digest).in_([bindparam(name, type_=LargeBinary) for name in ("digest", "plain")]),
     _c.workflow == bindparam("of_workflow"),
+    _c.check_at < _NEVER,
 )
 _IDS = using_index(select(_c.id), held_signals, "queuety_held_signals_key").where(*_FOR_KEY)
 _CLOCK_AND_ANY = {
@@ -53,7 +56,7 @@ def clock_and_any(db: Connection, workflow: str, digest: bytes, *, lock: bool) -
 
 def keys_with_any(db: Connection, workflow: str, digests: Sequence[bytes], *, lock: bool) -> set[bytes]:
     query = using_index(select(_c.key_digest), held_signals, "queuety_held_signals_key")
-    query = query.where(among(_c.key_digest, digests), _c.workflow == workflow)
+    query = query.where(among(_c.key_digest, digests), _c.workflow == workflow, _c.check_at < _NEVER)
     given = by_form(_c.key_digest, digests)
     return {given[stored] for stored in db.scalars(query.with_for_update() if lock else query)}
 
@@ -96,3 +99,32 @@ def due(db: Connection, now: int, most: int) -> Sequence[Row]:
 
 def check_again(db: Connection, held_id: int, at: int) -> None:
     db.execute(held_signals.update().where(_c.id == held_id).values(check_at=at))
+
+
+def expire(db: Connection, held_id: int) -> None:
+    check_again(db, held_id, _NEVER)
+
+
+def put_back_expired(db: Connection, taken: Row) -> None:
+    insert(db, **{**taken._asdict(), "check_at": _NEVER})
+
+
+def expired(db: Connection, since: int, before: int | None, most: int) -> Sequence[Row]:
+    """The newest first."""
+    texts = (type_coerce(column, ListedText).label(column.name) for column in (_c.name, _c.signal_id))
+    query = select(_c.id, _c.workflow, *texts, _c.held_at)
+    query = query.where(_c.check_at == _NEVER, _c.expires_at >= since, _c.id < (before or _NEVER))
+    return db.execute(query.order_by(_c.id.desc()).limit(most)).all()
+
+
+def data_of(db: Connection, held_id: int) -> str | None:
+    found: str | None = db.scalar(select(_c.data).where(_c.id == held_id))
+    return found
+
+
+def purge(db: Connection, cutoff: int) -> bool:
+    """Delete some that expired before ``cutoff``. False if there are none."""
+    ids = db.scalars(select(_c.id).where(_c.check_at == _NEVER, _c.expires_at < cutoff).limit(500)).all()
+    if ids:
+        delete_listed(db, _c.id, ids)
+    return bool(ids)

@@ -38,6 +38,10 @@ class Numbers:
     def has_free_slot(self, running: int) -> bool:
         return self.concurrency is None or running < self.concurrency
 
+    def is_open(self, failures: int | None) -> bool:
+        """Whether so many failures in a row have opened its breaker."""
+        return bool(self.declared.opens_on) and (failures or 0) >= self.declared.opens_after
+
     @property
     def rate_text(self) -> str | None:
         found: str | None = self.override.get("rate", self.declared.rate)
@@ -86,12 +90,12 @@ def save(db: Connection, numbers: Numbers) -> None:
         db.execute(allowances.update().where(allowances.c.id.in_(ids)).values(check_at=Now()))
 
 
-def with_counts(db: Connection) -> list[tuple[Numbers, int, int]]:
-    """Each with how many hold its slots, and how many wait."""
+def with_counts(db: Connection) -> list[tuple[Numbers, int, int, int]]:
+    """Each with how many hold its slots, how many wait, and the most failures in a row of any key."""
     c = allowances.c
-    totals = select(c.limit_name, func.sum(c.running), func.sum(c.waiting)).group_by(c.limit_name)
+    figures = (func.sum(c.running), func.sum(c.waiting), func.max(c.failures))
     rows = db.execute(select(limits)).all()
-    sums = db.execute(totals) if rows else ()
-    counts = {name: (int(running), int(waiting)) for name, running, waiting in sums}
+    totals = db.execute(select(c.limit_name, *figures).group_by(c.limit_name)) if rows else ()
+    counts = {name: (int(held), int(waiting), failures or 0) for name, held, waiting, failures in totals}
     found = [Numbers(limit_values.from_document(row.declared), row.override) for row in rows]
-    return [(numbers, *counts.get(numbers.declared.name, (0, 0))) for numbers in found]
+    return [(numbers, *counts.get(numbers.declared.name, (0, 0, 0))) for numbers in found]

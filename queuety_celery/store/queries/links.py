@@ -175,6 +175,22 @@ def having(
     return list(map(_to_link, db.execute(query.order_by(_c.visit.desc(), _c.position.desc()).limit(most))))
 
 
+def tally_undoing(db: Connection, run_id: int) -> Sequence[Row]:
+    """How many children of each step are at each point of being undone. The label names the step."""
+    statuses = [one.value for one in (*BEING_UNDONE, LinkStatus.UNDONE, LinkStatus.STUCK)]
+    query = using_index(select(_c.label, _c.status, func.count()), links, "queuety_links_status")
+    query = query.where(_c.run_id == run_id, _c.status.in_(statuses))
+    return db.execute(query.group_by(_c.label, _c.status)).all()
+
+
+def legs_at(db: Connection, run_id: int, visit: int, positions: Collection[int]) -> dict[int, int]:
+    """The newest leg at each of these positions."""
+    query = using_index(select(_c.position, _c.target_id), links, "queuety_links_status")
+    its = (_c.run_id == run_id, _c.status.in_([one.value for one in LinkStatus]), _c.visit == visit)
+    rows = db.execute(query.where(*its, _c.position.in_(positions)).order_by(_c.target_id))
+    return {row.position: row.target_id for row in rows}
+
+
 def read(db: Connection, run_id: int, visit: int, target_id: int) -> Link:
     # A locking read, which sees it from a caller's old snapshot too.
     key = {"of_run_id": run_id, "of_visit": visit, "of_target_id": target_id}

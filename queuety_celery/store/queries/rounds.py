@@ -56,6 +56,8 @@ def purge(db: Connection, run_id: int, last: Row, now: int, key_retention: int) 
     _purge_signals(
         db, run_id, [row.number for row in doomed if row.kind == "signal_received"], now, key_retention
     )
+    failures = schema.failures
+    db.execute(failures.delete().where(failures.c.run_id == run_id, failures.c.number <= last.last_event))
     for table in (schema.chunks, schema.stray_branches):
         db.execute(table.delete().where(table.c.run_id == run_id, table.c.visit <= last.last_visit))
     # A child that is still there keeps its link, by which it is erased with the run.

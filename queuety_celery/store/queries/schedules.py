@@ -7,6 +7,7 @@ import msgspec
 from sqlalchemy import Connection, bindparam, case, false, func, select, true
 from sqlalchemy.exc import IntegrityError
 
+from ...values.clock import SECOND
 from ...values.formats import Damaged
 from ..db.dialects import Now, in_batches, insert_if_absent, using_index
 from ..db.lookups import among, by_form
@@ -21,6 +22,8 @@ _IS_THIS = _c.id == bindparam("of_schedule")
 _UPDATE = Prepared(schedules.update().where(_IS_THIS))
 _WAKE = schedules.update().where(_IS_THIS).values(check_at=case((_c.is_waiting, Now()), else_=_c.check_at))
 _DUE = using_index(select(_c.id), schedules, "queuety_schedules_check").order_by(_c.check_at)
+# A tick waits for an earlier run, or has waited a minute for a relay.
+_IS_BEHIND = _c.is_waiting | (_c.check_at < Now() - 60 * SECOND)
 _PROGRESS = ("progress", "is_waiting", "check_at")
 
 
@@ -46,8 +49,13 @@ def lock(db: Connection, ids: Collection[int], *, wait: bool = True) -> list[Sch
     return _read(db, query.with_for_update(skip_locked=not wait)) if ids else []
 
 
-def page(db: Connection, after: int, most: int) -> list[Schedule]:
-    return _read(db, _ALL.where(_c.id > after).order_by(_c.id).limit(most))
+def page(db: Connection, after: int, most: int, *, behind: bool = False) -> list[Schedule]:
+    query = _ALL.where(_IS_BEHIND) if behind else _ALL
+    return _read(db, query.where(_c.id > after).order_by(_c.id).limit(most))
+
+
+def count_behind(db: Connection) -> int:
+    return db.execute(select(func.count()).where(_IS_BEHIND)).scalar_one()
 
 
 def due(db: Connection, now: int, most: int, *, lock: bool = False) -> Sequence[int]:

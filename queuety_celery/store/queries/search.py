@@ -4,7 +4,7 @@ One filter's index leads the search, and the others are checked on its rows. The
 which is the rarest, so each is counted up to a bound first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from heapq import merge
@@ -12,17 +12,19 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from sqlalchemy import Connection, LargeBinary, Table, bindparam, func, literal, select, type_coerce
+from sqlalchemy import Connection, LargeBinary, Table, bindparam, false, func, literal, select, type_coerce
 
-from ...model import LIVE, WaitType, WorkflowStatus
+from ...model import ENDED, LIVE, WaitType, WorkflowStatus
 from ...values import codec
 from ..db.columns import Row
 from ..db.dialects import straight_join, using_index
 from ..db.lookups import among, as_stored, forms_of
 from ..db.prepared import Packet, Prepared
 from ..tables.job import DelayJob, StartJob
-from ..tables.schema import jobs, runs, search, tickets
+from ..tables.schema import failures, jobs, runs, search, signals, tickets
+from . import troubles
 from .runs import INDEX_OF, SUMMARY_COLUMNS, has, key_digest
+from .troubles import Trouble
 
 _RARE = 2000
 # A run gets its id just after its time is read, so the two orders can differ by the runs made in between.
@@ -67,6 +69,17 @@ class Filters:
     created_before: int | None = None
     wait_type: WaitType | None = None
     """It finds some other runs too, which only their details tell apart."""
+    finished_after: int | None = None
+    finished_before: int | None = None
+    has_error: bool = False
+    not_under: Sequence[int] = ()
+    """The parents whose children are left out."""
+    unconsumed_signals: bool = False
+    failed: Mapping[str, Any] = field(default_factory=dict)
+    """The ``step``, the ``error`` or the earliest time (``after``) of a failed attempt."""
+    trouble: Trouble | None = None
+    queues: Sequence[str] = ()
+    """It has a due job on one of these."""
 
 
 class _Way(NamedTuple):
@@ -136,6 +149,37 @@ def _choices(filters: Filters) -> Iterator[list[_Way]]:
         yield [_Way(runs, "queuety_runs_key_start", _run.id, where, is_in_order=False)]
     if filters.wait_type is not None:
         yield _waiting(filters.wait_type)
+    if ended := _ended_in_period(filters):
+        statuses = [equal["status"]] if "status" in equal else [one.value for one in ENDED]
+        wheres = ([_run.status == status, *ended] for status in statuses)
+        yield [_Way(runs, "queuety_runs_finished", _run.id, one, is_in_order=False) for one in wheres]
+    for table, index, fits in _rows_needed(filters):
+        yield [_Way(table, index, table.c.run_id, fits(table.c), is_in_order=table is signals)]
+
+
+def _ended_in_period(filters: Filters) -> list[Any]:
+    after, before = filters.finished_after, filters.finished_before
+    return [*([_run.finished_at > after] if after else []), *([_run.finished_at < before] if before else [])]
+
+
+def _rows_needed(filters: Filters) -> Iterator[tuple[Table, str, Callable[[Any], list[Any]]]]:
+    """The run must have a row in each of these tables. The function gives the conditions on its columns."""
+    if filters.unconsumed_signals:
+        yield signals, "queuety_signals_unconsumed", lambda c: [c.consumed == false()]
+    if failed := filters.failed:
+        names, after = (
+            {key: failed[key] for key in ("step", "error") if key in failed},
+            failed.get("after", 0),
+        )
+        yield (
+            failures,
+            "queuety_failures_time",
+            lambda c: [c.failed_at > after, *(c[one] == names[one] for one in names)],
+        )
+    if trouble := filters.trouble:
+        yield jobs, "queuety_jobs_check", lambda c: troubles.conditions(trouble, c)
+    if filters.queues:
+        yield jobs, "queuety_jobs_check", lambda c: [*troubles.is_due(c), c.queue.in_(filters.queues)]
 
 
 def _rarest(db: Connection, choices: list[list[_Way]]) -> tuple[list[_Way], bool]:
@@ -173,6 +217,16 @@ def _conditions(filters: Filters) -> Iterator[Any]:
         yield _run.created_at < filters.created_before
     if filters.wait_type is not None:
         yield _IS_LIVE | (_run.compensation == "running")
+    yield from _ended_in_period(filters)
+    if filters.has_error:
+        yield _run.error.is_not(None)
+    if filters.not_under:
+        yield _run.parent_id.is_(None) | _run.parent_id.not_in(filters.not_under)
+    if filters.unconsumed_signals:
+        yield ~_IS_LIVE
+    for table, _, fits in _rows_needed(filters):
+        own = table.alias()
+        yield _any_row(own, *fits(own.c))
 
 
 def _any_row(table: Any, *where: Any) -> Any:

@@ -76,6 +76,13 @@ def waiting_under(
     return sorted((row for page in pages for row in page), key=lambda row: row.number)[:most]
 
 
+def unconsumed_names(db: Connection, run_id: int) -> list[str]:
+    """Of the oldest few."""
+    query = using_index(select(_c.name), signals, "queuety_signals_waiting")
+    query = query.where(_c.run_id == run_id, _c.consumed == false()).order_by(_c.number).limit(10)
+    return list(dict.fromkeys(db.scalars(query)))
+
+
 def oldest_waiting(db: Connection, run_id: int, names: Collection[str]) -> Row:
     """Of signals that no wait takes, and which therefore have no match key."""
     found = (waiting_under(db, run_id, name, None, 0, 1) for name in names)

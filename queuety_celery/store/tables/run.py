@@ -260,6 +260,9 @@ class Run(_Part, kw_only=True):
     deadline_at: int | None = None
     signals_waiting: int = 0
     """How many signals ``on_signal`` has yet to handle."""
+    may_have_signals: bool = False
+    failed_branches: int = 0
+    """How many had failed in the fan-outs that this round has gone on from."""
     begun_signal: int = 0
     """The number of the last signal whose handler has failed an attempt."""
     schedule_id: int | None = None

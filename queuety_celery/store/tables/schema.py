@@ -72,6 +72,7 @@ runs = _table(
     Index("queuety_runs_parent", "parent_id"),
     Index("queuety_runs_key_start", "idempotency_key", mysql_length=100, mariadb_length=100),
     Index("queuety_runs_created", "created_at"),
+    Index("queuety_runs_finished", "status", "finished_at"),
     Index("queuety_runs_definition", "definition_hash", mysql_length=12, mariadb_length=12),
     sqlite_autoincrement=True,
 )
@@ -135,6 +136,18 @@ events = _table(
     _required("kind", String(32)),
     _required("created_at", BigInteger),
     _required("details", Document),
+)
+
+# A row for each attempt_failed event, so that failures are found by their time with no index on all events.
+failures = _table(
+    "failures",
+    _key("run_id"),
+    _key("number"),
+    _required("failed_at", BigInteger),
+    _required("workflow", Name),
+    _required("step", Name),
+    _required("error", Name),
+    Index("queuety_failures_time", "failed_at"),
 )
 
 blobs = _table(
@@ -218,6 +231,7 @@ signals = _table(
     Column("purged_at", BigInteger),
     Index("queuety_signals_once", "run_id", "id_digest", "name", unique=True),
     Index("queuety_signals_waiting", "run_id", "consumed", "number"),
+    Index("queuety_signals_unconsumed", "consumed", "run_id"),
     Index("queuety_signals_match", "run_id", "consumed", "name", "match_key", "number"),
 )
 
@@ -254,6 +268,9 @@ allowances = _table(
     _required("claims", Integer),
     _required("turns", PlainDocument),
     Column("check_at", BigInteger),
+    Column("failures", Integer),
+    Column("failed_at", BigInteger),
+    Column("probe", BigInteger),
     Index("queuety_allowances_limit", "limit_name"),
     Index("queuety_allowances_check", "check_at"),
 )

@@ -10,8 +10,8 @@ from kombu.exceptions import EncodeError
 
 from ...errors import QueuetyError
 from ...failure import Failure, FailureKind
-from ...handlers.registry import qualified_name
 from ...values import codec
+from ...values.names import qualified_name
 from .values import Values
 
 _LONGEST_VALUE, _TRACEBACK_CHARACTERS, _MOST_VALUES = 4000, 8000, 20

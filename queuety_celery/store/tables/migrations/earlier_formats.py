@@ -98,6 +98,7 @@ def _details(run: Json, ledger: Json, links: Sequence[Json], events: Events) -> 
     details = {
         **_take(ledger, "uid", "events", "deadline_at", "signals_waiting", "has_artifacts"),
         **_take(ledger, "groups", "routes", "origins", "imported_at"),
+        "may_have_signals": run["status"] not in ("completed", "cancelled"),
         "visit": _visit(run, ledger, events),
         "failure": _failure_in(failed[-1]) if failed else None,
         "usage": _take(ledger, "transitions", "cost", "started_workflows", "repeats")

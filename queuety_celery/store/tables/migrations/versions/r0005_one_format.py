@@ -56,7 +56,7 @@ def upgrade() -> None:
     _shut_out_earlier_releases(db)
     _add_columns_and_indexes(db)
     _add_tables(db)
-    _add_tables_for_lasting_work(db)
+    _add_tables_for_new_features(db)
     db.exec_driver_sql("UPDATE queuety_tickets SET is_for_run = (SUBSTR(job_id, 1, 6) = 'start.')")
     if _convert_runs(db, attributes["save_progress"], attributes["report"]):
         for table in ("queuety_legs", "queuety_watches"):
@@ -114,14 +114,22 @@ def _add_columns_and_indexes(db: sa.Connection) -> None:
         ("queuety_signals", "purged_at", sa.BigInteger()),
         ("queuety_tickets", "is_for_run", sa.Boolean()),
         ("queuety_tickets", "has_yielded", sa.Boolean()),
+        ("queuety_allowances", "failures", sa.Integer()),
+        ("queuety_allowances", "failed_at", sa.BigInteger()),
+        ("queuety_allowances", "probe", sa.BigInteger()),
     ):
         if name not in _columns(db, table):
             op.add_column(table, sa.Column(name, kind))
     if "queuety_runs_definition" not in _indexes(db, "queuety_runs"):
         lengths: Json = {"mysql_length": 12, "mariadb_length": 12}
         op.create_index("queuety_runs_definition", "queuety_runs", ["definition_hash"], **lengths)
-    if "queuety_jobs_check" not in _indexes(db, "queuety_jobs"):
-        op.create_index("queuety_jobs_check", "queuety_jobs", ["status", "check_at"])
+    for table, name, columns in (
+        ("queuety_jobs", "queuety_jobs_check", ["status", "check_at"]),
+        ("queuety_runs", "queuety_runs_finished", ["status", "finished_at"]),
+        ("queuety_signals", "queuety_signals_unconsumed", ["consumed", "run_id"]),
+    ):
+        if name not in _indexes(db, table):
+            op.create_index(name, table, columns)
     if "queuety_outbox_check" in _indexes(db, "queuety_jobs"):
         op.drop_index("queuety_outbox_check", "queuety_jobs")
     if "queuety_signals_once" not in _indexes(db, "queuety_signals"):
@@ -189,7 +197,7 @@ def _add_tables(db: sa.Connection) -> None:
     )
 
 
-def _add_tables_for_lasting_work(db: sa.Connection) -> None:
+def _add_tables_for_new_features(db: sa.Connection) -> None:
     def key(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
         return sa.Column(name, kind, primary_key=True, autoincrement=False)
 
@@ -221,6 +229,13 @@ def _add_tables_for_lasting_work(db: sa.Connection) -> None:
         sa.Index("queuety_schedules_declared", "declared_by"),
         sa.Index("queuety_schedules_definition", "definition_hash"),
         sqlite_autoincrement=True,
+    )
+    _add_table(
+        db,
+        "queuety_failures",
+        *(key("run_id"), key("number"), *required(sa.BigInteger, "failed_at")),
+        *required(NAME, "workflow", "step", "error"),
+        sa.Index("queuety_failures_time", "failed_at"),
     )
     _add_table(db, "queuety_backfills", key("schedule_id"), key("is_held", sa.Boolean), key("tick"))
 
