@@ -71,16 +71,20 @@ def fill(rig):
 def lists(rig, dashboard):
     rig.queuety.workflow("order").idempotency_key("order-1234").wait_for_approval().dispatch()
     for label, path, expected in [
-        ("All runs", "/", r"10,000\+"),
-        ("By status, far back", "/?status=completed&before=500000", "#499999"),
-        ("By name, far back", "/?name=sequence&before=500000", "#499999"),
-        ("By name and status", "/?name=sequence&status=failed", "#2002<"),
-        ("By name and status, no match", "/?name=sequence&status=paused", "No run matches"),
-        ("By key", "/?key=order-1234", "waiting for signal</span>"),
-        ("By failed compensation", "/?compensation=failed", "#2002<"),
+        *(
+            (f"The overview of the last {one}", f"/?period={one}", "sequence")
+            for one in ("hour", "day", "week")
+        ),
+        ("All runs", "/runs", r"10,000\+"),
+        ("By status, far back", "/runs?status=completed&before=500000", "#499999"),
+        ("By name, far back", "/runs?name=sequence&before=500000", "#499999"),
+        ("By name and status", "/runs?name=sequence&status=failed", "#2002<"),
+        ("By name and status, no match", "/runs?name=sequence&status=paused", "No run matches"),
+        ("By key", "/runs?key=order-1234", "waiting for signal</span>"),
+        ("By failed compensation", "/runs?compensation=failed", "#2002<"),
         ("An ordinary run", "/runs/500000", "Completed"),
         ("A run with 50,000 children", "/runs/1", r"10,000\+ in all"),
-        ("Its children by status, no match", "/?parent=1&status=failed", "No runs here"),
+        ("Its children by status, no match", "/runs?parent=1&status=failed", "No runs here"),
     ]:
         dashboard.measure(label, path, expected)
 

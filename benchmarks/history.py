@@ -27,6 +27,9 @@ def _copy(rig, source, first_id, count):
                 if table is schema.runs:  # a key of its own, and a second after the one before
                     fresh["idempotency_key"] = "CONCAT('order-', seq)"
                     fresh["created_at"] = "created_at - (2000000 - CAST(seq AS SIGNED)) * 1000000"
+                    fresh["finished_at"] = (
+                        f"finished_at - ({first_id + count} - CAST(seq AS SIGNED)) * 1000000"
+                    )
                 names = [column.name for column in table.c]
                 db.exec_driver_sql(
                     f"INSERT INTO {table.name} ({', '.join(names)}) "

@@ -16,7 +16,7 @@ from .client.mending import checked_reason
 from .definition import Definition
 from .engine.actors import acting_as, of_this_process
 from .engine.transaction import Change
-from .errors import InvalidPayload
+from .errors import InvalidPayload, InvalidTransition
 from .inspection import redacted
 from .inspection.explaining.actions import undone_by_cancel
 from .inspection.inspector import Inspector
@@ -41,6 +41,7 @@ class LockedRun:
     compensation: str | None
     error: str | None
     is_undone: bool
+    is_exported: bool
     finished_at: datetime | None
     was_moved_since: Callable[[datetime, bool], bool]
     """By a person or the application. The flag says whether to disregard signals."""
@@ -68,8 +69,12 @@ class Admin:
         """The names of this process's, and of those that workers have published."""
         return self._queuety._templates.names()
 
-    def template(self, name: str) -> WorkflowBuilder:
-        return self._queuety._templates.get(name)
+    def template(self, name: str, previewed: Collection[str] = ()) -> WorkflowBuilder:
+        """With the hashes of the definitions that a preview showed, it refuses any other."""
+        template = self._queuety._templates.get(name)
+        if previewed and template._definition.hash not in previewed:
+            raise InvalidTransition(f"The workflow {name!r} has changed since the preview. Look at it again.")
+        return template
 
     @property
     def redactor(self) -> Redactor:
@@ -114,8 +119,14 @@ class Admin:
         def require_fit(change: Change) -> None:
             run = change.run
             finished_at = to_datetime(run.finished_at) if run.finished_at else None
-            facts = (run.status, run.compensation, run.error, run.undo.has_begun, finished_at)
-            if not fits(LockedRun(*facts, partial(_was_moved_since, change))):
+            facts = (
+                run.status,
+                run.compensation,
+                run.error,
+                run.undo.has_begun,
+                run.live and run.is_exported,
+            )
+            if not fits(LockedRun(*facts, finished_at, partial(_was_moved_since, change))):
                 raise _NoLongerFits
             tries.append(change)
 

@@ -12,6 +12,7 @@ from typing import Any
 from .admin import Admin, LockedRun
 from .client import Queuety
 from .errors import DefinitionError, InvalidTransition, QueuetyError, WorkflowNotFound
+from .inspection import differences
 from .inspection.counts import Count
 from .inspection.filters import Trouble, Where
 from .inspection.wording import path_words
@@ -128,7 +129,7 @@ class Operation:
     def call(self, queuety: Queuety, run_id: int, **options: Any) -> None:
         if self.method == "upgrade_workflow":
             name = options.pop("template", None) or Admin(queuety).inspector.run(run_id).summary().name
-            options["workflow"] = Admin(queuety).template(name)
+            options["workflow"] = Admin(queuety).template(name, options.pop("previewed", ()))
         getattr(queuety, self.method)(run_id, **options)
 
     def fits(self, wanted: Filter, run: LockedRun) -> bool:
@@ -171,6 +172,21 @@ def _behind_their_templates(admin: Admin, found: Iterator[WorkflowSummary]) -> I
 
 
 @dataclass
+class UpgradePreview:
+    changes: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """For each workflow and definition among the runs."""
+    targets: set[str] = field(default_factory=set)
+    """The hashes of the definitions that they would move to."""
+
+    def add(self, admin: Admin, run: WorkflowSummary) -> None:
+        if (key := (run.name, run.definition_hash)) not in self.changes:
+            old = admin.inspector.definition(run.definition_hash)
+            new = admin.definition_of(admin.template(run.name))
+            self.changes[key] = differences.between(old, new) if old else []
+            self.targets.add(new.hash)
+
+
+@dataclass
 class Report:
     matched: list[int] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
@@ -194,10 +210,20 @@ def apply(
     that is sent twice retries nothing twice.
     """
     # A child that went with its parent may have failed again by its own turn, and must not go twice.
-    taken_along: set[int] = set()
+    passed_over: set[int] = set()
     admin = Admin(queuety)
 
-    def fits(run: LockedRun) -> bool:
+    if operation.stops_work and (wanted.queue or wanted.trouble):
+        # These go by when a job is due, which holding it back changes.
+        passed_over = set(report.matched) - {run.workflow_id for run in wanted.runs(queuety)}
+        wanted = replace(wanted, queue=None, trouble=None)
+
+    def fits(run_id: int, run: LockedRun) -> bool:
+        if run.is_exported and operation.fits(wanted, run):
+            raise InvalidTransition(
+                f"Workflow {run_id} was exported while it was paused, so a copy of it may be running "
+                f"elsewhere. To {operation.verb} it all the same, give its id instead of a filter."
+            )
         if seen_at and (
             (run.finished_at or seen_at) > seen_at or run.was_moved_since(seen_at, operation.is_harmless)
         ):
@@ -207,16 +233,16 @@ def apply(
     with admin.holding_back(report.matched) if operation.stops_work else nullcontext():
         for run_id in report.matched:
             try:
-                is_due = run_id not in taken_along and wanted.still_finds(queuety, run_id)
+                is_due = run_id not in passed_over and wanted.still_finds(queuety, run_id)
                 call = partial(operation.call, run_id=run_id, **options)
-                reached = admin.apply_if(fits, call) if is_due else []
+                reached = admin.apply_if(partial(fits, run_id), call) if is_due else []
             except WorkflowNotFound:
                 report.skipped.append(run_id)
             except (InvalidTransition, DefinitionError, Damaged, MissingKey) as error:
                 report.refused.append({"workflow_id": run_id, "error": str(error)})
             else:
                 (report.changed if reached else report.skipped).append(run_id)
-                taken_along.update(reached if operation.takes_children_along else ())
+                passed_over.update(reached if operation.takes_children_along else ())
             yield run_id
 
 
@@ -269,6 +295,7 @@ OPERATIONS = [
         done="Resumed",
         method="resume_workflow",
         statuses=[WorkflowStatus.PAUSED],
+        is_harmless=True,
     ),
     Operation(
         name="upgrade",

@@ -102,7 +102,8 @@ class Limit:
 
 def _error_name(error: object) -> str:
     if isinstance(error, type) and issubclass(error, BaseException):
-        return qualified_name(error)
+        # The engine's own failures, such as a time-out, are known by their bare names.
+        return error.__name__ if error.__module__.startswith("queuety_celery.") else qualified_name(error)
     if not isinstance(error, str) or not re.fullmatch(r"[\w.<>]+", error):
         raise checks.wrong("opens_on", "an exception class, the name of one, or a tuple of those", error)
     return error

@@ -81,7 +81,11 @@ def _on_filter(
     ids: set[int] = set()
     shown: list[WorkflowSummary] = []
     seen_at = None if yes else Admin(queuety).inspector.now()
+    upgrade = bulk.UpgradePreview()
     for run in operation.candidates(queuety, wanted):
+        if operation.method == "upgrade_workflow":
+            upgrade.add(Admin(queuety), run)
+            options["previewed"] = upgrade.targets
         ids.add(run.workflow_id)
         if not as_json and (dry_run or len(shown) < _PREVIEW):
             shown.append(run)
@@ -91,6 +95,8 @@ def _on_filter(
         print_runs(shown)
         if len(ids) > len(shown):
             output.note(f"... and {len(ids) - len(shown):,} more. --dry-run lists them all.")
+    for (name, old), sentences in upgrade.changes.items():
+        output.note(f"{name}, from the definition {old[:10]}: {' '.join(sentences)}")
     if dry_run or not ids:
         if as_json:
             output.print_json(report)

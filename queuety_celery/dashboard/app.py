@@ -181,8 +181,9 @@ def _add_run_pages(app: Flask, queuety: Queuety) -> None:
     @app.get(f"{_RUN}/upgrade")
     def upgrade_preview(run_id: int) -> ResponseReturnValue:
         reader, name = admin.inspector.run(run_id), request.args.get("template", "")
-        changes = differences.between(reader.definition, admin.definition_of(admin.template(name)))
-        return render_template("upgrade.html", run=reader, template=name, changes=changes)
+        target = admin.definition_of(admin.template(name))
+        changes = differences.between(reader.definition, target)
+        return render_template("upgrade.html", run=reader, template=name, changes=changes, target=target.hash)
 
     @app.post(f"{_RUN}/<any({', '.join(map(repr, actions.ACTIONS))}):name>")
     def act(run_id: int, name: str) -> ResponseReturnValue:

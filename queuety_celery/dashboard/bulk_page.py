@@ -1,6 +1,6 @@
 """Acting on what the list's filters find: a preview first, and then the progress."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -11,8 +11,6 @@ from .. import bulk
 from ..admin import Admin, acting_as
 from ..client import Queuety
 from ..errors import QueuetyError
-from ..inspection import differences
-from ..model import WorkflowSummary
 from ..values import parsing
 from . import filters, mending
 
@@ -28,20 +26,10 @@ def preview(queuety: Queuety, name: str) -> dict[str, Any]:
     found = list(islice(operation.candidates(queuety, wanted), MOST_AT_ONCE + 1))
     ids, has_more = [run.workflow_id for run in found[:MOST_AT_ONCE]], len(found) > MOST_AT_ONCE
     shown = {"runs": found[:_SHOWN], "extras": Admin(queuety).inspector.extras(found[:_SHOWN])}
-    changes = _changes(Admin(queuety), found) if name == "upgrade" else {}
-    return {"operation": operation, **shown, "changes": changes, "ids": ids, "has_more": has_more, "now": now}
-
-
-def _changes(admin: Admin, found: Sequence[WorkflowSummary]) -> dict[tuple[str, str], list[str]]:
-    """For each workflow and definition among the runs."""
-    definitions = {
-        (run.name, run.definition_hash): admin.inspector.definition(run.definition_hash) for run in found
-    }
-    return {
-        key: differences.between(old, admin.definition_of(admin.template(key[0])))
-        for key, old in definitions.items()
-        if old
-    }
+    upgrade = bulk.UpgradePreview()
+    for run in found if name == "upgrade" else ():
+        upgrade.add(Admin(queuety), run)
+    return {"operation": operation, **shown, "upgrade": upgrade, "ids": ids, "has_more": has_more, "now": now}
 
 
 def _wanted() -> bulk.Filter:
@@ -63,7 +51,12 @@ class Progress:
         self.problem: str | None = None
         self._actor = actor
         seen_at = parsing.moment(request.form.get("seen_at", ""))
-        options = {"reason": mending.reason_in(request.form)} if name == "upgrade" else {}
+        options: dict[str, Any] = {}
+        if name == "upgrade":
+            options = {
+                "reason": mending.reason_in(request.form),
+                "previewed": mending.previewed(request.form),
+            }
         self._work = bulk.apply(queuety, self.operation, _wanted(), self.report, seen_at, **options)
 
     def __iter__(self) -> Iterator[int]:

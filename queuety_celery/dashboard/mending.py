@@ -43,9 +43,13 @@ def skip_step(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
     )
 
 
+def previewed(form: Mapping[str, str]) -> list[str]:
+    return form.get("previewed", "").split()
+
+
 def upgrade(queuety: Queuety, run_id: int, form: Mapping[str, str]) -> None:
     queuety.upgrade_workflow(
-        run_id, Admin(queuety).template(form.get("template", "")), reason=reason_in(form)
+        run_id, Admin(queuety).template(form.get("template", ""), previewed(form)), reason=reason_in(form)
     )
 
 

@@ -38,7 +38,7 @@ def page(queuety: Queuety) -> ResponseReturnValue:
     try:
         text = request.args.get("q", "").strip()
         meant = filters.meant_by(queuety, text) if text else {"id": addresses.number("id")}
-        if run_id := meant.get("id"):
+        if (run_id := meant.get("id")) is not None:
             return redirect(url_for("run", run_id=run_id))
         if text:
             return redirect(url_for("runs") + addresses.here(q=None, typed=text, **meant))

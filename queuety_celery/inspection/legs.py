@@ -13,14 +13,18 @@ def item_of(leg: View, parent: View) -> str | None:
     """On one line. None unless the run is a leg of a ``for_each``."""
     if not leg.run.family.is_leg or leg.run.family.item_index is None:
         return None
-    for step in parent.definition.steps:
-        its = parent.definition.legs.get(step.name, {}).values()
-        if isinstance(step, ForEach) and any(one.plan.name == leg.definition.plan.name for one in its):
-            redactor, entries = leg.context.settings.redactor, leg.run.entries
-            if redactor.hides(step.items_key):
-                return HIDDEN
-            if step.item_key in entries:
-                item = {step.item_key: entries[step.item_key]}
-                (shown,) = previews.shown(item, previews.beginnings(leg, [item]), redactor)
-                return shorten(" ".join(shown.text.split()), _LONGEST)
+    name, redactor, entries = leg.definition.plan.name, leg.context.settings.redactor, leg.run.entries
+    steps = [
+        step
+        for step in parent.definition.steps
+        if isinstance(step, ForEach)
+        and any(one.plan.name == name for one in parent.definition.legs.get(step.name, {}).values())
+    ]
+    # Any of them may have started this leg.
+    if any(redactor.hides(step.items_key) for step in steps):
+        return HIDDEN
+    for step in (step for step in steps if step.item_key in entries):
+        item = {step.item_key: entries[step.item_key]}
+        (shown,) = previews.shown(item, previews.beginnings(leg, [item]), redactor)
+        return shorten(" ".join(shown.text.split()), _LONGEST)
     return None

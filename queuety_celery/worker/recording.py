@@ -139,14 +139,12 @@ def _failed(change: Change, job: Job, result: Failed) -> TaskResult:
     kind, failure = KINDS[type(job)], result.failure
     about, facts = kind.about(change, job), _facts(job, result.duration)
     change.tx.raised = result.error
-    job = job.changed(has_probed=False)
+    opened = limits.note_failure(change, job, failure, counts=result.uses_attempt) if job.ticket else None
     if result.uses_attempt:
         facts.update(failure.to_event(), error=str(failure), traceback=result.traceback)
-        opened = limits.note_failure(change, job, failure) if job.ticket else None
         if opened and not result.is_permanent:
-            about["note"] = f"no attempt was used, because the breaker {opened.name!r} is open"
+            about["note"] = f"no attempt was used, because the breaker {opened!r} is open"
             result = msgspec.structs.replace(result, uses_attempt=False, retry_in=0)
-            job.has_probed = opened.was_probe
         change.record("attempt_failed", **about, **facts)
         change.count_failure(_subject(change, job), failure.name)
     else:

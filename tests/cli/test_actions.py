@@ -182,7 +182,7 @@ def test_retry_by_filter_retries_a_child_once_though_it_fails_again(site, name, 
     parent = site.finish(flow.run_workflow("child", flow.then(order.charge)).dispatch()).workflow_id
     child = site.queuety.list_workflows(name=name)[0].workflow_id
     # In a long list, the workers have time between a parent's turn and its child's.
-    monkeypatch.setattr(site.queuety, "_change", lambda run, work: (change(run, work), site.finish(run)))
+    monkeypatch.setattr(site.queuety, "_change", lambda run, *rest: (change(run, *rest), site.finish(run)))
 
     report = cli_json(site, "retry", "--name", name, "--yes")
 

@@ -120,7 +120,7 @@ def test_cancel_says_that_the_running_step_will_be_undone(desk):
 def test_a_notice_follows_an_action_once_and_never_a_link(desk):
     tab = Tab(desk, desk.settled(desk.flow().wait_for_approval()))
     assert 'class="notice"' not in tab.client.get(f"{tab.url}?done=approve").text
-    assert "Approved. Follow the run" in text_of(tab.press("approve"))
+    assert "Approved." in text_of(tab.press("approve"))
     assert 'class="notice"' not in tab.client.get(tab.url).text
 
 

@@ -195,14 +195,14 @@ def test_a_page_updates_in_place_and_keeps_what_is_open_or_typed(site, page):
     page.goto(f"runs/{run_id}")
     with page.expect_navigation():
         page.get_by_role("link", name="Problems").click()
-    page.locator("#timeline .traceback summary").click()
+    page.locator("#timeline .traceback summary").first.click()
     page.get_by_label("Comment").fill("half a thought")
     page.get_by_label("Comment").blur()
 
     site.queuety.approve_workflow(run_id, gate="clerk")
     update(page)
     expect(page.locator(".diagnosis h2")).to_have_text("Waiting for approval at step “director”")
-    expect(page.locator("#timeline .traceback pre")).to_be_visible()
+    expect(page.locator("#timeline .traceback pre").first).to_be_visible()
     expect(page.get_by_label("Comment")).to_have_value("half a thought")
 
     page.route("**/runs/**", lambda route: route.fulfill(status=408), times=1)

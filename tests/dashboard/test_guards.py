@@ -116,12 +116,14 @@ def test_read_only_shows_no_buttons_and_refuses_a_valid_form(queuety):
     assert actors(queuety) == set()
 
 
-def test_every_answer_forbids_scripts_frames_and_caching(queuety):
+def test_every_answer_forbids_foreign_and_inline_scripts_frames_and_caching(queuety):
     for url in ("/", "/runs/1", "/runs/1/state", "/runs/2", "/nowhere"):
         headers = create_app(queuety).test_client().get(url).headers
         policy = headers["Content-Security-Policy"]
-        assert {"default-src 'none'", "frame-ancestors 'none'"} <= set(policy.split("; "))
-        assert "script-src" not in policy
+        assert {"default-src 'none'", "frame-ancestors 'none'", "script-src 'self'"} <= set(
+            policy.split("; ")
+        )
+        assert "unsafe" not in policy
         assert (headers["X-Content-Type-Options"], headers["Cache-Control"]) == ("nosniff", "no-store")
 
 

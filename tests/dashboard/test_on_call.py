@@ -4,9 +4,11 @@ import html
 import re
 
 import pytest
+from celery import Celery
 
-from queuety_celery import Limit, PermanentError
+from queuety_celery import Limit, PermanentError, Queuety
 from queuety_celery.dashboard import create_app
+from queuety_celery.testing import WorkflowKit
 from tests.dashboard.test_finding import hidden, listed
 from tests.dashboard.test_run_page import card
 from tests.support.dashboards import form_of, step_states, text_of
@@ -307,3 +309,28 @@ def test_a_workflow_has_its_graph_beside_the_form_that_starts_it(desk, client):
     page = client.get("/workflows")
     assert re.findall(r'<text class="name"[^>]*>([^<]*)', page.text) == ["reserve", "nap"]
     assert client.post("/workflows", data={**form_of(page), "key": "k"}).location == "/runs/1"
+
+
+@pytest.mark.parametrize("address", ["/bulk/upgrade?name=desk", "/runs/1/upgrade?template=desk"])
+def test_an_upgrade_never_goes_to_a_definition_that_was_not_previewed(desk, client, address):
+    old = desk.flow().wait_for_signal("go", name="go")
+    before = desk.status(desk.settled(old)).definition_hash
+    desk.queuety.register_workflow(desk.flow("previewed", after=old))
+    preview = client.get(address)
+    form = {**(hidden if "bulk" in address else form_of)(preview), "reason": "a fix"}
+    assert form["previewed"]
+    form["previewed"] = before  # as after a deploy
+    assert "has changed since the preview" in text_of(client.post(address, data=form))
+    assert desk.status(1).definition_hash == before
+
+
+def test_an_item_is_hidden_in_the_list_if_any_step_with_such_legs_hides_it():
+    app = Celery("shop", set_as_current=False)
+    app.conf.queuety_redact = ["cards"]
+    with WorkflowKit(Queuety(app)) as kit:
+        kit.queuety.handler(name="look")(lambda state: None)
+        leg = kit.queuety.workflow("leg").then("look")
+        flow = kit.queuety.workflow("flow").for_each("shops", leg, name="a").for_each("cards", leg, name="b")
+        kit.run(flow, {"shops": ["north"], "cards": ["41111111"]})
+        page = create_app(kit.queuety).test_client().get("/runs?name=leg")
+    assert (len(listed(page)), "41111111" in page.text) == (2, False)

@@ -138,7 +138,8 @@ def test_a_reducer_that_replaces_the_tally_hides_no_failure(desk):
     reducer = desk.step("sum", {"paid": 4})
     flow = paying(desk, [3]).for_each("orders", "pay", mode="all_settled", result_key="paid", reducer=reducer)
     page = page_of(desk, desk.settled(flow, {"orders": ORDERS["orders"][:5]}))
-    assert "4 succeeded Failed attempts: 1." in card(page, "fan")
+    assert "4 succeeded 1 failed" in card(page, "fan")
+    assert names_each_failure(card(page, "fan"), [3])
 
 
 @pytest.mark.all_databases
@@ -223,7 +224,7 @@ def test_failed_legs_are_named(desk):
     leg = desk.queuety.workflow("leg").then(desk.step("book", lambda state: {"n": 1 / state["item"]}))
     flow = desk.queuety.workflow("flow").for_each("items", leg, mode="all_settled")
     page = page_of(desk, desk.settled(flow, {"items": [2, 0]}))
-    assert "1 succeeded 1 failed branch 1 0 ZeroDivisionError" in card(page, "fan")
+    assert "1 succeeded 1 failed leg #3 0 ZeroDivisionError" in card(page, "fan")
     assert inner_states(page) == [""]
 
 

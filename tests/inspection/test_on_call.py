@@ -6,8 +6,9 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from queuety_celery import PermanentError, QueuetyError
+from queuety_celery import PermanentError, QueuetyError, bulk
 from queuety_celery.admin import Admin
+from queuety_celery.cli.exits import Exit
 from tests.support.cli import cli
 
 
@@ -119,8 +120,36 @@ def test_runs_are_paused_upgraded_and_resumed_by_a_filter(desk):
         return cli(desk, *words, "--name=desk", "--yes").stdout
 
     assert said("pause") == "Paused 4 of 4 runs.\n"
+    assert "“added” is added" in cli(desk, "upgrade", "--name=desk", "--reason=a fix", "--dry-run").stderr
     assert said("upgrade", "--reason=a fix") == "Upgraded 3 of 3 runs.\n"
     assert said("resume") == "Resumed 4 of 4 runs.\n"
     for run in runs:
         desk.queuety.signal(run, "go")
         assert desk.finish(run).state["added"]
+
+
+@pytest.mark.parametrize("command", ["cancel", "pause"])
+def test_a_filter_on_a_queue_stops_the_jobs_that_are_in_the_broker(bench, command):
+    runs = bench.flow(bench.handler("pay")).on_queue("payments").dispatch_many([{}] * 3)
+    assert bench.released_runs() == runs
+    report = bulk.Report(matched=runs)
+    operation = next(one for one in bulk.OPERATIONS if one.name == command)
+    list(bulk.apply(bench.queuety, operation, bulk.Filter(queue="payments"), report))
+    bench.drain()
+    assert (report.changed, bench.calls) == (runs, [])
+
+
+@pytest.mark.parametrize("command", ["resume", "cancel"])
+def test_a_filter_never_moves_a_run_whose_copy_may_be_running_elsewhere(desk, command):
+    run = desk.settled(desk.flow().wait_for_signal("go"))
+    desk.queuety.pause_workflow(run)
+    desk.queuety.export_workflow(run)
+    assert "was exported" in cli(desk, command, "--name=desk", "--yes", expect=Exit.REFUSED).stderr
+    assert desk.status(run).status == "paused"
+
+
+def test_what_was_paused_for_an_error_is_resumed_for_it(desk):
+    desk.queuety.handler(name="divide", backoff=[60])(lambda state: 1 / 0)
+    desk.settled(desk.queuety.workflow("flow").then("divide"))
+    for command in ("pause", "resume"):
+        assert " 1 of 1" in cli(desk, command, "--error=by zero", "--yes").stdout

@@ -3,6 +3,7 @@ from uuid import uuid4
 import pytest
 
 from queuety_celery import END, InvalidTransition, WorkflowNotFound
+from queuety_celery.admin import Admin
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.all_databases
@@ -48,7 +49,7 @@ def test_held_signals_reach_the_run_in_order_before_its_first_step(site, key):
 
 def test_a_held_signal_expires(site, flow, key):
     site.queuety.signal_by_key("order", key, "expiring", hold_for=0.1)
-    wait_for(lambda: not site.count_rows("queuety_held_signals WHERE CAST(name AS CHAR) = 'expiring'"))
+    wait_for(lambda: "expiring" in [one.name for one in Admin(site.queuety).inspector.expired_signals(50)])
 
     assert site.queuety.workflow_signals(flow.dispatch()) == []
 

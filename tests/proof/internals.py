@@ -18,6 +18,7 @@ from tests.proof import money
 
 # A table with a run_id that is named nowhere here must have no rows for a run that has ended.
 KEPT_UNTIL_PURGED = {
+    "failures",
     "events",
     "blobs",
     "snapshots",

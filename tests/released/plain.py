@@ -72,11 +72,22 @@ def differences(recorded, found, path="", *, is_data=False):
         ]
     if path.endswith(".definition_hash") and NEW_HASHES.get(recorded) == found:
         return []
+    if path.endswith((".error", ".error.message")) and _by_title(recorded) == found:
+        return []
     if path.endswith(".in_doubt") and (recorded, found) == (_ABSENT, []):
         return []
     if recorded == found and isinstance(recorded, bool) == isinstance(found, bool):
         return []
     return [f"{path} was {_shown(recorded)}, and is {_shown(found)}"]
+
+
+def _by_title(error):
+    """An error names a step that has no name by what it does, where it gave its position."""
+    return (
+        error.replace("step '2' has gone back", "step 'repeat' has gone back")
+        if isinstance(error, str)
+        else error
+    )
 
 
 def _shown(value):

@@ -15,12 +15,16 @@ from tests.released.changed_defaults import NEW_HASHES, NO_LONGER_FALSE
 from tests.released.recordings import COMMITS, Recording
 from tests.released.releases import LATEST
 
+TAKE_A_FILTER_INSTEAD = {f"queuety {name} argument1" for name in ("pause", "resume", "upgrade")}
+
 
 def broken(section, commit=LATEST):
     released = {key: value for name, key, value in Recording(commit).read("surface") if name == section}
     assert released
     if section == "hashes":
         released = {name: NEW_HASHES.get(digest, digest) for name, digest in released.items()}
+    for name in released.keys() & TAKE_A_FILTER_INSTEAD:
+        released[name] = ["optional", *released[name][1:]]
     for name in released.keys() & NO_LONGER_FALSE:
         released[name] = [*released[name][:2], "None"]
     return surface.broken(released, surface.describe(section))

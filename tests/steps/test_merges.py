@@ -105,7 +105,7 @@ def test_a_branch_cannot_choose_the_next_step(desk, kind):
 
     run = desk.run(flow.then(desk.step("pay")).compensate_on_failure(), {"items": [1]})
 
-    assert run.error.startswith("DefinitionError: a branch of step '1' returned _next_step")
+    assert run.error.startswith("DefinitionError: a branch of step 'check' returned _next_step")
     assert desk.names(run.workflow_id) == ["reserve", "check"]
 
 

@@ -48,7 +48,7 @@ def test_each_kind_of_target(desk, value, steps, status):
 )
 def test_a_value_without_a_case_fails_the_run(desk, payload, words):
     run = desk.run(desk.flow().choose("way", {1: NEXT}), payload)
-    assert run.error.startswith("InvalidState: step '0'")
+    assert run.error.startswith("InvalidState: step 'choose'")
     assert words in run.error
 
 

@@ -104,7 +104,7 @@ def test_a_marker_is_in_no_table_export_message_log_metric_or_event(lab, databas
         queuety.reject_workflow(gate, MARKER)
         queuety.signal_by_key("never", MARKER, MARKER, hold_for=0.01)
         assert all(MARKER in site.finish(failed).error for failed in (saga, unmatched, gate))
-        wait_for(lambda: "was dropped" in worker.log() and "The compensation for" in worker.log())
+        wait_for(lambda: "has expired" in worker.log() and "The compensation for" in worker.log())
         site.broker.echo(str(site.directory))
         traffic = " ".join(iter(lambda: monitor.next_command()["command"], f"ECHO {site.directory}"))
     events, spans = ((site.directory / f"{name}.jsonl").read_text() for name in ("events", "spans"))

@@ -28,7 +28,7 @@ def check_sequence_fan_out_and_timers(site, queue=None):
 
 def wait_for_chord_bodies(worker, count):
     """The last branch makes up for a chord that fails, so a run's success does not show that it worked."""
-    body = re.compile(r"tour\.3\.join: sent by its chord")
+    body = re.compile(r"tour\.shout\.join: sent by its chord")
     wait_for(lambda: len(body.findall(worker.log())) == count, what=f"{count} chord bodies")
 
 

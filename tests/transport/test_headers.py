@@ -67,7 +67,7 @@ def test_every_handler_sees_its_own_runs_tenant_and_no_other(lab, database, brok
     assert [note for note in notes if note["seen"] != [note["expected"]] * 3] == []
     tasks = [note["task"] for note in notes if note["expected"] == "globex"]
     assert {"everything.chord.join", "everything.first.compensate", "everything.on_failure"} <= set(tasks)
-    assert (tasks.count("everything.killed"), tasks.count("inner.0")) == (2, 4)
+    assert (tasks.count("everything.killed"), tasks.count("inner.note")) == (2, 4)
 
 
 def queued_headers(bench):

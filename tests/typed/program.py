@@ -120,6 +120,7 @@ def use() -> None:
     signals: list[q.WorkflowSignal] = queuety.workflow_signals(run)
     updates: list[q.WorkflowUpdate] = list(queuety.follow_workflow(run))
     limits: list[q.LimitStatus] = queuety.list_limits()
+    assert queuety.failures(3600)[0].attempts + queuety.step_times(3600)[0].count > 0
     artifacts: list[q.Artifact | None] = [
         *queuety.workflow_artifacts(run),
         queuety.workflow_artifact(run, "a"),

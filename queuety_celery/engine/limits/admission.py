@@ -28,14 +28,9 @@ log = log_context.get_logger(__name__)
 _RANKS = {priority.value: rank for rank, priority in enumerate(reversed(Priority))}
 
 
-def _priority(job: Job) -> str:
-    """One that has failed as a probe comes last, or it alone could keep a breaker open."""
-    return Priority.LOW.value if job.has_probed else job.priority
-
-
 def _rank(job: Job) -> int:
     """A task's priority is the broker's number, which says nothing about its turn at a limit."""
-    return _RANKS.get(_priority(job), _RANKS[Priority.NORMAL.value])
+    return _RANKS.get(job.priority, _RANKS[Priority.NORMAL.value])
 
 
 def line_of(priority: str, needs: Sequence[Need], *, owner: str | int | bool = False) -> str:
@@ -176,7 +171,7 @@ class Admission:
             replaces = change.run.live and "replace" in change.definition.when_full
             # A caller's snapshot may not show who is first in a line, and a caller serves none.
             line = line_of(
-                _priority(job),
+                job.priority,
                 needs,
                 owner=job.run_id if self._tx.borrowed else replaces and change.definition.plan.name,
             )

@@ -3,8 +3,6 @@
 An open allowance has room for one ticket at a time, its probe, and for that only once in a while.
 """
 
-from typing import NamedTuple
-
 from sqlalchemy import Connection
 
 from ...failure import Failure, FailureKind
@@ -16,11 +14,6 @@ from ...store.tables.job import Job, Ticket
 from ..transaction import Change, Transaction
 from ..view import View
 from .admission import Admission
-
-
-class Open(NamedTuple):
-    name: str
-    was_probe: bool
 
 
 def _of_job(view: View, job: Job) -> dict[str, Limit]:
@@ -50,18 +43,19 @@ def note_success(tx: Transaction, ticket: Ticket) -> None:
     Admission.of(tx).succeeded.update(ticket.allowances.values())
 
 
-def note_failure(change: Change, job: Job, failure: Failure) -> Open | None:
-    """Returns a breaker that counts this failure, and is open now."""
-    if not (breakers := _of_job(change, job)) or job.ticket is None or not failure.undo:
+def note_failure(change: Change, job: Job, failure: Failure, *, counts: bool) -> str | None:
+    """Returns a breaker that counts this failure, and is open now. Any failed probe delays the next."""
+    if not (breakers := _of_job(change, job)) or job.ticket is None:
         return None
     admission, opened = Admission.of(change.tx), None
     change.unsent_rows().send()  # which locks the run before the allowances
     admission.locked.lock([], {one: name for name, one in job.ticket.allowances.items()})
     for allowance_id, limit in breakers.items():
         allowance = admission.locked[allowance_id]
-        was_probe = allowance.probe == job.ticket.number
-        if was_probe:
+        if allowance.probe == job.ticket.number:
             allowance.failed_at = admission.locked.now
+        if not (counts and failure.undo):
+            continue
         if not targets.catches({"classes": limit.opens_on, "names": limit.opens_on}, failure):
             if failure.kind is FailureKind.EXCEPTION:
                 admission.answered.add(allowance_id)
@@ -69,5 +63,5 @@ def note_failure(change: Change, job: Job, failure: Failure) -> Open | None:
         if not admission.locked.is_open(allowance):
             allowance.failures, allowance.failed_at = (allowance.failures or 0) + 1, admission.locked.now
         if admission.locked.is_open(allowance):
-            opened = Open(limit.name, was_probe)
+            opened = limit.name
     return opened

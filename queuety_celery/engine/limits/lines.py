@@ -115,7 +115,9 @@ class Lines:
         return next(((row.priority, row.since) for row in tickets.first_queued(self._db, here.id)), ())
 
     def _lock_first(self, here: Allowance) -> Rows:
-        locked, rows = self._locked, tickets.first_queued(self._db, here.id)
+        locked = self._locked
+        # Probes take turns whatever their priority, or one urgent job could keep a breaker open.
+        rows = (tickets.oldest_queued if locked.is_open(here) else tickets.first_queued)(self._db, here.id)
         names = {row.allowance: row.limit_name for row in rows}
         if rows and locked.try_lock(names):
             return rows

@@ -156,8 +156,11 @@ class LockedAllowances:
             allowance.failures = allowance.failed_at = None
         elif is_idle:
             self.check_by(allowance, probe_at + _FORGET_FAILURES_AFTER)
-        elif allowance.queued and self.is_open(allowance) and probe_at > self.now:
-            self.check_by(allowance, probe_at)
+        elif allowance.queued and self.is_open(allowance) and allowance.probe is None:
+            # The moment may have come since the lines were served. A full allowance has its own wake-up.
+            is_full = allowance.id in self._at_rate or not self.has_free_slot(allowance)
+            if probe_at > self.now or not is_full:
+                self.check_by(allowance, max(probe_at, self.now))
 
 
 def _store_numbers(limit: Limit, tx: Transaction) -> None:

@@ -21,8 +21,9 @@ _CUT_OFF = {1053, 1927, 2002, 2003, 2006, 2013, 2026, 2055, 4031}
 _CUT_OFF |= {1180, 3100, 3101}
 # A demoted primary keeps its connections open, and so does a Galera node that has lost its cluster (1047).
 _READ_ONLY = {1047, 1290, 1792, 1836}
-# A member of a group that is changing its primary.
-_READ_ONLY |= {3781, 3782, 3783, 3796, 3797, 3798, 3799}
+# A member of a group that is changing its primary, or has left it and gone offline (3032), or a schema
+# that is frozen for a move (3989).
+_READ_ONLY |= {3032, 3781, 3782, 3783, 3796, 3797, 3798, 3799, 3989, 4094}
 _NO_SPACE = {3, 1021, 1026, 1030, 1114, 1197, 1637}
 _NO_GRANT = {1044, 1142, 1143}
 # A commit's logging failed, or the account is past a quota.

@@ -63,6 +63,7 @@ _AT_ALLOWANCE = using_index(select(*_COLUMNS), tickets, "queuety_tickets_queue")
     _c.allowance == bindparam("of_allowance"), _c.status == bindparam("of_status")
 )
 _FIRST_QUEUED = Prepared(_AT_ALLOWANCE.order_by(_c.priority, _c.turn, _c.since).suffix_with("LIMIT 1"))
+_OLDEST_QUEUED = Prepared(_AT_ALLOWANCE.order_by(_c.since).suffix_with("LIMIT 1"))
 _IN_LINE = using_index(select(*_COLUMNS), tickets, "queuety_tickets_line").where(
     _c.line == bindparam("of_line")
 )
@@ -112,6 +113,10 @@ def delete(db: Connection, run_id: int, number: int, allowance: str) -> int:
 def first_queued(db: Connection, allowance: str) -> Rows:
     """By priority, then by turn, then the oldest."""
     return _whole(db, _FIRST_QUEUED.read(db, {"of_allowance": allowance, "of_status": "queued"}))
+
+
+def oldest_queued(db: Connection, allowance: str) -> Rows:
+    return _whole(db, _OLDEST_QUEUED.read(db, {"of_allowance": allowance, "of_status": "queued"}))
 
 
 def first_in_line(db: Connection, line: str) -> Rows:

@@ -67,8 +67,6 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     """Its run's, so that no publisher has to read the run."""
     options: JobOptions | None = None
     ticket: Ticket | None = None
-    has_probed: bool = False
-    """Its last attempt was a breaker's probe, so others have their turns before it."""
     lost: int = 0
     """How many of its attempts lost their workers."""
     checkpoint_digest: str | None = None

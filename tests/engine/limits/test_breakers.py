@@ -2,7 +2,8 @@
 
 import pytest
 
-from queuety_celery import DefinitionError, Limit, PermanentError, step_context
+from queuety_celery import DefinitionError, Limit, PermanentError, RetryAfter, step_context
+from queuety_celery.errors import StepTimeout
 from queuety_celery.limit import to_document
 
 
@@ -32,7 +33,7 @@ def test_an_outage_refunds_nobody_and_the_waiting_jobs_take_turns_to_probe(desk)
     runs = provider.order(5)
     assert (provider.calls, provider.limit.open) == (runs[:3], True)
 
-    desk.skip(29)
+    desk.skip(15)
     assert (len(provider.calls), provider.limit.waiting) == (3, 5)
     assert "Its breaker is open" in desk.queuety.explain_workflow(runs[0]).message
     desk.skip(300)
@@ -80,6 +81,29 @@ def test_an_urgent_job_that_always_fails_cannot_keep_it_open(desk):
     (other,) = provider.order(region="us")
     desk.skip(61)
     assert desk.status(other).status == "completed"
+
+
+def test_a_job_that_has_probed_keeps_its_priority(desk):
+    provider = Provider(desk, Limit("psp", rate="1/s", opens_on=ConnectionError, opens_after=1))
+    (urgent,) = provider.order(flow=provider.flow.with_priority("urgent"))
+    provider.order(5)
+    desk.skip(31)
+    assert provider.calls == [urgent] * 2
+    provider.down = set()
+    desk.skip(60)
+    assert provider.calls[3] == urgent
+
+
+def test_a_probe_that_uses_no_attempt_delays_the_next_all_the_same(desk):
+    provider = Provider(desk, Limit("psp", opens_on=ConnectionError, opens_after=1))
+    provider.order(10)
+    provider.error = lambda _: RetryAfter(1, use_attempt=False)
+    desk.skip(45)
+    assert len(provider.calls) == 2
+
+
+def test_a_time_out_is_counted_when_it_is_given_as_a_class():
+    assert Limit("psp", opens_on=StepTimeout) == Limit("psp", opens_on="StepTimeout")
 
 
 def test_a_probe_that_is_cancelled_or_paused_passes_its_turn_on(desk):

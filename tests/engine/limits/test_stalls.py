@@ -280,4 +280,4 @@ def test_a_failure_in_a_callers_transaction_is_logged_after_its_commit(bench, ca
     bench.drain()
 
     (logged,) = (one.getMessage() for one in caplog.records if one.levelno == logging.ERROR)
-    assert logged.startswith(f"Workflow {run} (limited) failed at step '0'. InvalidState")
+    assert logged.startswith(f"Workflow {run} (limited) failed at step 'pay'. InvalidState")
