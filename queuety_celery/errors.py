@@ -9,15 +9,15 @@ class QueuetyError(Exception):
 
 
 class DefinitionError(QueuetyError):
-    """A workflow or a handler is declared wrongly."""
+    """A workflow or a handler is declared wrongly, or a template or a step is unknown."""
 
 
 class InvalidPayload(QueuetyError):
-    """A value cannot be stored."""
+    """A value cannot be stored, or an export is damaged."""
 
 
 class WorkflowNotFound(QueuetyError):
-    """No run has this id."""
+    """No run has this id, or its run was purged."""
 
 
 class ScheduleNotFound(QueuetyError):
@@ -40,7 +40,7 @@ class IdempotencyConflict(QueuetyError):
 
 
 class SetupError(QueuetyError):
-    """A setting or the database schema is missing or wrong."""
+    """A setting, a table or an encryption key is missing or wrong, or a ``connection=`` cannot be used."""
 
 
 class DatabaseUnavailable(QueuetyError):

@@ -115,7 +115,20 @@ class WorkflowSummary:
 
 @dataclass(frozen=True)
 class WorkflowState(WorkflowSummary):
-    """A run at one moment, as ``workflow_status`` gives it."""
+    """A run at one moment, as ``workflow_status`` gives it.
+
+    ``progress`` is what the handler last gave to ``heartbeat``, or a fan-out's ``total``, ``succeeded`` and
+    ``failed``. ``budget`` has ``transitions``, ``cost_units``, ``state_bytes`` and ``started_workflows``, the
+    five budgets, and ``deadline``. ``wait_type`` says what the other fields of a wait hold:
+
+    - ``"delay"``: ``wait_details["until"]`` is the end of the delay or the debounce.
+    - ``"signal"``: ``waiting_for`` has the signals' names. ``wait_details`` has ``matched``, ``remaining``,
+      ``result_key``, ``correlation_key``, ``correlation_value``, ``timeout_at``, ``gate`` (its kind) and
+      ``gate_id``.
+    - ``"workflow"``: ``waiting_for`` has the ids as text. ``wait_details`` has ``matched``, ``remaining``,
+      ``failed``, ``result_key``, ``quorum``, ``group_key`` and ``timeout_at``.
+    - ``"limit"`` and ``"handler"``: ``waiting_for`` has the names of the limits, or of the missing handler.
+    """
 
     state: dict[str, Any]
     wait_type: str | None
@@ -254,7 +267,25 @@ class WorkflowSignal:
 
 @dataclass(frozen=True)
 class WorkflowEvent:
-    """One line of a run's timeline. ``duration`` is in seconds."""
+    """One line of a run's timeline. ``duration`` is in seconds.
+
+    These are its kinds, by subject:
+
+    - Starting: ``dispatched``, ``debounced``, ``dispatch_skipped``, ``started`` (after a debounce or a
+      limit), ``replaced`` and ``restarted``.
+    - Steps: ``step_completed``, ``step_timed_out``, ``step_failed`` (left through ``on_error``),
+      ``step_interrupted`` (by a signal's handler), ``step_finished_late``, ``branch_completed``,
+      ``leg_failed``, ``task_replaced`` and ``result_dropped``.
+    - Attempts: ``attempt_failed``, ``attempt_postponed`` (none was used), ``handler_missing`` and
+      ``stream_restarted``.
+    - Waits: ``waiting``, ``signal_received``, ``signal_handled``, ``signal_discarded``, ``signal_refused``,
+      ``signal_withdrawn``, ``reminder_completed`` and ``reminder_failed``.
+    - Operators: ``paused``, ``resumed``, ``retried``, ``state_updated``, ``step_skipped``, ``upgraded``,
+      ``rewound``, ``forked``, ``fork_created``, ``replayed`` and ``moved`` (its copy has taken over).
+    - Ending: ``completed``, ``failed``, ``cancelled``, ``hook_completed``, ``hook_failed``,
+      ``compensation_completed``, ``compensation_failed`` (or held), ``compensation_retried`` and
+      ``compensation_dismissed``.
+    """
 
     kind: str
     created_at: datetime

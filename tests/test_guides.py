@@ -24,17 +24,18 @@ DOCS = PROJECT_ROOT / "docs"
 PAGES = sorted(path.relative_to(DOCS).with_suffix("").as_posix() for path in DOCS.rglob("*.rst"))
 # These need not open with an example. Any Python that they have is run all the same.
 NOT_GUIDES = {
-    *("brokers", "cli", "code-map", "guarantees", "how-it-works", "performance", "settings"),
-    *("quickstart", "runbook", "runbook-deployments"),
-    *("api", "changelog", "glossary", "index", "upgrading"),
+    "api",
+    "changelog",
+    "cli",
+    "guarantees",
+    "index",
+    "performance",
+    "quickstart",
+    "runbook",
+    "upgrading",
 }
 # Their examples need a web server, a worker or a project of their own.
-NOT_RUN_IN_PROCESS = {
-    "dashboard",
-    "django",
-    "monitoring",
-    *(page for page in PAGES if page.startswith("recipe-")),
-}
+NOT_RUN_IN_PROCESS = {"dashboard", "django", "monitoring", "recipes"}
 
 BLOCK = re.compile(r"^( *)\.\. code-block:: (python|pycon)\n(?:\1 +:.*\n)*((?:\n|\1 +.*\n)+)", re.MULTILINE)
 SUBHEADING = re.compile(r"^-{4,}$", re.MULTILINE)

@@ -62,7 +62,12 @@ class WorkflowBuilder(WorkSteps, SignalSteps, WorkflowSteps, Routes, Options):
         connection: Any = None,
         headers: Headers = None,
     ) -> list[int]:
-        """Start a run for each payload, all or none, and return their ids. ``keys`` are idempotency keys."""
+        """Start a run for each payload, all or none, and return their ids. ``keys`` are idempotency keys.
+
+        It takes up to 100,000, and an error gives the position of a payload that is refused. A key may be
+        None. A workflow that is debounced, or whose limit skips or replaces runs, is refused, because each of
+        its dispatches depends on the one before.
+        """
         definition = self._definition
         if isinstance(self._key, IdempotencyKey):
             raise DefinitionError(

@@ -59,7 +59,10 @@ class Options(BuilderBase):
     def must_complete_within(
         self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
     ) -> Self:
-        """Fail the run if it has not ended this long after its dispatch, even if it waits or is paused."""
+        """Fail the run if it has not ended this long after its dispatch, even if it waits or is paused.
+
+        A worker checks this, so an overdue run keeps its status while no worker is running.
+        """
         length = checks.duration("must_complete_within", seconds, minutes, hours, days)
         return self._with(deadline_seconds=checks.seconds("must_complete_within", length, positive=True))
 
@@ -76,11 +79,19 @@ class Options(BuilderBase):
         return self._with(max_for_each_items=checks.count("max_for_each_items", n))
 
     def max_state_bytes(self, n: int) -> Self:
-        """Fail the run if its encoded state would grow past ``n`` bytes."""
+        """Fail the run if its encoded state would grow past ``n`` bytes.
+
+        The output is refused, and its step has not completed. A payload that is too large is refused at once.
+        """
         return self._with(max_state_bytes=checks.count("max_state_bytes", n))
 
     def max_cost_units(self, n: int) -> Self:
-        """Fail the run if its handlers' ``cost_units`` would add up to more than ``n``."""
+        """Fail the run if its handlers' ``cost_units`` would add up to more than ``n``.
+
+        A handler costs 1 unless it says otherwise. A step is charged once, when it is entered, and a fan-out
+        for all its branches and its reducer. Further attempts, compensations, hooks and children cost
+        nothing.
+        """
         return self._with(max_cost_units=checks.count("max_cost_units", n))
 
     def max_started_workflows(self, n: int) -> Self:
@@ -88,11 +99,21 @@ class Options(BuilderBase):
         return self._with(max_started_workflows=checks.count("max_started_workflows", n))
 
     def prune_state_after(self, steps: int = 2) -> Self:
-        """Keep only the payload's keys and those written by the last ``steps`` completed steps."""
+        """Keep only the payload's keys and those written by the last ``steps`` completed steps.
+
+        Delays and repeats count too, so in a loop of a step, a repeat and a delay, the step sees its last
+        output only with ``steps=3``. Keys that ``on_signal`` wrote are kept. The timeline and the snapshots
+        are not pruned.
+        """
         return self._with(prune_after=checks.count("prune_state_after", steps))
 
     def with_limit(self, limit: Limit, when_full: WhenFull = "wait") -> Self:
-        """Limit whole runs, from their start until they and their compensations have ended."""
+        """Limit whole runs, from their start until they and their compensations have ended.
+
+        Only one of a workflow's limits may skip or replace, and that one needs a ``concurrency``. A child or
+        a leg always waits for its slot, and so does a run that is retried, rewound, forked or replayed. The
+        deadline includes the wait. The hooks of a run that ends before it has started need no slot.
+        """
         if not isinstance(limit, Limit):
             raise checks.wrong("with_limit's argument", "a Limit", limit)
         if limit.opens_on:
@@ -125,11 +146,20 @@ class Options(BuilderBase):
         return self._with(priority=checks.choice("priority", priority, Priority).value)
 
     def inline(self, seconds: Seconds = 1) -> Self:
-        """For this long, the worker that finishes a step runs the next in the same task. 0 turns it off."""
+        """For this long, the worker that finishes a step runs the next in the same task. 0 turns it off.
+
+        A pause, a cancel, a deadline or a warm shutdown takes effect at the next step. These always get a new
+        task: a step with another queue or priority, one under a limit, a further attempt, a delay, a branch,
+        a join, a compensation and a hook. Flower and Celery's task signals see only the task, which has the
+        name of its first step. To act around every handler, use middleware.
+        """
         return self._with(inline_seconds=checks.seconds("inline", seconds))
 
     def search_by(self, *paths: str | tuple[str, ...]) -> Self:
-        """Index the text or the integer at each of these paths, for ``list_workflows(where=...)``."""
+        """Index the text or the integer at each of these paths, for ``list_workflows(where=...)``.
+
+        It takes up to 20. A path is a key, or a tuple of nested keys. A UUID is found by its text too.
+        """
         new = [checks.path("A path to search by", one) for one in paths]
         listed = [*(self._plan.search_paths or ()), *new]
         unique = [list(path) for path in dict.fromkeys(map(tuple, listed))]

@@ -21,7 +21,13 @@ Error = type[BaseException] | str
 
 class Routes(BuilderBase):
     def goto(self, target: TargetRef, name: str | None = None) -> Self:
-        """Go to a step's name, ``NEXT``, ``END`` or ``CANCEL``, or through a handler or a builder."""
+        """Go to a step's name, ``NEXT``, ``END`` or ``CANCEL``, or through a handler or a builder.
+
+        A handler or a builder is a detour, whose steps belong to this run. Their names get a prefix, as in
+        ``plan.paid.charge``, and they are numbered after the workflow's own. A jump inside a detour looks for
+        the name there first. A detour cannot set an option of the whole run. The first dispatch refuses a
+        jump to an unknown step, and a detour that nothing can reach.
+        """
         return self._add(Goto, name, target=self._target("goto's target", target))
 
     def restart(self, keep: Sequence[str] | None = None, name: str | None = None) -> Self:
@@ -42,7 +48,11 @@ class Routes(BuilderBase):
         *,
         name: str | None = None,
     ) -> Self:
-        """Go to the target for the value at the path ``on``, or for the value that ``on(state)`` returns."""
+        """Go to the target for the value at the path ``on``, or for the value that ``on(state)`` returns.
+
+        The cases are text, integers, booleans or None, and ``1`` does not match ``True``. A missing key fails
+        the run with ``InvalidState``, and so does a value without a case if there is no ``otherwise``.
+        """
         values = [getattr(key, "value", key) for key in cases] if isinstance(cases, Mapping) else []
         if not values or not all(isinstance(value, str | int | None) for value in values):
             raise checks.wrong("cases", "a dict from text, integers, booleans or None to targets", cases)
@@ -60,7 +70,16 @@ class Routes(BuilderBase):
     def on_error(
         self, errors: Error | tuple[Error, ...], target: TargetRef, *, error_key: str = "error"
     ) -> Self:
-        """Go to ``target`` when the step before has failed for good with one of these errors."""
+        """Go to ``target`` when the step before has failed for good with one of these errors.
+
+        ``errors`` is a class, its name, the name of an engine's failure, or a tuple of those. The state gets
+        ``type``, ``message`` and ``step`` under ``error_key``. A run stores a class by its module and name,
+        so give only the name if the class may move. On a fan-out, the error is that of the branch which
+        failed the step.
+
+        Running branches end first, and a child or legs are undone. If they cannot be, the run fails with
+        ``CompensationFailed``, and a retry repeats those compensations and then takes the route.
+        """
         if not self._plan.steps:
             raise DefinitionError(
                 f"on_error() belongs to the step before it, and {self._plan.name!r} has none yet. "

@@ -28,7 +28,11 @@ class SignalSteps(BuilderBase):
         correlation_key: str | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """Wait for a signal. Its data goes under ``result_key``, or else merges into the state."""
+        """Wait for a signal. Its data goes under ``result_key``, or else merges into the state.
+
+        A ``timeout`` counts from when the run reaches the step. A signal that is stored by the time a worker
+        looks still wins. ``reminders`` are held back during a pause, and start again at a retry.
+        """
         options = self._options(
             result_key, timeout, on_timeout, reminders, match_payload, correlation_key, overwrite
         )

@@ -58,7 +58,25 @@ class WorkSteps(BuilderBase):
         item_key: str = "item",
         batch_size: int = 1,
     ) -> Self:
-        """Run ``handler(state, item, index)``, or a leg, for each item of ``state[items_key]``."""
+        """Run ``handler(state, item, index)``, or a leg, for each item of ``state[items_key]``.
+
+        The aggregate goes under ``result_key``, by default ``<name>_results``. It has ``mode``, ``quorum``,
+        the counts ``total``, ``succeeded`` and ``failed``, and these:
+
+        - ``results``: ``index``, ``item`` and ``output`` for each success. With ``keep_results=False``, only
+          the reducer gets them.
+        - ``failures``: ``index``, ``item`` and ``error_message`` for each failure.
+        - ``winner``: the success with the lowest index, or None.
+
+        ``reducer(state, aggregate)`` gives the step's output, and retrying it repeats no branch. A leg gets
+        its item under ``item_key``.
+
+        With ``batch_size``, one task runs that many items in turn, and ``max_concurrency`` counts batches.
+        Results are recorded together every 0.1 s, so a crash may repeat several items, each in a task of its
+        own and with no attempt lost. An item is recorded at once if its handler is transactional or has a
+        ``timeout``, or if the compensation is ``partial``. A failed item is retried in its own task, and
+        shows in the timeline and not in Flower. Legs, and items under a limit, are not batched.
+        """
         branch = self._branch(handler)
         if isinstance(branch, str) and (known := self._registry.get(branch)) and not known.takes_item:
             raise DefinitionError(
@@ -90,7 +108,12 @@ class WorkSteps(BuilderBase):
         max_iterations: int | None = None,
         name: str | None = None,
     ) -> Self:
-        """Go back to ``target_step`` until ``state[state_key] == expected``, or ``condition(state)``."""
+        """Go back to ``target_step`` until ``state[state_key] == expected``, or ``condition(state)``.
+
+        ``max_iterations`` is how often it may go back: with 10, the body runs up to 11 times, and needing
+        more fails the run with ``BudgetExceeded``. ``condition`` is a handler, or a class with
+        ``matches(state)``.
+        """
         return self._repeat(True, target_step, state_key, expected, condition, max_iterations, name)
 
     def repeat_while(
@@ -130,6 +153,9 @@ class WorkSteps(BuilderBase):
         until_key: str | None = None,
         name: str | None = None,
     ) -> Self:
-        """Wait for the sum of the arguments, or until the moment in ``state[until_key]``."""
+        """Wait for the sum of the arguments, or until the moment in ``state[until_key]``.
+
+        A length counts from when the run reaches the step. A missing key or a naive datetime fails the run.
+        """
         length = checks.duration("delay", seconds, minutes, hours, days)
         return self._add(Delay, name, seconds=length, until_key=until_key)

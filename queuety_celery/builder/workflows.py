@@ -40,7 +40,11 @@ class WorkflowSteps(BuilderBase):
         group_key: str | None = None,
         name: str | None = None,
     ) -> Self:
-        """Start an independent run for each item of ``state[items_key]``, and store their ids."""
+        """Start an independent run for each item of ``state[items_key]``, and store their ids.
+
+        An item that is a dict is merged into the payload, and any other goes under ``payload_key``. With
+        ``inherit_state``, the payload also has this run's state, without ``items_key`` and ``result_key``.
+        """
         keys = {"items_key": items_key, "result_key": result_key, "payload_key": payload_key}
         child = {"workflow": _as_child(workflow, is_independent=True), "inherit_state": bool(inherit_state)}
         return self._add(StartWorkflows, name, group_key=group_key, **keys, **child)
@@ -89,7 +93,11 @@ class WorkflowSteps(BuilderBase):
         reminders: Reminders | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """Wait for runs to complete. ``result_key`` gets ``{str(id): state}``."""
+        """Wait for runs to complete. ``result_key`` gets ``{str(id): state}``.
+
+        It gets every run that has completed, which can be more than the mode needs. Without a ``result_key``,
+        their states are merged into this run's. Unfinished runs go on, and an unknown id fails the wait.
+        """
         options = self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, quorum=quorum, **_which(workflows), **options)
 
@@ -123,7 +131,10 @@ class WorkflowSteps(BuilderBase):
         reminders: Reminders | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """Wait for the runs that ``start_workflows`` started with this ``group_key``."""
+        """Wait for the runs that ``start_workflows`` started with this ``group_key``.
+
+        After the wait the group is empty again, so each pass of a loop waits for its own runs.
+        """
         options = self._wait_options(mode, result_key, timeout, on_timeout, reminders, overwrite)
         return self._add(WaitForWorkflows, name, group_key=group_key, quorum=quorum, **options)
 

@@ -124,6 +124,11 @@ class Queuety(Reading, Signalling, Managing, Mending, Scheduling):
 
         ``args`` has the paths for its first parameters, and ``kwargs`` the keys for its ``**kwargs``. The
         other parameters are filled by name.
+
+        A task with ``*args`` or ``**kwargs`` needs those lists, even if they are empty. Without
+        ``result_key``, a dict is merged into the state, and another value is kept under the task's name. The
+        options are a handler's, and outrank the task's own. The workflow's ``max_attempts`` counts only if
+        the task sets no ``max_retries``. A route by exchange must lead to exactly one of ``task_queues``.
         """
         from ..transport.task_step import register
 
@@ -166,7 +171,10 @@ class Queuety(Reading, Signalling, Managing, Mending, Scheduling):
         return generator
 
     def workflow(self, name: str, *, state: type | None = None) -> WorkflowBuilder:
-        """Begin a definition. With ``state``, a Pydantic model or a dataclass, every payload must fit it."""
+        """Begin a definition. With ``state``, a Pydantic model or a dataclass, every payload must fit it.
+
+        The class is no part of the definition, so runs still work after you have changed it.
+        """
         plan, dispatcher = new_plan(name, state), Dispatcher(self, state)
         if state:
             self._validators[plan.name] = dispatcher.validated

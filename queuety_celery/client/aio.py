@@ -70,7 +70,15 @@ def _as_coroutine(
 
 
 class AsyncQueuety:
-    """Each method takes the same arguments as its namesake on ``Queuety``."""
+    """Each method takes the same arguments as its namesake on ``Queuety``.
+
+    ``connection=`` takes an ``AsyncSession`` or an ``AsyncConnection``, on aiomysql, asyncmy or aiosqlite.
+    With Django's connections, use the ordinary calls inside ``sync_to_async``.
+
+    Waiting and following hold no thread or connection: one poll every 50 ms serves all of a loop's tasks. If
+    a process follows many runs, call ``gc.freeze()`` after start-up, or the garbage collector stalls its
+    loop. Other calls run in the loop's thread pool, and finish even if their task is cancelled.
+    """
 
     def __init__(self, client: Client, template: Callable[[str, str | None, bool], WorkflowBuilder]) -> None:
         self._client = client

@@ -53,11 +53,31 @@ class Managing(Client):
         self._change(id, lambda change: dismissing.dismiss(change, why), connection, is_whole=True)
 
     def rewind_workflow(self, id: int, to_step: int | str, *, connection: Any = None) -> None:
-        """Restore the state after ``to_step``, and go on from the next step. Nothing is undone."""
+        """Restore the state after ``to_step``, and go on from the next step. Nothing is undone.
+
+        If the run jumped after that step, it takes the same jump again. A paused run stays paused, and one
+        that had ended gets a fresh deadline. Queued jobs are dropped, and so is the result of a running
+        handler.
+
+        The run still owes its compensations, so a step that completes twice is undone twice. The step that it
+        was at is treated as by a cancel. Consumed signals stay consumed, and unused answers to gates are
+        dropped. Other signals, artifacts and independent runs are kept. Transitions and loops are counted
+        anew, but cost units and started workflows are not given back. A failed child can afterwards only be
+        cancelled.
+
+        It raises ``InvalidTransition``, with the remedy, for a run that is cancelled or undone, for a leg,
+        and for a child whose parent has left the step. It also does while a signal's handler, a step with a
+        compensation, a child or a leg is at work, and while a failed child has steps to undo.
+        """
         self._change(id, lambda change: rewinding.rewind(change, to_step), connection)
 
     def fork_workflow(self, id: int, *, connection: Any = None) -> int:
-        """Start an independent copy at the run's current step, and return its id."""
+        """Start an independent copy at the run's current step, and return its id.
+
+        The copy has the source's definition, state, artifacts and used budgets, and a fresh deadline. It has
+        no idempotency key, parent, signals or history. It enters the step from its start, except that a delay
+        keeps its due time. If it is undone, it compensates only the steps that it ran itself.
+        """
         uid = secrets.token_hex(16)
         return self._change(id, lambda change: rewinding.fork(change, uid), connection, repeatable=True)
 
@@ -65,11 +85,28 @@ class Managing(Client):
         """The whole run, as a document that ``json.dumps`` takes.
 
         With ``queuety_encryption_keys`` it is encrypted, unless you ask for ``plaintext``.
+
+        The run's legs go with it. The inside of the document is private, and every later release reads it. A
+        paused run that has been exported misses no deadline until you resume or retire it.
         """
         return export.export(self._engine, as_run_id(id), plaintext=plaintext)
 
     def replay_workflow(self, data: Mapping[str, Any] | str | bytes, *, connection: Any = None) -> int:
-        """Make a new run that goes on from an export, given as the document or as its JSON text."""
+        """Make a new run that goes on from an export, given as the document or as its JSON text.
+
+        The copy has the source's status, state, timeline, signals, chunks, artifacts and compensations, and
+        copies of its legs and of the child that it waits for. Only work that was in flight runs again, and
+        timers keep their due times. It keeps its idempotency key unless that is taken.
+
+        Both runs have the same keys for the current step and for what was owed at the export. A transactional
+        handler commits once in each, and cancelling either undoes the steps that they share.
+
+        Run ids in the state are copied as they are, and mean other runs in another database. So a replay, a
+        rewind or a fork that would wait for such ids is refused. A jump back by ``_next_step`` is not
+        checked.
+
+        A document that is truncated, edited or of a newer version raises ``InvalidPayload``.
+        """
         run = export.open_document(data, self._engine.database)
         return self._write(lambda tx: replaying.replay(tx, run), connection, repeatable=False)
 
@@ -83,7 +120,12 @@ class Managing(Client):
             purge.delete_unused_definitions(engine)
 
     def purge(self, older_than: Seconds | datetime) -> int:
-        """Delete the runs that finished longer ago than this, or before this moment. Returns how many."""
+        """Delete the runs that finished longer ago than this, or before this moment. Returns how many.
+
+        Each transaction deletes up to 500 whole runs, and a locked run is left for the next purge. A
+        ``signal_id`` of an old round, and its reply, stay for as long as keys do. Runs from
+        ``start_workflows`` can outlive their parent, and keep its id.
+        """
         return sum(self._purge_batches(older_than))
 
     def _purge_batches(self, older_than: Seconds | datetime, *, dry_run: bool = False) -> Iterator[int]:
@@ -98,7 +140,11 @@ class Managing(Client):
         rate: str | float | None = None,
         connection: Apart = None,
     ) -> None:
-        """Override the code's numbers for all workers. With neither, end the override."""
+        """Override the code's numbers for all workers. With neither, end the override.
+
+        It outlasts restarts and deploys. A number that you leave out stays as it is, and work that holds a
+        slot goes on.
+        """
         self._write(overrides.setting(self._registry, name, concurrency, rate), connection, is_whole=True)
 
     def put_artifact(
@@ -111,6 +157,9 @@ class Managing(Client):
         *,
         connection: Any = None,
     ) -> None:
-        """Store a named output with the run, outside its state. It replaces one with the same key."""
+        """Store a named output with the run, outside its state. It replaces one with the same key.
+
+        It is committed at once. Content and metadata can take 8 MiB together, and ``kind`` is your own label.
+        """
         new = artifacts.NewArtifact.of(key, content, kind, metadata)
         self._change(id, new.store, connection, repeatable=True)

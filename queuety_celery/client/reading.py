@@ -42,7 +42,10 @@ class Reading(Client):
         return self._inspector.explain(as_run_id(id))
 
     def wait_until_finished(self, id: int, timeout: Seconds | None = None) -> WorkflowState:
-        """The status once the run has ended and so has its compensation. Raises ``TimeoutError``."""
+        """The status once the run has ended and so has its compensation. Raises ``TimeoutError``.
+
+        A failed run raises nothing.
+        """
         return waiting.ForEnd(self._engine_apart(as_run_id(id)), id).until_answered(as_timeout(timeout))
 
     def wait_until_step(self, id: int, step: int | str, timeout: Seconds | None = None) -> WorkflowState:
@@ -74,6 +77,9 @@ class Reading(Client):
 
         ``where`` has paths that the workflow gave to ``search_by``. All must match, and a list means any.
         ``unconsumed_signals`` finds the runs that ended with a signal that nothing took.
+
+        A list in ``where`` can have 100 values. Moments need a time zone, and ``key_prefix`` is refused
+        with encryption.
         """
         return self._inspector.runs(
             checks.count("limit", limit, 0, QueuetyError),
@@ -122,6 +128,8 @@ class Reading(Client):
         """The run's events and chunks as they come, until it has finished. ``after`` is a cursor.
 
         If it would have to wait longer than ``timeout`` after the call, it raises ``TimeoutError``.
+
+        To go on after an update, even in another process, pass its ``cursor``.
         """
         engine = self._engine_apart(as_run_id(id))
         return updates.follow(
@@ -137,11 +145,19 @@ class Reading(Client):
         return reading.signals_of(self._engine.view(as_run_id(id)))
 
     def workflow_state_at(self, id: int, step: int | str) -> dict[str, Any]:
-        """The state right after the step with this index or name last completed."""
+        """The state right after the step with this index or name last completed.
+
+        An unknown step raises ``DefinitionError``, and one that never completed raises ``InvalidTransition``.
+        """
         return history.state_after(self._engine.view(as_run_id(id)), step)
 
     def stream_chunks(self, id: int, step_name: str, after: int = 0) -> Iterator[str]:
-        """A streaming step's chunks as they are stored, until it ends. ``after`` is how many to skip."""
+        """A streaming step's chunks as they are stored, until it ends. ``after`` is how many to skip.
+
+        Before the step it waits, and after it, it gives the chunks of the last pass that stored any. When a
+        stream starts again, chunks that repeat those already yielded are skipped. It has no time-out, so
+        check the run's status to tell a whole stream from a broken one.
+        """
         engine = self._engine_apart(as_run_id(id))
         view = engine.view(id)
         start = checks.count("after", after, 0, QueuetyError)

@@ -42,6 +42,14 @@ class Scheduling(Client):
 
         Each tick starts one run, with ``state["scheduled_for"]``. Without ``overlap``, a tick waits until the
         run before has ended. Without ``catch_up``, only the newest of the ticks that are due runs.
+
+        ``key`` has up to 200 characters. ``cron`` is five fields or a word such as ``@daily``, in the time
+        zone ``tz``, and ``L`` is the last day of the month. ``every`` is at least 0.1 s, and its first tick
+        comes that long after the schedule is made. If a newer definition is registered under the workflow's
+        name, ticks use that.
+
+        Ticks count from when the schedule was made, changed or resumed. Setting it again with the same
+        arguments does not move them. Those that are due at a pause or a change of times count as missed.
         """
         timetable = Timetable.checked(cron, every, tz)
         new = Wanted.checked(key, self._through(workflow), timetable, payload, overlap, catch_up)
@@ -72,6 +80,8 @@ class Scheduling(Client):
         """Make or change a schedule at run time, with the arguments of ``schedule``.
 
         Its runs get ``headers``.
+
+        The key of a schedule that is declared in code is refused.
         """
         timetable = Timetable.checked(cron, every, tz)
         wanted = Wanted.checked(
@@ -104,7 +114,10 @@ class Scheduling(Client):
         )
 
     def backfill_schedule(self, key: str, start: datetime, end: datetime, *, connection: Apart = None) -> int:
-        """Queue the past ticks from ``start`` to before ``end`` that have no run, and return how many."""
+        """Queue the past ticks from ``start`` to before ``end`` that have no run, and return how many.
+
+        It takes up to 100,000, follows the timetable that was in force then, and works on a paused schedule.
+        """
         for name, moment in (("start", start), ("end", end)):
             if not isinstance(moment, datetime) or moment.utcoffset() is None or moment.year < 1971:
                 raise checks.wrong(name, "a datetime with a time zone, after 1970", moment, QueuetyError)

@@ -15,7 +15,10 @@ class Signalling(Client):
     def signal(
         self, id: int, name: str, data: Any = None, *, signal_id: str | None = None, connection: Any = None
     ) -> None:
-        """Store a signal for current or later waits. One with the same name and ``signal_id`` is ignored."""
+        """Store a signal for current or later waits. One with the same name and ``signal_id`` is ignored.
+
+        ``data`` can take 8 MiB. The state's own limits apply when it is consumed, and can then fail the run.
+        """
         new = NewSignal.of(checks.name("A signal's name", name, InvalidPayload), data, signal_id)
         self._change(id, lambda change: signalling.send(change, new), connection, repeatable=True)
 
@@ -76,6 +79,9 @@ class Signalling(Client):
 
         ``gate`` is an id from ``wait_details["gate_id"]``, or the name of a step that is in no loop. It can
         be left out if the workflow has only one such gate.
+
+        Without ``data``, it sends what the gate must match. A rewind or a new pass of a loop opens a gate
+        again.
         """
         self._answer(id, NewSignal.of(signal_name, data, signal_id, "approve", gate), connection)
 

@@ -16,11 +16,13 @@ from tests.support.site import PROJECT_ROOT
 from tests.support.waiting import wait_for
 
 DATABASE_URL, BROKER_URL = "mysql+pymysql://queuety:queuety@127.0.0.1/queuety", "redis://127.0.0.1/0"
+RECIPES = ["webhook", "erasing"]
 BLOCK = re.compile(r"^\.\. code-block:: (\w+)\n\n((?:    .*\n|\n)+)", re.MULTILINE)
 
 
 def blocks(recipe, database_url, broker_url):
-    text = (PROJECT_ROOT / "docs" / f"recipe-{recipe}.rst").read_text(encoding="utf-8")
+    page = (PROJECT_ROOT / "docs" / "recipes.rst").read_text(encoding="utf-8")
+    text = re.split(r"^-{4,}$", page, flags=re.MULTILINE)[1 + RECIPES.index(recipe)]
     assert DATABASE_URL in text
     assert BROKER_URL in text
     text = text.replace(DATABASE_URL, database_url).replace(BROKER_URL, broker_url)
@@ -83,29 +85,11 @@ def on_servers(recipe, reader):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "completed"), [("webhook", 2), ("tenants", 101), ("deploy", 2), ("erasing", 1)]
-)
+@pytest.mark.parametrize(("recipe", "completed"), [("webhook", 2), ("erasing", 1)])
 def test_a_recipe_runs_on_a_real_worker(reader, recipe, completed):
     reader.follow(on_servers(recipe, reader))
 
     wait_for(lambda: len(reader.site.queuety.list_workflows(status="completed", limit=200)) == completed)
-
-
-@pytest.mark.slow
-def test_a_schedule_is_backfilled_and_triggered(reader):
-    reader.follow(on_servers("schedule", reader))
-
-    wait_for(lambda: len(reader.site.queuety.list_workflows(status="completed")) >= 8)
-    assert all(f"invoicing ada for 2026-01-0{day}" in reader.worker.log() for day in range(1, 8))
-
-
-@pytest.mark.slow
-def test_doctor_stops_the_deploy_if_the_old_name_is_not_kept(reader):
-    found = [(kind, code.replace('(name="shop.ship")', "")) for kind, code in on_servers("deploy", reader)]
-
-    with pytest.raises(AssertionError, match=r"(?s)handlers.*shop\.ship"):
-        reader.follow(found)
 
 
 @pytest.fixture(autouse=True)
@@ -132,7 +116,7 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize("recipe", ["webhook", "tenants", "erasing"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_runs_in_the_kit(load, recipe):
     module, session = load(recipe)
     report = []
@@ -143,20 +127,6 @@ def test_a_recipe_runs_in_the_kit(load, recipe):
 
     assert result.attempted
     assert not result.failed, "".join(report)
-
-
-def test_the_schedule_starts_one_run_a_night(load, capsys):
-    billing, _ = load("schedule")
-
-    with WorkflowKit(billing.queuety) as kit:
-        kit.skip(days=3)
-        runs = billing.queuety.list_workflows(status="completed")
-        days = {
-            billing.queuety.workflow_status(run.workflow_id).state["scheduled_for"].date() for run in runs
-        }
-
-    assert 2 <= len(runs) == len(days)  # a change of the clocks can move a night out of these 72 hours
-    assert capsys.readouterr().out.count("invoicing") == 2 * len(days)
 
 
 def test_erasing_goes_past_the_first_page(load):

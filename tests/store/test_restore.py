@@ -13,7 +13,7 @@ from tests.support.site import PROJECT_ROOT
 
 pytestmark = pytest.mark.databases("mariadb", "mysql")
 
-RUNBOOK = PROJECT_ROOT / "docs" / "runbook-deployments.rst"
+MANUAL = PROJECT_ROOT / "docs" / "deploying.rst"
 
 
 def client(site, program, *options, stdin=None):
@@ -23,8 +23,8 @@ def client(site, program, *options, stdin=None):
     return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout
 
 
-def from_runbook(pattern):
-    return re.search(pattern, RUNBOOK.read_text())[1]
+def from_manual(pattern):
+    return re.search(pattern, MANUAL.read_text())[1]
 
 
 def keys(site, *runs):
@@ -51,7 +51,7 @@ def test_a_restored_run_repeats_its_keys_and_no_id_is_used_twice(private_site):
     site.gates.hold("look")
     in_step = queuety.workflow("in_step").then(basic.look).dispatch()
     site.effects.wait_for(in_step, "look")
-    backup = client(site, "mariadb-dump", *from_runbook(r"\$ mysqldump ((?:--\S+ )+)").split())
+    backup = client(site, "mariadb-dump", *from_manual(r"\$ mysqldump ((?:--\S+ )+)").split())
 
     site.gates.release("look")
     queuety.signal(parent, "go")
@@ -65,7 +65,7 @@ def test_a_restored_run_repeats_its_keys_and_no_id_is_used_twice(private_site):
     client(site, "mariadb", stdin=backup)
     with site.engine.connect() as db:  # never committed
         assert waiter.dispatch(connection=db) in lost, "the restore alone gives an id out again"
-    client(site, "mariadb", "--execute", from_runbook(r"(ALTER TABLE .*;)"))
+    client(site, "mariadb", "--execute", from_manual(r"(ALTER TABLE .*;)"))
     queuety.migrate()
     site.start_worker("--pool=threads")
 
