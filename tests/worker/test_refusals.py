@@ -86,8 +86,13 @@ def test_a_switchover_uses_no_attempt_and_moves_every_pool(lab, database):
             site.close()
 
 
-# Galera cannot be had here, so a trigger gives its error for a node that has lost its cluster.
-REFUSALS = {1114: "The table is full", 1142: "INSERT command denied", 1047: "WSREP has not yet prepared node"}
+# A trigger gives each error. The last two are those of a node that has lost its cluster.
+REFUSALS = {
+    1114: "The table is full",
+    1142: "INSERT command denied",
+    1047: "WSREP has not yet prepared node",
+    4094: "Operation not allowed",
+}
 
 
 @pytest.mark.slow_on_mysql
@@ -124,7 +129,7 @@ def test_a_result_that_is_refused_is_held_and_never_made_twice(lab, database):
             with pytest.raises(DatabaseUnavailable, match=message):
                 flow.then(order.charge).dispatch()
             # A server that takes no writes at all cannot be told why a result waits.
-            for run in runs.values() if code != 1047 else ():
+            for run in runs.values() if code not in (1047, 4094) else ():
                 wait_for_explanation(site, run, message)
 
         assert {site.finish(run).error for run in runs.values()} == {None}
@@ -189,7 +194,7 @@ def test_a_cut_tls_connection_of_mysqlclient_is_an_outage(lab, database):
 
 @pytest.mark.slow_on_mysql
 def test_no_work_depends_on_a_read_that_a_proxy_sends_to_a_replica(lab, database):
-    """No splitting proxy can be had here. Ours sends such reads to a copy that never catches up."""
+    """The proxy of this test sends such reads to a copy that never catches up."""
     site, stale = lab.site(database), lab.site(database)
     replica = sqlalchemy.make_url(stale.database_url).database
     with DatabaseProxy(lab.shared_server(database), replica) as proxy:
