@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb", "mysql")
 
-# Percona XtraDB Cluster cannot be had here, so the real server is made to answer with that product's error.
+# The tests have no Percona XtraDB Cluster, so the real server is made to answer with that product's error.
 MIGRATE_WITHOUT_GET_LOCK = """
 from sqlalchemy import Engine, event
 from tests.support.site_app import queuety
