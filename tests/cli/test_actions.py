@@ -7,7 +7,7 @@ from uuid import uuid4
 
 import pytest
 
-from queuety_celery import END
+from queuety_celery import END, Queuety
 from tests.app import basic, hosted, order, overrunning
 from tests.support.cli import cli, cli_json, rows, terminal
 
@@ -178,11 +178,11 @@ def test_cancel_by_filter_reaches_every_page_and_status_and_takes_parents_first(
 
 def test_retry_by_filter_retries_a_child_once_though_it_fails_again(site, name, monkeypatch):
     site.faults.inject("charge", permanent=True)
-    flow, change = site.queuety.workflow(name), site.queuety._change
+    flow, change = site.queuety.workflow(name), Queuety._change
     parent = site.finish(flow.run_workflow("child", flow.then(order.charge)).dispatch()).workflow_id
     child = site.queuety.list_workflows(name=name)[0].workflow_id
     # In a long list, the workers have time between a parent's turn and its child's.
-    monkeypatch.setattr(site.queuety, "_change", lambda run, *rest: (change(run, *rest), site.finish(run)))
+    monkeypatch.setattr(Queuety, "_change", lambda on, run, *rest: (change(on, run, *rest), site.finish(run)))
 
     report = cli_json(site, "retry", "--name", name, "--yes")
 

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from tests.app.markup import MARKUP, raise_markup, return_markup
 from tests.app.order import charge, order_saga, ship
 from tests.support.browser import address_of, chromium, start_dashboard, token_of
+from tests.support.lab import Lab
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.databases("mariadb")
@@ -20,6 +21,15 @@ FLOWER = "http://127.0.0.1:5555"
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module")
+def shared_site(session_lab):
+    """This file's own, because the overview would report the stuck runs that other files leave."""
+    with Lab(parent=session_lab) as lab:
+        site = lab.site("mariadb")
+        site.start_worker("--concurrency=2")
+        yield lambda database: site
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ def test_the_command_line_lists_overrides_and_explains(bench, runs):
     assert list(row.values()) == [NAME, "1", "30/m", "", "shop.id", "1", "2", "code", ""]
     status = on_screen(site, "status", runs[2], columns=200)
     assert f"for the limit {NAME}" in status
-    assert "limited.pay: waits for a limit" in status
+    assert "limited.ship: waits for a limit" in status
 
     assert cli_json(site, "set-limit", NAME, "--concurrency", 0)["concurrency"] == 0
     assert "--clear" in cli(site, "set-limit", NAME, expect=2).output
