@@ -174,7 +174,7 @@ def test_a_mistake_in_a_form_is_named(desk, name, fields, message):
 def test_a_held_compensation_is_run_or_dismissed(desk, button, refunds):
     run = desk.run(charging(desk, raising(TimeoutError())).compensate_on_failure()).workflow_id
     tab = Tab(desk, run)
-    assert "Step “charge” is in doubt" in text_of(tab.page)
+    assert "Step “charge” is in doubt TimeoutError" in text_of(tab.page)
 
     assert tab.press(button, reason="Checked with the bank").status_code == 200
 

@@ -91,7 +91,7 @@ def _failed_compensation(view: View, deployment: Deployment) -> Finding | None:
         problem = first.error.removeprefix(IN_DOUBT)
         text = problem[0].upper() + problem[1:]
         title = f"Step “{view.definition.title_of(first.step_name)}” is in doubt"
-        return Finding(view, "compensation_failed", title, text, run.undo.error)
+        return Finding(view, "compensation_failed", title, text, run.error)
     noun = "hook" if first.hook else "compensation"
     # The stored error begins by naming the step and the handler.
     text = with_error(f"The {noun} “{first.handler}” failed", first.error.partition(" failed: ")[2])
