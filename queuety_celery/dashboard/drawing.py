@@ -73,7 +73,7 @@ class Box:
 
     @cached_property
     def about_lines(self) -> list[str]:
-        return wrap(self.about, 40 - len(self.figure))
+        return wrap(self.about, 38 - len(self.figure))
 
     @property
     def about_top(self) -> int:

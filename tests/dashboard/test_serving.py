@@ -22,6 +22,29 @@ from tests.support.process import Process
 from tests.support.site import PROJECT_ROOT
 
 GUNICORN = [sys.executable, "-m", "gunicorn", "--bind=127.0.0.1:0"]
+BESIDE_DJANGO = """
+from django.core.wsgi import get_wsgi_application
+application = get_wsgi_application()
+
+from django.contrib.auth import get_user
+from django.contrib.sessions.middleware import SessionMiddleware
+from django.core.handlers.wsgi import WSGIRequest
+from django.db import close_old_connections
+from queuety_celery.dashboard import create_app
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+from shop.celery import queuety
+
+def staff_name(environ):
+    close_old_connections()
+    request = WSGIRequest(environ)
+    SessionMiddleware(lambda request: None).process_request(request)
+    user = get_user(request)
+    return user.get_username() if user.is_staff else None
+
+dashboard = create_app(queuety, authenticate=staff_name, allowed_hosts=["shop.example.com"])
+application = DispatcherMiddleware(application, {"/workflows": dashboard})
+"""
 
 
 def snippet(containing):
@@ -117,24 +140,16 @@ def test_a_frozen_database_is_named_in_time_and_takes_no_action_later(lab):
 
 
 @pytest.mark.slow
-def test_the_django_snippet_shows_the_outage_page(lab):
+def test_a_login_that_reads_djangos_sessions_shows_the_outage_page(lab):
     server = lab.server("mariadb")
     site = lab.site(server)
-    (site.directory / "with_login.py").write_text(
-        "from tests.support.django_project.settings import *\n"
-        "INSTALLED_APPS += [f'django.contrib.{name}' for name in ('auth', 'contenttypes', 'sessions')]\n"
-    )
-    (site.directory / "wsgi.py").write_text(
-        "from django.core.wsgi import get_wsgi_application\napplication = get_wsgi_application()\n"
-        + snippet("django.contrib.auth")
-    )
+    (site.directory / "wsgi.py").write_text(BESIDE_DJANGO)
     log_in = (
         "from django.contrib.auth.models import User; from django.test import Client; client = Client(); "
         "client.force_login(User.objects.create(username='ada', is_staff=True)); "
         "print(f'sessionid={client.session.session_key}')"
     )
-    with Shop(site, DJANGO_SETTINGS_MODULE="with_login") as shop:
-        shop.environment["PYTHONPATH"] += f":{site.directory}"
+    with Shop(site) as shop:
         shop.manage("migrate").check_returncode()
         cookie = shop.manage("shell", "-c", log_in).stdout.split()[-1]
     web = Process([*GUNICORN, "wsgi"], site.directory / "web.log", shop.environment, site.directory)

@@ -37,7 +37,7 @@ def test_the_site_builds_with_every_public_name_and_no_dead_link(tmp_path):
         for url in map(urlsplit, re.findall(r'<a [^>]*href="([^"]+)"', page.read_text(encoding="utf-8")))
         if url.path and not url.scheme
     }
-    assert (tmp_path, "source/examples/scheduled.py.html") in linked
+    assert (tmp_path, "source/examples/subscription.py.html") in linked
     assert [(folder, path) for folder, path in linked if not (folder / path).is_file()] == []
 
 

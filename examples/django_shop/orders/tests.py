@@ -67,4 +67,5 @@ def test_an_order_that_is_rolled_back_leaves_no_run(kit):
 
 def test_the_dashboard_is_in_the_admin(order, admin_client):
     assert "/admin/queuety/workflow/" in admin_client.get("/admin/").text
-    assert "fulfil_order" in admin_client.get("/admin/queuety/workflow/", follow=True).text
+    assert "Needs a person" in admin_client.get("/admin/queuety/workflow/", follow=True).text
+    assert "fulfil_order" in admin_client.get("/admin/workflows/runs").text
