@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 
 import psutil
 
@@ -11,7 +12,7 @@ from tests.support.waiting import wait_for
 
 WORKERS, THREADS = 16, 4
 RUNS, STEPS, ROUNDS = 600, 10, 3
-IDLE_SECONDS = 20
+IDLE_SECONDS = 24  # every worker beats in this time
 _COUNTERS = {
     "waits for a row lock": ["Innodb_row_lock_waits"],
     "waits for a table lock": ["Table_locks_waited"],
@@ -29,7 +30,7 @@ def add_workers(rig, stack, count, total):
 
 def idle_statements(rig):
     """In a second, once the relays have shared out their turns."""
-    time.sleep(5)
+    time.sleep(8)
     before = rig.database_status("Questions")
     time.sleep(IDLE_SECONDS)
     return (rig.database_status("Questions") - before) / IDLE_SECONDS
@@ -51,11 +52,9 @@ def costs(rig, inline):
 
 def measure(lab, database):
     with Rig(lab, database, start=False) as rig, ExitStack() as stack:
-        add_workers(rig, stack, 2, 2)
-        few = idle_statements(rig)
-        add_workers(rig, stack, WORKERS - 2, WORKERS)
-        many = idle_statements(rig)
-        print(f"{database}: idle statements a second: {few:.1f} with 2 workers, {many:.1f} with {WORKERS}")
+        for before, count in pairwise((0, 1, 4, WORKERS)):
+            add_workers(rig, stack, count - before, count)
+            print(f"{database}: {idle_statements(rig):.1f} idle statements a second with {count} worker(s)")
         costs(rig, inline=False)  # which warms the workers up
         for inline in (False, True):
             rounds = [costs(rig, inline) for _ in range(ROUNDS)]

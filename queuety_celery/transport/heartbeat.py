@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from .. import log_context
@@ -17,6 +18,7 @@ from ..store.queries.workers import Worker
 log = log_context.get_logger(__name__)
 
 _LOOK_SECONDS = 0.5
+_RETRY_SECONDS = 3
 _BREAK_SECONDS = 60
 
 
@@ -39,7 +41,7 @@ class Heartbeat:
         self._id = secrets.token_hex(16)
         self._stopping = threading.Event()
         self._written: Worker | None = None
-        self._next_beat = 0.0
+        self._next_beat = self._interval = 0.0
         self._complained = False
         self.in_pass = threading.Lock()
 
@@ -47,6 +49,7 @@ class Heartbeat:
         self._stopping.set()
 
     def run(self) -> None:
+        self._database.pools.has_heartbeat = True
         while not self._stopping.is_set():
             with self.in_pass:
                 self._beat_if_due()
@@ -60,7 +63,7 @@ class Heartbeat:
 
     def _after_beat(self, worker: Worker) -> None:
         before, self._beat_at = self._beat_at, time.monotonic()
-        if self._beat_at - before > _BREAK_SECONDS:
+        if self._beat_at - before > self._interval + _BREAK_SECONDS:
             self._unbroken_since = self._beat_at
         if new := [queue for queue in worker.queues if queue not in self._published]:
             self._duties.publish(new)
@@ -71,9 +74,11 @@ class Heartbeat:
         try:
             worker = self._describe()
             if worker != self._written or time.monotonic() >= self._next_beat:
-                self._written, self._next_beat = worker, time.monotonic() + workers.BEAT_SECONDS
-                self._database.transact(lambda db: workers.beat(db, self._id, worker), patience=0)
+                self._written, self._next_beat = worker, time.monotonic() + _RETRY_SECONDS
+                beat = partial(workers.beat, worker_id=self._id, worker=worker)
+                interval = self._database.run_autocommit(beat, patience=0)
                 self._after_beat(worker)
+                self._interval, self._next_beat = interval, self._beat_at + interval
         except QueuetyError:
             pass  # the relay and the tasks report an outage or missing tables
         except Exception:

@@ -52,6 +52,7 @@ class RelayLoop:
         self._stopping.set()
 
     def run(self) -> None:
+        self._engine.database.pools.has_heartbeat = True
         next_pass_at, turn = 0.0, self._rota.turn
         while not self._stopping.is_set():
             try:
@@ -70,14 +71,16 @@ class RelayLoop:
                     log.warning("The workflow relay is working again.")
                     self._complaints = None
             self._stopping.wait(pause)
+        with self.in_pass:
+            self._rota.leave()
 
     def one_pass(self) -> float:
         """Seconds until the next. An idle pass is one query."""
         database, pause = self._engine.database, self._settings.poll_seconds
-        self._rota.beat_if_due()
         checks = database.run_autocommit(outbox.next_checks)
+        self._rota.beat_if_due(checks.relay_count)
         now = checks.clock.reading
-        if self._reminders.is_due("statuses"):
+        if self._rota.turn[0] == 0 and self._reminders.is_due("statuses"):
             database.run(outbox.report_unknown_statuses)
         # Work that this relay has begun does not wait for its next turn.
         at_most = math.inf

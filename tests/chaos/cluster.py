@@ -139,6 +139,9 @@ class Cluster:
     def note_exit(self, process):
         with self.halting(process) as halt:
             halt.since = 0  # nobody saw when it died
+        self.note_cause_of_exit(process)
+
+    def note_cause_of_exit(self, process):
         log = process.log()
         if cause := next((cause for cause, sign in _KNOWN_EXITS.items() if re.search(sign, log)), None):
             self.known_exits[cause] += 1

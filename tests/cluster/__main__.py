@@ -22,14 +22,14 @@ CLUSTERS = {"group": (GroupReplication, RedisUnderSentinel), "galera": (Galera, 
 _PATIENCE_SECONDS = 60
 
 
-def through_failovers(deployment, seed, runs, count):
+def through_failovers(deployment, seed, runs, count, only):
     started, driver, faults = (
         time.monotonic(),
         mixed_load(deployment, seed, random.Random(seed)),
         Failovers(deployment),
     )
-    kinds = list(itertools.islice(itertools.cycle(FAILOVERS), count))
-    for place, kind in enumerate(OTHERS, 1):
+    kinds = list(itertools.islice(itertools.cycle(only or FAILOVERS), count))
+    for place, kind in enumerate(() if only else OTHERS, 1):
         kinds.insert(count * place // 3, kind)
     with Load(driver).running() as load:
         load.allow(sys.maxsize)
@@ -62,7 +62,8 @@ def through_failovers(deployment, seed, runs, count):
 @click.option("--seed", default=1)
 @click.option("--runs", default=3000, help="Top-level runs, at least.")
 @click.option("--failovers", type=click.IntRange(1), default=25, help="One in five is the broker's.")
-def main(names, seed, runs, failovers):
+@click.option("--only", type=click.Choice(FAILOVERS), multiple=True, help="Leave out the other faults.")
+def main(names, seed, runs, failovers, only):
     """Run the chaos workload on real clusters, through failovers. Exits with 1 on any violation."""
     # These outrank an app's own settings, and would point the faults at someone's real broker.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
@@ -74,7 +75,7 @@ def main(names, seed, runs, failovers):
             servers = (kind(lab.directory, stack) for kind in CLUSTERS[name])
             try:
                 deployment = Deployment(lab, stack, *servers)
-                figures, found = through_failovers(deployment, seed, runs, failovers)
+                figures, found = through_failovers(deployment, seed, runs, failovers, only)
             except BaseException:
                 click.echo(f"The logs are in {lab.keep_logs()}")
                 raise

@@ -55,6 +55,10 @@ class Deployment(Cluster):
         self.workers = [self.start_worker() for _ in range(WORKERS)]
         self.wait_until_ready()
 
+    def note_exit(self, process):
+        """It excuses no lost lease: a worker that Celery ends in a failover must finish its steps."""
+        self.note_cause_of_exit(process)
+
     def start_worker(self, lacking=(), port=None):
         if port or (self.on_cable and self.on_cable.alive):
             return super().start_worker(lacking, queuety_url=url_at(port or self.database.port))

@@ -83,7 +83,7 @@ def test_a_silent_worker_is_lost_before_its_lease_ends_unless_that_is_still_rene
     store(site, lambda db: jobs.claim(db, run, "1", 7, 200 * SECOND, "gone@host", "task"))
     assert cause_of(site, run) == "running"
 
-    sql(site, f"UPDATE queuety_workers SET seen_at = seen_at - {workers.SILENT_AFTER}")
+    sql(site, f"UPDATE queuety_workers SET seen_at = seen_at - {10 * SECOND}")
     assert cause_of(site, run) == "worker_lost"
     assert "taken over when its lease ends, at 20" in site.queuety.explain_workflow(run).message
     sql(site, f"UPDATE queuety_jobs SET check_at = check_at + {400 * SECOND}")

@@ -1,6 +1,7 @@
 """The connection pools of one process, set up so that a statement costs one round trip."""
 
 import inspect
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ from .urls import Address
 _CONNECT_SECONDS = 3
 _ANSWER_SECONDS = 30
 _LOCK_WAIT_SECONDS = 2
+_FRESH_AT = "queuety_fresh_at"
 _DIALECT_OPTIONS = inspect.signature(DefaultDialect.__init__).parameters
 _SKIP_NEEDLESS_ROLLBACK = dict.fromkeys(_DIALECT_OPTIONS.keys() & {"skip_autocommit_rollback"}, True)
 
@@ -44,6 +46,8 @@ class Pools:
         self._url = url = address.url
         self._connect_args = address.connect_args
         self._clock = clock
+        self.has_heartbeat = False
+        """The process keeps writing, and so notices a demoted primary without reconnecting."""
         self._stall_seconds = max(ceil(stall_seconds), 10)
         self._host_pool = host_engine.pool.recreate() if host_engine else None
         if url.get_backend_name() == "sqlite":
@@ -95,8 +99,7 @@ class Pools:
             poolclass=SharingPool,
             connect_args=unset_limits,
             isolation_level="READ COMMITTED",
-            # Also what moves a process that only reads off a demoted primary.
-            pool_recycle=self._stall_seconds // 2 if limited else 3600,
+            pool_recycle=3600,
             pool_pre_ping=not limited,
             **_SKIP_NEEDLESS_ROLLBACK,
         )
@@ -114,18 +117,29 @@ class Pools:
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:
+            record.info[_FRESH_AT] = time.monotonic()
             if limited:
                 with closing(connection.cursor()) as cursor:
                     cursor.execute(f"{self._limits(connection, True)}, sql_safe_updates = 0")
 
         @event.listens_for(engine, "checkout")
         def set_mode(connection: Any, record: Any, proxy: Any) -> None:
+            if limited:
+                self._require_fresh(record.info)
             try:
                 connection.autocommit(wants_autocommit.get())  # no round trip, unless it changes
             except driver_error as error:
                 raise DisconnectionError from error
 
         return engine
+
+    def _require_fresh(self, info: dict[str, float]) -> None:
+        """MySQL drops a connection that stays idle. A new one also gets a reader off a demoted primary."""
+        now = time.monotonic()
+        if now - info[_FRESH_AT] > self._stall_seconds / 2:
+            raise DisconnectionError
+        if self.has_heartbeat:
+            info[_FRESH_AT] = now
 
     def _sqlite(self) -> Engine:
         pooling = {"poolclass": QueuePool, "pool_size": 10, "max_overflow": -1, "pool_use_lifo": True}

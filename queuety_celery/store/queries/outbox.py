@@ -16,6 +16,7 @@ from ..db.dialects import Now, using_index
 from ..tables import schema
 from ..tables.job import TIME_LIMITS, Job, JobStatus
 from ..tables.schema import allowances, held_signals, schedules, tickets
+from . import relays
 from .jobs import IS_THIS, JOB_COLUMNS, LARGEST, has_status, key_of, lock, to_job
 
 log = log_context.get_logger(__name__)
@@ -36,6 +37,7 @@ _NEXT_CHECKS = select(
     select(func.min(allowances.c.check_at)).scalar_subquery(),
     select(func.min(tickets.c.run_id)).scalar_subquery(),
     select(func.min(schedules.c.check_at)).scalar_subquery(),
+    relays.COUNT_ALIVE,
 ).with_for_update()  # it locks nothing, but a proxy sends it to the primary
 _TAKE = (
     select(*JOB_COLUMNS)
@@ -89,6 +91,7 @@ class NextChecks:
     allowance: int | None
     run_with_ticket: int | None
     schedule: int | None
+    relay_count: int
 
 
 def next_checks(db: Connection) -> NextChecks:

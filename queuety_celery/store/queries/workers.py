@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from ...values.clock import SECOND
 from ..db.database import read_clock
 from ..db.dialects import Now, insert_if_absent
 from ..tables.schema import workers
 
-BEAT_SECONDS = 3
-SILENT_AFTER = 10 * SECOND
+_SHORTEST_BEAT, _BETWEEN_ANY_TWO_BEATS = 3 * SECOND, SECOND
 _FORGET_AFTER = 86400 * SECOND
 _c = workers.c
+# Until it has missed three beats.
+_IS_ALIVE = _c.seen_at + func.coalesce(_c.beat_every, _SHORTEST_BEAT) * 3 + SECOND > Now()
+_COUNT_ALIVE = select(func.count()).where(_IS_ALIVE)
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,14 @@ class Worker:
     """Of its encryption keys."""
 
 
-def beat(db: Connection, worker_id: str, worker: Worker) -> None:
-    values = {**vars(worker), "seen_at": Now()}
+def beat(db: Connection, worker_id: str, worker: Worker) -> float:
+    """Seconds until its next beat. Together, a large number of workers beat no more often than a few."""
+    every = max(_SHORTEST_BEAT, db.execute(_COUNT_ALIVE).scalar_one() * _BETWEEN_ANY_TWO_BEATS)
+    values = {**vars(worker), "seen_at": Now(), "beat_every": every}
     if not db.execute(workers.update().where(_c.id == worker_id).values(values)).rowcount:
         db.execute(insert_if_absent(workers).values(id=worker_id, **values))
         db.execute(workers.delete().where(_c.seen_at < read_clock(db).reading - _FORGET_AFTER))
+    return every / SECOND
 
 
 def remove(db: Connection, worker_id: str) -> None:
@@ -40,7 +45,7 @@ def remove(db: Connection, worker_id: str) -> None:
 
 def alive(db: Connection) -> list[Worker]:
     columns = (_c.name, _c.queues, _c.format, _c.pool, _c.concurrency, _c.key_names)
-    return [Worker(*row) for row in db.execute(select(*columns).where(_c.seen_at > Now() - SILENT_AFTER))]
+    return [Worker(*row) for row in db.execute(select(*columns).where(_IS_ALIVE))]
 
 
 def names(db: Connection) -> set[str]:

@@ -378,7 +378,10 @@ schedules = _table(
 # The ticks that a backfill has queued. A pause holds those that are there.
 backfills = _table("backfills", _key("schedule_id"), _key("is_held", Boolean), _key("tick"))
 
-relays = _table("relays", _key("name", Name), _required("beat_at", BigInteger))
+# The more relays or workers there are, the less often each beats. So a row says when to expect the next beat.
+relays = _table(
+    "relays", _key("name", Name), _required("beat_at", BigInteger), Column("beat_every", BigInteger)
+)
 
 # A row for each `celery worker`.
 workers = _table(
@@ -391,6 +394,7 @@ workers = _table(
     _required("concurrency", Integer),
     _required("seen_at", BigInteger),
     Column("key_names", PlainDocument),
+    Column("beat_every", BigInteger),
 )
 
 # What the workers of each code base on each queue have, as the last of them to start has said.

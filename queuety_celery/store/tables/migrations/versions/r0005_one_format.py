@@ -108,6 +108,8 @@ def _add_columns_and_indexes(db: sa.Connection) -> None:
         ("queuety_snapshots", "doubt", sa.String(16)),
         ("queuety_snapshots", "is_partial", sa.Boolean()),
         ("queuety_snapshots", "aggregate_key", BYTES),
+        ("queuety_relays", "beat_every", sa.BigInteger()),
+        ("queuety_workers", "beat_every", sa.BigInteger()),
         ("queuety_identity", "writer", sa.String(64)),
         ("queuety_identity", "writer_at", sa.BigInteger()),
         ("queuety_signals", "reply", BYTES),
