@@ -49,7 +49,6 @@ class Heartbeat:
         self._stopping.set()
 
     def run(self) -> None:
-        self._database.pools.has_heartbeat = True
         while not self._stopping.is_set():
             with self.in_pass:
                 self._beat_if_due()

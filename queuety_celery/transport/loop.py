@@ -52,7 +52,6 @@ class RelayLoop:
         self._stopping.set()
 
     def run(self) -> None:
-        self._engine.database.pools.has_heartbeat = True
         next_pass_at, turn = 0.0, self._rota.turn
         while not self._stopping.is_set():
             try:

@@ -16,6 +16,7 @@ from ..values.clock import SECOND, Clock, micros
 
 # Or a beat that came a moment before its slot would be repeated at once.
 _SLACK_SECONDS = 0.1
+_BEATS_A_CONNECTION = 3
 
 
 class Rota:
@@ -45,6 +46,7 @@ class Rota:
         self._place, self._count = names.index(self._name), len(names)
         # Beats are spread over the interval, so that the latest of them is never old.
         interval = relays.beat_interval(self._count)
+        self._database.keep_connections_for(_BEATS_A_CONNECTION * interval / SECOND)
         since_slot = (self._clock.reading - interval * self._place // self._count) % interval
         self._next_beat = self._clock.asked_at + (interval - since_slot) / SECOND + _SLACK_SECONDS
 

@@ -131,6 +131,11 @@ class Database:
         if pools := self._pools.peek():
             pools.dispose()
 
+    def keep_connections_for(self, seconds: float) -> None:
+        """Reconnect less often. In Galera, old connections would keep the role from the proxy's new node."""
+        if not isinstance(self._cluster, clusters.Galera):
+            self.pools.lifetime_seconds = seconds
+
     def before_fork(self) -> None:
         if self._is_sqlite:
             self.close()  # its record of its file locks must not cross a fork

@@ -22,7 +22,7 @@ from .urls import Address
 _CONNECT_SECONDS = 3
 _ANSWER_SECONDS = 30
 _LOCK_WAIT_SECONDS = 2
-_FRESH_AT = "queuety_fresh_at"
+_OPENED_AT, _USED_AT = "queuety_opened_at", "queuety_used_at"
 _DIALECT_OPTIONS = inspect.signature(DefaultDialect.__init__).parameters
 _SKIP_NEEDLESS_ROLLBACK = dict.fromkeys(_DIALECT_OPTIONS.keys() & {"skip_autocommit_rollback"}, True)
 
@@ -46,8 +46,8 @@ class Pools:
         self._url = url = address.url
         self._connect_args = address.connect_args
         self._clock = clock
-        self.has_heartbeat = False
-        """The process keeps writing, and so notices a demoted primary without reconnecting."""
+        self.lifetime_seconds = 0.0
+        """A connection in steady use is kept for at least this long."""
         self._stall_seconds = max(ceil(stall_seconds), 10)
         self._host_pool = host_engine.pool.recreate() if host_engine else None
         if url.get_backend_name() == "sqlite":
@@ -117,7 +117,7 @@ class Pools:
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, record: Any) -> None:
-            record.info[_FRESH_AT] = time.monotonic()
+            record.info[_OPENED_AT] = record.info[_USED_AT] = time.monotonic()
             if limited:
                 with closing(connection.cursor()) as cursor:
                     cursor.execute(f"{self._limits(connection, True)}, sql_safe_updates = 0")
@@ -135,11 +135,11 @@ class Pools:
 
     def _require_fresh(self, info: dict[str, float]) -> None:
         """MySQL drops a connection that stays idle. A new one also gets a reader off a demoted primary."""
-        now = time.monotonic()
-        if now - info[_FRESH_AT] > self._stall_seconds / 2:
+        now, longest_idle = time.monotonic(), self._stall_seconds / 2
+        is_old = now - info[_OPENED_AT] > max(longest_idle, self.lifetime_seconds)
+        if is_old or now - info[_USED_AT] > longest_idle:
             raise DisconnectionError
-        if self.has_heartbeat:
-            info[_FRESH_AT] = now
+        info[_USED_AT] = now
 
     def _sqlite(self) -> Engine:
         pooling = {"poolclass": QueuePool, "pool_size": 10, "max_overflow": -1, "pool_use_lifo": True}
