@@ -87,7 +87,7 @@ demo-django: .venv-demo/installed
 	.venv-demo/bin/python examples/django_shop/run.py
 
 # Each takes some minutes, and needs the machine to itself. A peer that is not installed is left out.
-BENCHMARKS ?= compare canvas ceiling bulk fitting scale search fan_out legs limits lasting waits dashboard scrape purge
+BENCHMARKS ?= compare processes canvas ceiling bulk fitting scale search fan_out legs limits lasting waits dashboard scrape purge
 bench: .venv-bench/installed
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 

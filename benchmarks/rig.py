@@ -117,6 +117,9 @@ class Rig:
 
         return start
 
+    def inline_floor(self, steps):
+        return lambda: self.app.signature("inline_floor", (steps,)).apply_async()
+
     def bare_saga(self):
         tasks = [self.app.signature("saga_step") for _ in range(SAGA_STEPS)]
         return lambda: chain(*(task.clone() for task in tasks), app=self.app).apply_async((order(),))

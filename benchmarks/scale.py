@@ -70,24 +70,32 @@ def large_payload(rig):
     print(f"50 steps carrying 1 MB: {(stored() - before) / 1e6:.2f} MB stored, {seconds * 20:.1f} ms a step")
 
 
-def table_bytes(lab, runs=5000):
+def kilobytes_by_table(rig):
     """The pages that the tables and their indexes take, with the room that is free in them."""
+    for name in schema.metadata.tables:
+        rig.scalar(f"ANALYZE TABLE {name}")
+    sizes = (
+        "SELECT table_name, index_name = 'PRIMARY', SUM(stat_value) * @@innodb_page_size "
+        "FROM mysql.innodb_index_stats WHERE database_name = DATABASE() AND stat_name = 'size' "
+        "AND stat_value > 1 GROUP BY 1, 2"
+    )
+    with rig.sql.connect() as db:
+        rows = db.exec_driver_sql(sizes).all()
+    return {name + ("" if is_rows else " indexes"): int(size) / 1000 for name, is_rows, size in rows}
+
+
+def table_bytes(lab, runs=5000):
+    def report(when):
+        parts = {name: size / runs for name, size in kilobytes_by_table(rig).items()}
+        print(f"A finished run of five steps takes {sum(parts.values()):.1f} kB {when}")
+        print("  " + "; ".join(f"{name} {size:.2f}" for name, size in parts.items()))
+
     with Rig(lab) as rig:
         rig.timed(rig.sequence(5, inline=True), 5, runs)
-        for name in schema.metadata.tables:
-            rig.scalar(f"ANALYZE TABLE {name}")
-        sizes = (
-            "SELECT table_name, index_name = 'PRIMARY', SUM(stat_value) * @@innodb_page_size "
-            "FROM mysql.innodb_index_stats WHERE database_name = DATABASE() AND stat_name = 'size' "
-            "AND stat_value > 1 GROUP BY 1, 2"
-        )
+        report("as it is written")
         with rig.sql.connect() as db:
-            parts = {
-                name + ("" if is_rows else " indexes"): int(size) / runs / 1000
-                for name, is_rows, size in db.exec_driver_sql(sizes)
-            }
-        print(f"A finished run of five steps takes {sum(parts.values()):.1f} kB")
-        print("  " + "; ".join(f"{name} {size:.2f}" for name, size in parts.items()))
+            db.exec_driver_sql("OPTIMIZE TABLE queuety_events").all()
+        report("after OPTIMIZE TABLE queuety_events")
 
 
 def idle_worker(lab, seconds=20):

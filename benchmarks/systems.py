@@ -51,9 +51,7 @@ class Floor(OnCelery):
         self.has_saga = False
 
     def sequence(self, steps):
-        if self._inline:
-            return lambda: self.rig.app.signature("inline_floor", (steps,)).apply_async()
-        return self.rig.bare_chain(steps, "_floor")
+        return self.rig.inline_floor(steps) if self._inline else self.rig.bare_chain(steps, "_floor")
 
     def fan(self, size):
         return bare_chord(self.rig, size, "_floor")

@@ -175,6 +175,37 @@ class Document(TypeDecorator[Any]):
         return None if value is None else load_document(unseal(value))
 
 
+class EventDocument(Document):
+    """An attempt's event is a list of its ``USUAL`` fields and then the rest, since names would double it."""
+
+    cache_ok = True
+    USUAL = (
+        "step_index",
+        "step_name",
+        "activation",
+        "attempt",
+        "claim",
+        "duration",
+        "task_id",
+        "worker",
+        "output",
+    )
+
+    def process_bind_param(self, value: Any, dialect: Any) -> bytes | None:
+        if isinstance(value, dict) and "claim" in value:
+            rest = {key: part for key, part in value.items() if part is None or key not in self.USUAL}
+            value = [*map(value.get, self.USUAL), rest]
+        return super().process_bind_param(value, dialect)
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> Any:
+        match document := super().process_result_value(value, dialect):
+            case [*usual, dict(rest)] if len(usual) == len(self.USUAL):
+                return {
+                    key: part for key, part in zip(self.USUAL, usual, strict=True) if part is not None
+                } | rest
+        return document
+
+
 class JobDocument(PlainDocument):
     """Only users' values in it are encrypted, so that a relay needs no key to publish the job."""
 

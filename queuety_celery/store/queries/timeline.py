@@ -5,7 +5,6 @@ from typing import Any
 
 from sqlalchemy import Connection, case, func, null, select, type_coerce
 
-from ..db.columns import Document
 from ..tables.schema import events
 from .events import Event
 
@@ -18,6 +17,7 @@ MILESTONES = (
 _LARGEST_BRANCH_EVENT = 8192
 _c = events.c
 _IS_LARGE = (_c.kind == "branch_completed") & (func.length(_c.details) > _LARGEST_BRANCH_EVENT)
+_DETAILS_UNLESS_LARGE = type_coerce(case((_IS_LARGE, null()), else_=_c.details), _c.details.type)
 
 
 def read(
@@ -37,7 +37,7 @@ def read(
     None comes from before the number ``since``. With ``brief``, a large event of a branch comes without its
     details.
     """
-    details = type_coerce(case((_IS_LARGE, null()), else_=_c.details), Document) if brief else _c.details
+    details = _DETAILS_UNLESS_LARGE if brief else _c.details
     query = select(_c.number, _c.kind, _c.created_at, details).where(_c.run_id == run_id)
     if only:
         query = query.where(_c.kind.in_(only))

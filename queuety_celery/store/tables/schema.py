@@ -12,6 +12,7 @@ from ..db.columns import (
     Digest,
     Document,
     Encoded,
+    EventDocument,
     Headers,
     HexDigest,
     JobDocument,
@@ -135,7 +136,7 @@ events = _table(
     _key("number"),
     _required("kind", String(32)),
     _required("created_at", BigInteger),
-    _required("details", Document),
+    _required("details", EventDocument),
 )
 
 # A row for each attempt_failed event, so that failures are found by their time with no index on all events.
