@@ -77,6 +77,7 @@ class Heartbeat:
                 beat = partial(workers.beat, worker_id=self._id, worker=worker)
                 interval = self._database.run_autocommit(beat, patience=0)
                 self._after_beat(worker)
+                self._database.pools.close_stale()
                 self._interval, self._next_beat = interval, self._beat_at + interval
         except QueuetyError:
             pass  # the relay and the tasks report an outage or missing tables

@@ -15,7 +15,7 @@ def connections_used(bench, monkeypatch):
     database, clock = bench.engine.database, SimpleNamespace(now=0)
     monkeypatch.setattr(pools, "time", SimpleNamespace(monotonic=lambda: clock.now))
     database.close()
-    half = database.pools._stall_seconds / 2
+    half = database.pools._longest_idle
 
     def count(pauses, lifetime=0):
         database.keep_connections_for(lifetime * half)

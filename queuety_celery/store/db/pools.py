@@ -49,6 +49,7 @@ class Pools:
         self.lifetime_seconds = 0.0
         """A connection in steady use is kept for at least this long."""
         self._stall_seconds = max(ceil(stall_seconds), 10)
+        self._longest_idle = self._stall_seconds / 2
         self._host_pool = host_engine.pool.recreate() if host_engine else None
         if url.get_backend_name() == "sqlite":
             self.single = self._sqlite()
@@ -71,6 +72,11 @@ class Pools:
         for engine in (self.long_work, self.leases, self.transactions):
             if isinstance(engine.pool, SharingPool):
                 engine.pool.close_idle(keep=2 if engine is self.transactions else 0)
+
+    def close_stale(self) -> None:
+        """Those that would be replaced before their next use."""
+        if isinstance(self.transactions.pool, SharingPool):
+            self.transactions.pool.close_unused_for(self._longest_idle)
 
     def _create(self, **options: Any) -> Engine:
         if self._host_pool is not None:
@@ -135,9 +141,9 @@ class Pools:
 
     def _require_fresh(self, info: dict[str, float]) -> None:
         """MySQL drops a connection that stays idle. A new one also gets a reader off a demoted primary."""
-        now, longest_idle = time.monotonic(), self._stall_seconds / 2
-        is_old = now - info[_OPENED_AT] > max(longest_idle, self.lifetime_seconds)
-        if is_old or now - info[_USED_AT] > longest_idle:
+        now = time.monotonic()
+        is_old = now - info[_OPENED_AT] > max(self._longest_idle, self.lifetime_seconds)
+        if is_old or now - info[_USED_AT] > self._longest_idle:
             raise DisconnectionError
         info[_USED_AT] = now
 

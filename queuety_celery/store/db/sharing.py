@@ -113,6 +113,10 @@ class SharingPool(Pool):
                 self._idle.pop(0)[1].close()
                 self._give_up_place()
 
+    def close_unused_for(self, seconds: float) -> None:
+        with self._quota.lock:
+            self.close_idle(keep=sum(since > time.monotonic() - seconds for since, _ in self._idle))
+
     def dispose(self) -> None:
         """Those that are in use are replaced when they are next asked for."""
         self._invalidate_time = time.time()
