@@ -54,7 +54,8 @@ def through_failovers(deployment, seed, runs, count, only):
             for kind, some in by_kind.items()
             if max(some) > BOUNDS[name]
         ]
-    return {**figures, "faults": faults.done, "minutes": (time.monotonic() - started) / 60}, found
+    minutes = (time.monotonic() - started) / 60
+    return {"dispatched": driver.dispatched, **figures, "faults": faults.done, "minutes": minutes}, found
 
 
 @click.command(context_settings={"show_default": True})

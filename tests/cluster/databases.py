@@ -113,9 +113,11 @@ class DatabaseCluster:
         return wait_for(write, 120, interval=0.1)
 
     def wait_until_whole(self):
-        wait_for(
-            lambda: all(self.rejoin(node) for node in self.nodes) and self.primary(), 180, "all nodes", 0.5
-        )
+        def is_whole():
+            have_joined = [self.rejoin(node) for node in self.nodes]  # each, since one may wait for another
+            return all(have_joined) and self.primary()
+
+        wait_for(is_whole, 180, "all nodes", 0.5)
 
 
 class GroupReplication(DatabaseCluster):
