@@ -197,8 +197,10 @@ def test_an_error_that_cannot_be_made_again_keeps_its_name_its_text_and_its_base
     def validate():
         pydantic.TypeAdapter(int).validate_python("seven")
 
-    error = shop.ended(validate.s().on_error(shop.echo("errback").si())).result
+    # The second is made while the class that stands in for the first is still alive.
+    errors = [shop.ended(validate.s().on_error(shop.echo("errback").si())).result for _ in range(2)]
 
-    assert (type(error).__name__, isinstance(error, ValueError)) == ("ValidationError", True)
-    assert "valid integer" in str(error)
-    assert shop.called == ["validate", "errback"]
+    for error in errors:
+        assert (type(error).__name__, isinstance(error, ValueError)) == ("ValidationError", True)
+        assert "valid integer" in str(error)
+    assert shop.called == ["validate", "errback"] * 2

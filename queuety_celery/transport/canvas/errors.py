@@ -51,7 +51,9 @@ def rebuild(failure: Failure, values: Values) -> Exception:
     kind, stored = _class_of(failure), details(failure)
     args = tuple(values.load(stored["args"])) if stored else (failure.message,)
     error = _instance(kind, args)
-    error.args = args if args or type(error) is kind else (failure.message,)
+    # A class that stands in for another lacks its __str__, so the text has to be an argument.
+    has_own_text = type(error) is kind and kind.__str__ is not BaseException.__str__
+    error.args = args if args or has_own_text or not failure.message else (failure.message,)
     for name, value in values.load(stored.get("attributes", {})).items():
         vars(error)[name] = value
     return error
